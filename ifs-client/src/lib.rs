@@ -1,0 +1,1 @@
+//! Ask an ifs pool where files are.

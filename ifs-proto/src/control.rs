@@ -1,0 +1,206 @@
+//! What a command and its local daemon say over the Unix socket.
+//!
+//! A mount's type in `/proc/self/mountinfo` is [`FS_TYPE`], and its source is the socket's path. Each line sent is one
+//! JSON [`Command`]; each line received is one JSON [`Answer`]. Commands on a connection run one after another, and
+//! closing it cancels the one that runs. Files are named by `st_ino`, so the kernel has resolved the path and checked
+//! the caller's rights.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+
+use serde::{Deserialize, Serialize};
+
+pub const FS_TYPE: &str = "fuse.ifs";
+/// The longest line that either side accepts.
+pub const MAX_LINE_BYTES: u64 = 64 << 20;
+/// The most inodes in one command.
+pub const MAX_INODES: usize = 16_384;
+
+/// Each variant names the type inside its [`Answer::Done`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Command {
+    /// [`Identity`], with no network.
+    Identify,
+    /// [`PoolStatus`], fresh from every node that answers.
+    Status,
+    /// `Vec<Option<Location>>`, in order; `None` for an inode that is gone. Directories are not walked.
+    Locate { inodes: Vec<u64> },
+    /// `Vec<LostFile>`.
+    Lost,
+    /// `()`. Shows the absolute path `source` in the empty directory `inode`.
+    Attach { source: OsString, inode: u64, write_back: bool },
+    /// `Vec<Unsaved>`, empty on success. Flushes the attachments that hold or lie below `inodes`; all, if none is given.
+    Flush { inodes: Vec<u64> },
+    /// `()`. Looks at the source of this file or tree again.
+    Refresh { inode: u64 },
+    /// `Vec<Unsaved>`. Flushes; if that saved everything, removes the attached directory from the pool.
+    Detach { inode: u64 },
+    /// `()`, after [`Answer::Progress`] lines. Copies regular files to `nodes`; to all, if none is given.
+    Broadcast { inodes: Vec<u64>, nodes: Vec<String> },
+    /// [`Exit`]. Runs a program under that node's daemon; cancelling kills its process group.
+    Spawn { node: String, program: Program },
+    /// [`Saved`]. `dir` is absolute.
+    Checkpoint { dir: OsString },
+    /// `()`, once the nodes can be released.
+    Drain { nodes: Vec<String> },
+    /// `()`, once every other daemon has unmounted; this one follows. Does not flush.
+    Stop,
+}
+
+impl Command {
+    /// Whether users other than the pool's own may send it, under `--allow-other`.
+    pub fn is_query(&self) -> bool {
+        matches!(self, Self::Identify | Self::Status | Self::Locate { .. })
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Answer<T> {
+    /// More lines follow.
+    Progress {
+        done_bytes: u64,
+        total_bytes: u64,
+    },
+    Done(T),
+    /// One line for the user.
+    Failed(String),
+}
+
+/// How the daemons were started, and so how `ifs exec` reaches a node.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Launcher {
+    Local,
+    Slurm {
+        job: String,
+    },
+    #[default]
+    Ssh,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Identity {
+    pub node: String,
+    pub mount: OsString,
+    pub pool_dir: OsString,
+    pub launcher: Launcher,
+    pub pid: u32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PoolStatus {
+    /// In the order of joining.
+    pub nodes: Vec<NodeStatus>,
+    /// Closed files, node logs and voters that lack a copy or stand-in.
+    pub degraded: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum NodeState {
+    Up,
+    Slow,
+    Draining,
+    Down,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NodeStatus {
+    pub name: String,
+    pub state: NodeState,
+    /// `IP:PORT` of its QUIC endpoint.
+    pub address: String,
+    pub hostname: String,
+    pub mount: OsString,
+    pub labels: Vec<String>,
+    /// `None` if the node did not answer.
+    pub report: Option<NodeReport>,
+}
+
+/// What a node says of itself. Counters run from its daemon's start.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct NodeReport {
+    pub pid: u32,
+    pub mounted: bool,
+    pub ram: TierSpace,
+    pub ssd: TierSpace,
+    /// Bytes that the kernel asked for and this node held already. Page cache hits never reach the daemon.
+    pub local_read_bytes: u64,
+    /// Bytes fetched from other nodes.
+    pub remote_read_bytes: u64,
+    /// Bytes read from the global file system.
+    pub global_read_bytes: u64,
+    pub written_bytes: u64,
+    /// Bytes served to other nodes.
+    pub sent_bytes: u64,
+    /// The write-back backlog among the files whose records this node owns.
+    pub unsaved_files: u64,
+    pub unsaved_bytes: u64,
+    /// Files among those that have fewer copies than they should.
+    pub degraded_files: u64,
+    pub inodes: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct TierSpace {
+    pub size_bytes: u64,
+    /// Bytes that cannot be evicted.
+    pub used_bytes: u64,
+    pub cached_bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Location {
+    pub size: u64,
+    /// Bytes by node name, copies included.
+    pub nodes: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LostFile {
+    /// Relative to the mount.
+    pub path: OsString,
+    pub size: u64,
+    pub lost_bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Unsaved {
+    /// Where it should be on the global file system.
+    pub path: OsString,
+    pub cause: String,
+}
+
+/// A path or word that means the same on every node, although their mount points may differ.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Word {
+    Plain(OsString),
+    /// Relative to the mount; becomes an absolute path.
+    InPool(OsString),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Program {
+    pub argv: Vec<Word>,
+    /// The whole environment, but for `IFS_MOUNT`, which the daemon sets.
+    pub env: Vec<(OsString, OsString)>,
+    pub cwd: Word,
+    /// A file to create for standard output, which is otherwise discarded.
+    pub stdout: Option<Word>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Exit {
+    /// As `waitpid` gives it.
+    pub wait_status: i32,
+    /// The last 16 KiB.
+    pub stderr: String,
+}
+
+/// A committed checkpoint.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Saved {
+    pub generation: u64,
+    pub files: u64,
+    pub written_bytes: u64,
+    pub seconds: f64,
+}

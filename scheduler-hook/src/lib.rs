@@ -1,0 +1,1 @@
+//! Rank the nodes of an ifs pool for a task.
