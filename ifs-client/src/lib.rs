@@ -1,1 +1,30 @@
 //! Ask an ifs pool where files are.
+//!
+//! A [`Mount`] is this machine's door to a pool, and a [`Client`] is one lasting connection to the daemon behind it.
+//!
+//! ```no_run
+//! use ifs_client::{Client, Mount};
+//!
+//! let inputs = ["tiles/17.fits", "tiles/18.fits"];
+//! let mut client = Client::connect(Mount::find(inputs, None)?)?;
+//! for (path, found) in inputs.iter().zip(client.locate(&inputs)?) {
+//!     match found {
+//!         Some(location) => println!("{path}: {} bytes, held as {:?}", location.size, location.nodes),
+//!         None => println!("{path} is not there yet"),
+//!     }
+//! }
+//! # Ok::<(), ifs_client::Error>(())
+//! ```
+#![deny(missing_docs)]
+
+mod client;
+mod error;
+mod locate;
+mod mount;
+mod status;
+
+pub use client::Client;
+pub use error::{Error, Result};
+pub use locate::Location;
+pub use mount::Mount;
+pub use status::{Node, NodeState, Space, Status};

@@ -1,0 +1,136 @@
+//! Finds pools in the kernel's mount table, which answers even when a mount does not.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Component, Path, PathBuf};
+use std::{env, fs};
+
+use ifs_proto::control::FS_TYPE;
+
+use crate::{Error, Result};
+
+const MOUNT_TABLE: &str = "/proc/self/mountinfo";
+
+/// A pool's mount on this machine.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mount {
+    point: PathBuf,
+    pub(crate) socket: PathBuf,
+    pub(crate) device: u64,
+}
+
+impl Mount {
+    /// The pool that holds one of `paths`, else the one at `mount`, `IFS_MOUNT`, the current directory or `/ifs`.
+    ///
+    /// Paths may be relative, go through symbolic links, or not exist yet.
+    pub fn find(paths: impl IntoIterator<Item = impl AsRef<Path>>, mount: Option<&Path>) -> Result<Self> {
+        let mounts = Self::all()?;
+        if let Some(found) = paths.into_iter().find_map(|path| holder(&mounts, &resolve(path.as_ref())?)) {
+            return Ok(found);
+        }
+        let from_env = env::var_os("IFS_MOUNT").filter(|value| !value.is_empty()).map(PathBuf::from);
+        if let Some(named) = mount.or(from_env.as_deref()) {
+            // The name as written comes first, as resolving it would wait for a mount that hangs.
+            let plain = std::path::absolute(named).ok().filter(|path| !has_parent_step(path));
+            return plain
+                .and_then(|path| holder(&mounts, &path))
+                .or_else(|| holder(&mounts, &resolve(named)?))
+                .ok_or_else(|| Error::NotMounted(named.to_owned()));
+        }
+        env::current_dir().into_iter().chain(["/ifs".into()]).find_map(|dir| holder(&mounts, &dir)).ok_or(Error::NoPool)
+    }
+
+    /// Like [`Mount::find`] with nothing given.
+    pub fn from_env() -> Result<Self> {
+        Self::find([""; 0], None)
+    }
+
+    /// The mount point.
+    pub fn path(&self) -> &Path {
+        &self.point
+    }
+
+    /// Every ifs mount that this process can see, those of dead daemons included.
+    #[doc(hidden)]
+    pub fn all() -> Result<Vec<Self>> {
+        let table = fs::read(MOUNT_TABLE).map_err(|cause| Error::File { path: MOUNT_TABLE.into(), cause })?;
+        Ok(table.split(|&byte| byte == b'\n').filter_map(Self::parse).collect())
+    }
+
+    /// `path`, made absolute and free of links as far as it exists.
+    #[doc(hidden)]
+    pub fn resolve(path: &Path) -> Option<PathBuf> {
+        resolve(path)
+    }
+
+    fn parse(line: &[u8]) -> Option<Self> {
+        let mut fields = line.split(|&byte| byte == b' ');
+        let (major, minor) = std::str::from_utf8(fields.nth(2)?).ok()?.split_once(':')?;
+        let point = unescape(fields.nth(1)?);
+        let mut tail = fields.skip_while(|field| *field != b"-").skip(1);
+        if tail.next()? != FS_TYPE.as_bytes() {
+            return None;
+        }
+        let device = rustix::fs::makedev(major.parse().ok()?, minor.parse().ok()?);
+        Some(Self { point, socket: unescape(tail.next()?), device })
+    }
+}
+
+fn has_parent_step(path: &Path) -> bool {
+    path.components().any(|step| step == Component::ParentDir)
+}
+
+fn holder(mounts: &[Mount], path: &Path) -> Option<Mount> {
+    let above = mounts.iter().filter(|mount| path.starts_with(&mount.point));
+    above.max_by_key(|mount| mount.point.as_os_str().len()).cloned()
+}
+
+fn resolve(path: &Path) -> Option<PathBuf> {
+    let path = std::path::absolute(path).ok()?;
+    path.ancestors().find_map(|known| {
+        let mut real = known.canonicalize().ok()?;
+        real.extend(path.strip_prefix(known).ok()?);
+        Some(real)
+    })
+}
+
+/// The table writes white space and backslashes as `\ooo`.
+fn unescape(mut field: &[u8]) -> PathBuf {
+    let mut bytes = Vec::with_capacity(field.len());
+    loop {
+        field = match field {
+            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', rest @ ..] => {
+                bytes.push(((a - b'0') << 6) | ((b - b'0') << 3) | (c - b'0'));
+                rest
+            }
+            [byte, rest @ ..] => {
+                bytes.push(*byte);
+                rest
+            }
+            [] => return OsString::from_vec(bytes).into(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_escaped_names_and_skips_other_file_systems() {
+        let line = br"90 30 0:61 / /a\040b\012c\134 rw shared:4 master:1 - fuse.ifs /tmp/s\040t rw,user_id=0";
+        let mount = Mount::parse(line).unwrap();
+        assert_eq!(mount.point, Path::new("/a b\nc\\"));
+        assert_eq!(mount.socket, Path::new("/tmp/s t"));
+        assert_eq!(mount.device, rustix::fs::makedev(0, 61));
+        assert_eq!(Mount::parse(b"90 30 0:61 / /a rw - fuse.sshfs host: rw"), None);
+        assert_eq!(Mount::parse(b""), None);
+    }
+
+    #[test]
+    fn a_mount_holds_whole_components_only() {
+        let mounts = [Mount::parse(b"1 1 0:1 / /m/n1 rw - fuse.ifs /s rw").unwrap()];
+        assert!(holder(&mounts, Path::new("/m/n1/file")).is_some());
+        assert!(holder(&mounts, Path::new("/m/n10/file")).is_none());
+    }
+}
