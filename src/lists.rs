@@ -1,0 +1,75 @@
+//! Lists as people save them: with a byte order mark, CRLF, blank lines or stray spaces.
+
+use std::ffi::OsStr;
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+const MAX_LIST_BYTES: u64 = 256 << 20;
+
+/// Paths from the command line, from a file, or both.
+#[derive(clap::Args)]
+pub struct PathList {
+    #[arg(value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// Read more paths from FILE, one a line; - is standard input
+    #[arg(long, value_name = "FILE")]
+    from: Option<PathBuf>,
+    /// Paths in FILE end with NUL, and are taken exactly as written
+    #[arg(short = '0', long, requires = "from")]
+    null: bool,
+}
+
+impl PathList {
+    /// Like `read`, but giving neither a path nor a list is wrong usage.
+    pub fn required(self) -> Result<Vec<PathBuf>> {
+        ensure!(self.is_given(), crate::output::Usage("give at least one PATH, or --from FILE".into()));
+        self.read()
+    }
+
+    pub fn is_given(&self) -> bool {
+        !self.paths.is_empty() || self.from.is_some()
+    }
+
+    pub fn read(mut self) -> Result<Vec<PathBuf>> {
+        let Some(file) = &self.from else { return Ok(self.paths) };
+        let bytes = read_list(file)?;
+        let path = |name| PathBuf::from(OsStr::from_bytes(name));
+        if self.null {
+            self.paths.extend(bytes.split(|&byte| byte == 0).filter(|name| !name.is_empty()).map(path));
+            return Ok(self.paths);
+        }
+        ensure!(!bytes.contains(&0), "{file:?} holds NUL bytes: add -0, or save it as UTF-8");
+        // Spaces around a name are stray unless a file really has them.
+        let meant = |line| match <[u8]>::trim_ascii(line) {
+            trimmed if trimmed != line && path(line).symlink_metadata().is_err() => trimmed,
+            _ => line,
+        };
+        self.paths.extend(lines(&bytes).map(|(_, line)| path(meant(line))));
+        Ok(self.paths)
+    }
+}
+
+/// All of a file, or of standard input for `-`.
+pub fn read_list(file: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let mut read = |source: &mut dyn Read| source.take(MAX_LIST_BYTES + 1).read_to_end(&mut bytes);
+    if file == Path::new("-") {
+        read(&mut io::stdin())
+    } else {
+        std::fs::File::open(file).and_then(|mut f| read(&mut f))
+    }
+    .with_context(|| format!("cannot read {file:?}"))?;
+    ensure!(bytes.len() as u64 <= MAX_LIST_BYTES, "{file:?} is longer than the limit of 256 MiB");
+    Ok(bytes)
+}
+
+/// The lines that are not blank, numbered from 1, without their endings.
+pub fn lines(bytes: &[u8]) -> impl Iterator<Item = (usize, &[u8])> {
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let end = if bytes.contains(&b'\n') { b'\n' } else { b'\r' };
+    let lines = bytes.split(move |&byte| byte == end).map(|line| line.strip_suffix(b"\r").unwrap_or(line));
+    (1..).zip(lines).filter(|(_, line)| !line.trim_ascii().is_empty())
+}
