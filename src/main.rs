@@ -1,9 +1,22 @@
 //! The `ifs` command: arguments, output and launching.
 
+mod archive;
 mod commands;
+mod launch;
 mod lists;
+mod machine;
+mod namespace;
 mod output;
 mod pool;
+mod publish;
+mod reduce;
+mod settings;
+mod signals;
+mod slurm;
+mod ssh;
+mod task;
+mod unattended;
+mod wire;
 
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;

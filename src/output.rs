@@ -8,6 +8,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::error::ErrorKind;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
 /// An error that ends the command with status 2.
@@ -62,6 +63,20 @@ pub fn text(name: impl AsRef<OsStr>) -> String {
 
 pub fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).display().iec().to_string()
+}
+
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// A bar on standard error, if that is a terminal. It counts bytes, or else steps.
+pub fn progress_bar(total: u64, in_bytes: bool) -> ProgressBar {
+    let template = match in_bytes {
+        true => "{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}",
+        false => "{wide_bar} {pos}/{len} {eta}",
+    };
+    let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+    ProgressBar::new(total).with_style(style).with_finish(ProgressFinish::AndClear)
 }
 
 /// Columns without borders.

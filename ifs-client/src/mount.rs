@@ -20,7 +20,8 @@ pub struct Mount {
 }
 
 impl Mount {
-    /// The pool that holds one of `paths`, else the one at `mount`, `IFS_MOUNT`, the current directory or `/ifs`.
+    /// The pool that holds one of `paths`, else the one at `mount`, `IFS_MOUNT`, the current directory, `/ifs`,
+    /// or where `ifs up` mounts when it cannot use `/ifs`.
     ///
     /// Paths may be relative, go through symbolic links, or not exist yet.
     pub fn find(paths: impl IntoIterator<Item = impl AsRef<Path>>, mount: Option<&Path>) -> Result<Self> {
@@ -37,7 +38,12 @@ impl Mount {
                 .or_else(|| holder(&mounts, &resolve(named)?))
                 .ok_or_else(|| Error::NotMounted(named.to_owned()));
         }
-        env::current_dir().into_iter().chain(["/ifs".into()]).find_map(|dir| holder(&mounts, &dir)).ok_or(Error::NoPool)
+        let mut usual = Self::defaults();
+        if batch_job().is_some() {
+            // If this job had to mount elsewhere, /ifs is another job's.
+            usual.reverse();
+        }
+        env::current_dir().into_iter().chain(usual).find_map(|dir| holder(&mounts, &dir)).ok_or(Error::NoPool)
     }
 
     /// Like [`Mount::find`] with nothing given.
@@ -48,6 +54,26 @@ impl Mount {
     /// The mount point.
     pub fn path(&self) -> &Path {
         &self.point
+    }
+
+    /// The `st_dev` of its files.
+    #[doc(hidden)]
+    pub fn device(&self) -> u64 {
+        self.device
+    }
+
+    /// Where a pool is mounted when nobody says, best first.
+    #[doc(hidden)]
+    pub fn defaults() -> [PathBuf; 2] {
+        let name = batch_job().map_or("mnt".into(), |job| format!("job-{job}"));
+        ["/ifs".into(), Self::user_dir().join(name)]
+    }
+
+    /// This user's folder for mount points.
+    #[doc(hidden)]
+    pub fn user_dir() -> PathBuf {
+        let temp = resolve(&env::temp_dir()).unwrap_or_else(|| "/tmp".into());
+        temp.join(format!("ifs-user-{}", rustix::process::geteuid().as_raw()))
     }
 
     /// Every ifs mount that this process can see, those of dead daemons included.
@@ -74,6 +100,11 @@ impl Mount {
         let device = rustix::fs::makedev(major.parse().ok()?, minor.parse().ok()?);
         Some(Self { point, socket: unescape(tail.next()?), device })
     }
+}
+
+fn batch_job() -> Option<String> {
+    let id = ["SLURM_JOB_ID", "PBS_JOBID"].iter().find_map(|name| env::var(name).ok().filter(|id| !id.is_empty()));
+    id.map(|id| id.replace('/', "_"))
 }
 
 fn has_parent_step(path: &Path) -> bool {

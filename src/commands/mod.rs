@@ -1,6 +1,24 @@
 //! One module a command. Each has its `Args` and a `run` that takes them.
 
+mod attach;
+mod broadcast;
+mod checkpoint;
+mod daemon;
+mod doctor;
+mod down;
+mod drain;
+mod exec;
+mod gather;
+mod hint;
+mod internal;
 mod locate;
+mod lost;
+mod manual;
+mod reduce;
+mod run;
+mod status;
+mod top;
+mod up;
 
 use std::process::ExitCode;
 
@@ -16,15 +34,86 @@ pub struct Cli {
 
 #[derive(clap::Subcommand)]
 enum Command {
+    /// Start a pool, run a command in it, save the outputs and stop
+    Run(run::Args),
+    /// Start a pool and print its mount point
+    Up(up::Args),
+    /// Save the outputs and stop the pool
+    Down(down::Args),
+    /// Run one node in the foreground
+    Daemon(daemon::Args),
+    /// Show each node's state, space and traffic
+    Status(status::Args),
+    /// Watch the pool live
+    Top(top::Args),
+    /// Check what this machine lacks, and name the cure
+    Doctor(doctor::Args),
+    /// Show a folder of the global file system in the pool
+    Attach(attach::Args),
+    /// Wait until changes are safe on the global file system
+    Flush(attach::Paths),
+    /// Look at the source of attached files again
+    Refresh(attach::Paths),
+    /// Flush an attached folder and remove it from the pool
+    Detach(attach::DetachArgs),
+    /// Copy files or trees to the nodes ahead of need
+    Broadcast(broadcast::Args),
+    /// Pack files or trees into one tar
+    Gather(gather::Args),
+    /// Combine files up a tree, on the nodes that hold them
+    Reduce(reduce::Args),
+    /// Steer where a file or tree is stored
+    Hint(hint::Args),
     /// Show which nodes hold the bytes of files
     Locate(locate::Args),
+    /// Run a command on a node of the pool
+    Exec(exec::Args),
+    /// Save the whole pool to the global file system
+    Checkpoint(checkpoint::Args),
+    /// Move everything off nodes and end their daemons
+    Drain(drain::Args),
+    /// List the files with bytes that no live node holds
+    Lost(lost::Args),
+    /// Print a completion script for a shell
+    Completions(manual::CompletionArgs),
+    /// Write the man pages
+    Manual(manual::ManualArgs),
+    #[command(subcommand, hide = true)]
+    Internal(internal::Args),
 }
 
 impl Cli {
     pub fn run(self) -> Result<ExitCode> {
         match self.command {
+            Command::Run(args) => return run::run(args),
+            Command::Up(args) => return up::run(args),
+            Command::Down(args) => return down::run(args),
+            Command::Daemon(args) => daemon::run(args)?,
+            Command::Status(args) => return status::run(args),
+            Command::Top(args) => top::run(args)?,
+            Command::Doctor(args) => doctor::run(args)?,
+            Command::Attach(args) => attach::run(args)?,
+            Command::Flush(args) => attach::flush(args)?,
+            Command::Refresh(args) => attach::refresh(args)?,
+            Command::Detach(args) => attach::detach(args)?,
+            Command::Broadcast(args) => broadcast::run(args)?,
+            Command::Gather(args) => gather::run(args)?,
+            Command::Reduce(args) => return reduce::run(args),
+            Command::Hint(args) => hint::run(args)?,
             Command::Locate(args) => locate::run(args)?,
+            Command::Exec(args) => return exec::run(args),
+            Command::Checkpoint(args) => checkpoint::run(args)?,
+            Command::Drain(args) => drain::run(args)?,
+            Command::Lost(args) => lost::run(args)?,
+            Command::Completions(args) => manual::completions(args)?,
+            Command::Manual(args) => manual::pages(args)?,
+            Command::Internal(args) => return internal::run(args),
         }
         Ok(ExitCode::SUCCESS)
     }
+}
+
+#[test]
+fn the_arguments_are_consistent() {
+    <Cli as clap::CommandFactory>::command().debug_assert();
 }

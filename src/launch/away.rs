@@ -1,0 +1,39 @@
+//! A pool started from a machine that is not one of its nodes, such as a login node. A note of one of its nodes lets
+//! `ifs status` and `ifs down` work from there.
+
+use std::fs::{self, File};
+use std::io::BufReader;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use ifs_client::Mount;
+
+use crate::task::Target;
+use crate::{machine, signals, slurm, wire};
+
+fn note_file() -> Result<PathBuf> {
+    Ok(machine::user_dir()?.join(format!("away-{}", slurm::job().unwrap_or_default().replace('/', "_"))))
+}
+
+pub fn remember(door: &Target) -> Result<()> {
+    Ok(wire::send(File::create(note_file()?)?, door)?)
+}
+
+pub fn forget() {
+    let _ = note_file().map(fs::remove_file);
+}
+
+/// If no pool is mounted here but one was started from here, runs this same command on its node.
+pub fn forward(named: Option<&Path>) -> Result<Option<ExitCode>> {
+    let wanted = match Mount::find([""; 0], named) {
+        Err(ifs_client::Error::NoPool) => None,
+        Err(ifs_client::Error::NotMounted(point)) => Some(point),
+        _ => return Ok(None),
+    };
+    let Some(note) = note_file().ok().and_then(|file| File::open(file).ok()) else { return Ok(None) };
+    let door = wire::receive::<Target>(&mut BufReader::new(note))?;
+    let Some(door) = door.filter(|door| wanted.is_none_or(|point| point == door.mount)) else { return Ok(None) };
+    let args: Vec<_> = std::env::args_os().skip(1).collect();
+    Ok(Some(door.ifs(args.iter().map(|arg| &**arg))?.finish(false, &signals::for_child()?)?.into()))
+}

@@ -1,0 +1,240 @@
+//! The keeper: a process apart from `run` and `up`, which starts the nodes and lives as long as they do.
+//!
+//! Being apart lets it clean up after a `run` that was killed, and keep a pool whose outputs are not saved yet.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use ifs_proto::control::Launcher;
+use rustix::process::{Resource, Rlimit, Signal};
+
+use super::children::{self, Child, Message};
+use super::plan::Candidates;
+use super::protocol::{Abort, Event, Hello, News, Release, Report, Request};
+use crate::task::{Route, Target};
+use crate::{machine, namespace, pool, signals, slurm, ssh, wire};
+
+/// How long nodes get to leave after a failed start, before each sterner signal.
+const ABORT_TIME: Duration = Duration::from_secs(5);
+
+pub fn run() -> Result<()> {
+    let _ = rustix::process::setsid();
+    let request: Request = wire::receive(&mut io::stdin().lock())?.context("no request arrived")?;
+    if let Err(error) = keep(&request) {
+        wire::send(io::stdout(), &Event::Failed(format!("{error:#}")))?;
+    }
+    Ok(())
+}
+
+fn keep(request: &Request) -> Result<()> {
+    let secluded = request.launcher == Launcher::Local && request.may_use_namespace && namespace::is_needed();
+    if secluded {
+        // One namespace for all, so that a task sees the mount of every node.
+        namespace::create()?;
+        namespace::hand_down_right_to_mount(true)?;
+    }
+    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    let (sender, inbox) = mpsc::channel();
+    watch_parent_and_signals(&sender)?;
+    let mut candidates = Candidates::new(request)?;
+    let mut keeper = Keeper {
+        inbox,
+        children: Vec::new(),
+        hellos: HashMap::new(),
+        mounted: HashSet::new(),
+        gone: HashSet::new(),
+        targets: Vec::new(),
+        log_file: candidates.log_file(),
+        released: false,
+    };
+    let started = keeper.start(request, &mut candidates, &sender);
+    match &started {
+        Ok(()) => keeper.watch(),
+        Err(_) => keeper.abort(),
+    }
+    keeper.targets.iter().for_each(clear_stale_mount);
+    started
+}
+
+fn watch_parent_and_signals(sender: &Sender<Message>) -> Result<()> {
+    let (on_signal, on_input) = (sender.clone(), sender.clone());
+    thread::spawn(move || match wire::receive(&mut io::stdin().lock()) {
+        Ok(Some(Release)) => _ = on_input.send(Message::Released),
+        _ => _ = on_input.send(Message::Leave),
+    });
+    signals::on(&signals::ENDING, move |_| _ = on_signal.send(Message::Leave))
+}
+
+fn clear_stale_mount(target: &Target) {
+    if let Some(mount) = pool::mounted_at(Path::new(&target.mount)).filter(pool::is_stale) {
+        let _ = machine::detach_mount(mount.path());
+    }
+}
+
+struct Keeper {
+    inbox: Receiver<Message>,
+    children: Vec<Child>,
+    hellos: HashMap<String, Hello>,
+    mounted: HashSet<String>,
+    gone: HashSet<String>,
+    targets: Vec<Target>,
+    log_file: PathBuf,
+    released: bool,
+}
+
+/// What a message means for the pool as a whole.
+enum Turn {
+    Nothing,
+    Leave,
+    Gone(Vec<String>, Option<String>),
+}
+
+impl Keeper {
+    fn start(&mut self, request: &Request, candidates: &mut Candidates, sender: &Sender<Message>) -> Result<()> {
+        for (command, nodes) in children::commands(&request.launcher, &request.hosts)? {
+            let mut child = Child::start(self.children.len(), command, nodes, sender)?;
+            child.tell(&candidates.survey);
+            self.children.push(child);
+        }
+        let names: Vec<_> = request.hosts.iter().map(|host| ssh::host_of(host)).collect();
+        let patience = request.flags.join_timeout;
+        if !self.await_start(Some(Instant::now() + patience), |keeper| keeper.hellos.len() >= names.len())? {
+            let late: Vec<_> = names.iter().copied().filter(|name| !self.hellos.contains_key(*name)).collect();
+            bail!("{}: did not start within {} (--join-timeout)", some_of(&late), humantime::format_duration(patience));
+        }
+        let answer = |&name| Ok((name, self.hellos.get(name).with_context(|| format!("{name} goes by another name"))?));
+        let nodes = names.iter().map(answer).collect::<Result<Vec<_>>>()?;
+        let plan = candidates.plan(&nodes)?;
+        let (own_mounts, own_net) = (machine::namespace_id("mnt"), machine::namespace_id("net"));
+        for (host, (name, hello)) in request.hosts.iter().zip(nodes) {
+            let here = hello.net_namespace == own_net && (hello.secluded || hello.mount_namespace == own_mounts);
+            let route = match &request.launcher {
+                Launcher::Slurm { job } if !here => Route::Slurm { job: job.clone() },
+                Launcher::Ssh if !here => Route::Ssh { destination: host.clone() },
+                _ => Route::Here,
+            };
+            self.targets.push(Target { node: name.into(), route, mount: plan.mount_of(name).into(), pid: hello.pid });
+        }
+        self.targets.sort_by_key(|target| target.route != Route::Here);
+        self.children.iter_mut().for_each(|child| child.tell(&plan));
+        // The daemons time their own joining, and loading a checkpoint takes as long as it takes.
+        self.await_start(None, |keeper| keeper.mounted.len() >= names.len())?;
+        self.emit(&Event::Ready(self.targets.clone()));
+        Ok(())
+    }
+
+    /// False if the deadline comes first. The loss of any node is an error.
+    fn await_start(&mut self, deadline: Option<Instant>, done: impl Fn(&Self) -> bool) -> Result<bool> {
+        while !done(self) {
+            let Some(message) = self.next(deadline) else { return Ok(false) };
+            match self.handle(message) {
+                Turn::Nothing => (),
+                Turn::Leave => bail!("stopped while starting"),
+                Turn::Gone(nodes, error) => bail!("{}: {}", some_of(&nodes), error.as_deref().unwrap_or("stopped")),
+            }
+        }
+        Ok(true)
+    }
+
+    fn watch(&mut self) {
+        while let Some(message) = self.next(None) {
+            match self.handle(message) {
+                Turn::Nothing => (),
+                Turn::Leave => self.children.iter_mut().for_each(Child::hang_up),
+                Turn::Gone(nodes, error) => {
+                    nodes.into_iter().for_each(|node| self.emit(&Event::Gone { node, error: error.clone() }));
+                }
+            }
+        }
+    }
+
+    fn abort(&mut self) {
+        for child in &mut self.children {
+            child.tell(&Abort);
+            child.hang_up();
+            if !child.nodes.iter().any(|node| self.hellos.contains_key(node)) {
+                child.signal(Signal::TERM);
+            }
+        }
+        for signal in [Signal::TERM, Signal::KILL] {
+            let deadline = Instant::now() + ABORT_TIME;
+            // What the others say as they are stopped would only bury the cause.
+            while let Some(message) = self.next(Some(deadline)) {
+                if matches!(message, Message::Exited { .. }) {
+                    self.handle(message);
+                }
+            }
+            self.children.iter().for_each(|child| child.signal(signal));
+        }
+    }
+
+    /// `None` at the deadline, and once every child has exited.
+    fn next(&self, deadline: Option<Instant>) -> Option<Message> {
+        let wait = deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()));
+        self.children.iter().any(|child| child.running).then(|| self.inbox.recv_timeout(wait).ok())?
+    }
+
+    fn handle(&mut self, message: Message) -> Turn {
+        match message {
+            Message::Leave => return Turn::Leave,
+            Message::Released => self.released = true,
+            Message::Report(Report { node, news }) => match news {
+                News::Hello(hello) => _ = self.hellos.insert(node, hello),
+                News::Mounted => _ = self.mounted.insert(node),
+                News::Gone { error } => return self.lose(vec![node], error),
+            },
+            Message::Said { child, line } => {
+                if let Some((node, how)) = slurm::failed_task(&line) {
+                    let words = self.children[child].last_words.as_ref().filter(|_| !self.hellos.contains_key(node));
+                    let error = words.map_or(how.into(), |words| format!("{how}: {words}"));
+                    return self.lose(vec![node.into()], Some(error));
+                }
+                // Until a node has spoken, such a line is the launcher's, and is told with its failure.
+                if !self.targets.is_empty() {
+                    self.emit(&Event::Log(line.clone()));
+                }
+                self.children[child].last_words = Some(line).filter(|line| !line.is_empty());
+            }
+            Message::Exited { child, how } => {
+                let child = &mut self.children[child];
+                child.running = false;
+                let words = child.last_words.take().filter(|_| self.targets.is_empty());
+                let nodes = child.nodes.clone();
+                return self.lose(nodes, Some(words.unwrap_or(format!("the daemon ended with {how}"))));
+            }
+        }
+        Turn::Nothing
+    }
+
+    /// Only the first word of a node's end counts.
+    fn lose(&mut self, mut nodes: Vec<String>, error: Option<String>) -> Turn {
+        nodes.retain(|node| self.gone.insert(node.clone()));
+        if nodes.is_empty() { Turn::Nothing } else { Turn::Gone(nodes, error) }
+    }
+
+    fn emit(&self, event: &Event) {
+        if !self.released && wire::send(io::stdout(), event).is_ok() {
+            return;
+        }
+        let line = match event {
+            Event::Log(line) => line.clone(),
+            Event::Gone { node, error: Some(error) } => format!("{node}: {error}"),
+            _ => return,
+        };
+        let log = File::options().create(true).append(true).mode(0o600).open(&self.log_file);
+        let _ = log.and_then(|mut log| writeln!(log, "{line}"));
+    }
+}
+
+fn some_of(names: &[impl AsRef<str>]) -> String {
+    let shown = names.iter().take(8).map(AsRef::as_ref).collect::<Vec<_>>().join(", ");
+    if names.len() > 8 { format!("{shown} and {} more", names.len() - 8) } else { shown }
+}

@@ -1,0 +1,172 @@
+//! Starting a pool on many nodes, for `run` and `up`.
+//!
+//! The command starts a [`keeper`], which starts a [`node`] on each host through srun, ssh or directly.
+
+mod attachments;
+pub mod away;
+mod children;
+pub mod keeper;
+pub mod node;
+mod plan;
+mod protocol;
+
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
+use std::io::{self, BufReader, Write};
+use std::path::{Path, PathBuf};
+use std::process::{ChildStdin, Command, Stdio};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use ifs_proto::control::Launcher;
+use parking_lot::Mutex;
+use protocol::{Event, Release, Request};
+
+use crate::output::{self, Usage};
+use crate::settings::{AbsolutePath, PoolFlags};
+use crate::signals::Caught;
+use crate::task::Target;
+use crate::{machine, slurm, ssh, wire};
+
+const MAX_LOCAL_NODES: i64 = 256;
+/// Each costs the launching machine one ssh process.
+const MAX_SSH_NODES: usize = 1024;
+
+#[derive(clap::Args)]
+pub struct LaunchFlags {
+    /// Start N nodes on this machine, named n0, n1, ... [default: one on each node of the Slurm job, else one here]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_LOCAL_NODES))]
+    local: Option<u32>,
+    /// Start a node on each host in FILE, over ssh; a PBS node file will do
+    #[arg(long, value_name = "FILE", conflicts_with = "local")]
+    hostfile: Option<PathBuf>,
+    /// Show this folder read-only in the pool, as NAME or by its own name
+    #[arg(long, value_name = "SOURCE[:NAME]")]
+    input: Vec<OsString>,
+    /// Show this folder in the pool, and write changes back to it
+    #[arg(long, value_name = "TARGET[:NAME]")]
+    output: Vec<OsString>,
+    #[command(flatten)]
+    pub pool: PoolFlags,
+}
+
+/// A running pool, which ends with this process unless it is released.
+pub struct Pool {
+    leash: ChildStdin,
+    targets: Vec<Target>,
+    /// The nodes that have left, and whether by an error.
+    gone: Arc<Mutex<HashMap<String, bool>>>,
+    /// Closes when the keeper has cleaned up.
+    ended: Receiver<()>,
+    attachments: Vec<attachments::Attachment>,
+    restored: bool,
+}
+
+impl Pool {
+    /// Returns when every node is mounted.
+    pub fn start(mut flags: LaunchFlags, may_use_namespace: bool) -> Result<Self> {
+        let (launcher, hosts) = hosts(&flags)?;
+        let attachments = attachments::parse(&flags.input, &flags.output)?;
+        flags.pool.settle()?;
+        let restored = flags.pool.restore.clone();
+        // The keeper's parent exits at once, so that nothing that signals this process's descendants finds it.
+        let mut starter = Command::new(machine::own_program()?);
+        starter.args(["internal", "detach"]).current_dir("/");
+        let mut starter = starter.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+        let (mut leash, events) = starter.stdin.take().zip(starter.stdout.take()).context("no pipes to the keeper")?;
+        starter.wait()?;
+        let start_dir = AbsolutePath::new(".").ok();
+        wire::send(&mut leash, &Request { flags: flags.pool, launcher, hosts, start_dir, may_use_namespace })?;
+        let mut events = BufReader::new(events);
+        let targets = loop {
+            match wire::receive(&mut events)?.context("the launcher died")? {
+                Event::Ready(targets) => break targets,
+                Event::Failed(error) => bail!(error),
+                event => show(&event),
+            }
+        };
+        if let Some(dir) = &restored {
+            output::note(format_args!("resumed from the checkpoint in {}", dir.display()));
+        }
+        let (alive, ended) = mpsc::channel();
+        let gone = Arc::<Mutex<HashMap<_, _>>>::default();
+        let record = gone.clone();
+        thread::spawn(move || {
+            while let Ok(Some(event)) = wire::receive(&mut events) {
+                show(&event);
+                if let Event::Gone { node, error } = event {
+                    record.lock().insert(node, error.is_some());
+                }
+            }
+            drop(alive);
+        });
+        Ok(Self { leash, targets, gone, ended, attachments, restored: restored.is_some() })
+    }
+
+    /// Attaches `--input` and `--output`. Failure has been reported by the time this returns false.
+    pub fn attach(&self, signals: &Receiver<Caught>) -> Result<bool> {
+        let door = self.door().context("every node has left")?;
+        for attachment in &self.attachments {
+            let path = Path::new(&door.mount).join(&attachment.name);
+            let flags = [("attach", true), ("--write-back", attachment.write_back), ("--if-missing", self.restored)];
+            let flags = flags.into_iter().filter(|(_, wanted)| *wanted).map(|(flag, _)| OsStr::new(flag));
+            if door.ifs(flags.chain([attachment.folder.as_os_str(), path.as_os_str()]))?.finish(false, signals)? != 0 {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// The nearest node that is still there.
+    pub fn door(&self) -> Option<&Target> {
+        let gone = self.gone.lock();
+        self.targets.iter().find(|target| !gone.contains_key(&target.node))
+    }
+
+    pub fn node_count(&self) -> usize {
+        self.targets.len()
+    }
+
+    pub fn had_errors(&self) -> bool {
+        self.gone.lock().values().any(|&failed| failed)
+    }
+
+    /// Whether the pool has ended and been cleaned up within this time.
+    pub fn ends_within(&self, time: Duration) -> bool {
+        self.ended.recv_timeout(time) == Err(mpsc::RecvTimeoutError::Disconnected)
+    }
+
+    /// Lets the pool outlive this process.
+    pub fn release(mut self) -> Result<()> {
+        Ok(wire::send(&mut self.leash, &Release)?)
+    }
+
+    /// Has the nodes save what they can and leave, and waits a while for that.
+    pub fn end(self) {
+        drop(self.leash);
+        let _ = self.ended.recv_timeout(Duration::from_secs(30));
+    }
+}
+
+fn show(event: &Event) {
+    match event {
+        Event::Log(line) => _ = writeln!(io::stderr(), "{}", output::text(line)),
+        Event::Gone { node, error: Some(error) } => output::note(format_args!("{node}: {error}")),
+        _ => (),
+    }
+}
+
+fn hosts(flags: &LaunchFlags) -> Result<(Launcher, Vec<String>)> {
+    if let Some(file) = &flags.hostfile {
+        let hosts = ssh::read_hostfile(file)?;
+        ensure!(hosts.len() <= MAX_SSH_NODES, Usage(format!("{file:?} names more than {MAX_SSH_NODES} hosts")));
+        return Ok((Launcher::Ssh, hosts));
+    }
+    match slurm::job().filter(|_| flags.local.is_none()) {
+        Some(job) => Ok((Launcher::Slurm { job }, slurm::nodes()?)),
+        None => Ok((Launcher::Local, (0..flags.local.unwrap_or(1)).map(|index| format!("n{index}")).collect())),
+    }
+}

@@ -1,0 +1,110 @@
+//! What the three kinds of process say to each other. `run` or `up` talks to the keeper, and the keeper to each node,
+//! over standard input and output. The end of an input means that the sender has died, and ends the pool.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use ifs_proto::control::Launcher;
+use serde::{Deserialize, Serialize};
+
+use crate::settings::network::Address;
+use crate::settings::{AbsolutePath, PoolFlags};
+use crate::task::Target;
+
+/// To the keeper, first.
+#[derive(Serialize, Deserialize)]
+pub struct Request {
+    pub flags: PoolFlags,
+    pub launcher: Launcher,
+    /// Node names; for ssh, destinations.
+    pub hosts: Vec<String>,
+    pub start_dir: Option<AbsolutePath>,
+    pub may_use_namespace: bool,
+}
+
+/// To the keeper, at most once: go on without me.
+#[derive(Serialize, Deserialize)]
+pub struct Release;
+
+/// From the keeper. Its output ends when the pool has.
+#[derive(Serialize, Deserialize)]
+pub enum Event {
+    Log(String),
+    /// Every node is mounted. Those on this machine come first.
+    Ready(Vec<Target>),
+    Failed(String),
+    /// This node is on its way out; with an error, if it died or could not save.
+    Gone {
+        node: String,
+        error: Option<String>,
+    },
+}
+
+/// To every node, first.
+#[derive(Serialize, Deserialize)]
+pub struct Survey {
+    pub flags: PoolFlags,
+    pub launcher: Launcher,
+    pub may_use_namespace: bool,
+    /// Candidates for the flags that were not given, best first.
+    pub mounts: Vec<AbsolutePath>,
+    pub pool_dirs: Vec<AbsolutePath>,
+}
+
+/// A node's answer to the survey.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Hello {
+    pub pid: u32,
+    pub mount_namespace: String,
+    pub net_namespace: String,
+    /// Whether it made a namespace in order to mount.
+    pub secluded: bool,
+    pub addresses: Vec<Address>,
+    /// Whether it can use each candidate.
+    pub mounts: Vec<bool>,
+    pub pool_dirs: Vec<bool>,
+}
+
+/// To every node, once all have answered.
+#[derive(Serialize, Deserialize)]
+pub struct Plan {
+    pub pool_dir: AbsolutePath,
+    pub mount: AbsolutePath,
+    /// Holds the mount points of nodes that share their mount table with an earlier one.
+    pub side_mounts: AbsolutePath,
+    pub places: HashMap<String, Place>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Place {
+    pub listen: IpAddr,
+    pub sharers: u64,
+    pub on_the_side: bool,
+}
+
+/// To every node, after the plan: the start has failed, so leave without saving.
+#[derive(Serialize, Deserialize)]
+pub struct Abort;
+
+/// From a node. Under srun all nodes share one stream, in which only lines under 1 KiB stay whole.
+#[derive(Serialize, Deserialize)]
+pub struct Report {
+    pub node: String,
+    pub news: News,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum News {
+    Hello(Hello),
+    Mounted,
+    Gone { error: Option<String> },
+}
+
+impl Plan {
+    pub fn mount_of(&self, node: &str) -> std::path::PathBuf {
+        match self.places.get(node) {
+            Some(place) if place.on_the_side => self.side_mounts.join(node),
+            _ => self.mount.to_path_buf(),
+        }
+    }
+}

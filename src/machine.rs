@@ -1,0 +1,105 @@
+//! Facts about the machine and the user that this process runs as.
+
+use std::fs::{self, DirBuilder};
+use std::io::ErrorKind;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::{env, process};
+
+use anyhow::{Context, Result, ensure};
+use ifs_client::Mount;
+use rustix::fs::Access;
+use rustix::mount::UnmountFlags;
+
+pub fn hostname() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Equal for two processes exactly if they share a kernel and its namespace of this kind, such as `mnt` or `net`.
+pub fn namespace_id(kind: &str) -> String {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| hostname());
+    let namespace = fs::metadata(format!("/proc/self/ns/{kind}")).map_or(0, |info| info.ino());
+    format!("{}/{namespace}", boot.trim())
+}
+
+pub fn own_program() -> Result<PathBuf> {
+    env::current_exe().context("cannot find the ifs program itself")
+}
+
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    let mut places = env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(name)).collect::<Vec<_>>().into_iter();
+    places.find(|path| path.is_file() && rustix::fs::access(path, Access::EXEC_OK).is_ok())
+}
+
+pub fn is_writable(dir: &Path) -> bool {
+    dir.is_dir() && rustix::fs::access(dir, Access::WRITE_OK | Access::EXEC_OK).is_ok()
+}
+
+/// Makes a folder in a place that all users share, and refuses one that somebody else made first.
+pub fn make_own_dir(dir: &Path) -> Result<()> {
+    // Others may pass through, to reach a mount started with --allow-other.
+    match DirBuilder::new().mode(0o711).create(dir) {
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => {
+            Err(error).context(format!("cannot create {dir:?}"))?
+        }
+        _ => (),
+    }
+    let info = dir.symlink_metadata()?;
+    let private = info.is_dir() && info.uid() == rustix::process::geteuid().as_raw() && info.mode() & 0o022 == 0;
+    ensure!(private, "{dir:?} is not a folder that only you can change; remove it, or set TMPDIR");
+    Ok(())
+}
+
+/// This user's folder for default mount points and logs, made if need be.
+pub fn user_dir() -> Result<PathBuf> {
+    let dir = Mount::user_dir();
+    make_own_dir(&dir)?;
+    Ok(dir)
+}
+
+/// The memory that this job may use here: the machine's, or less under a control group or Slurm.
+pub fn memory_bytes() -> u64 {
+    let machine = rustix::system::sysinfo();
+    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let limits = groups.lines().filter_map(|line| {
+        let (root, file, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", group] => ("/sys/fs/cgroup", "memory.max", group),
+            [_, "memory", group] => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", group),
+            _ => return None,
+        };
+        let limit =
+            |dir: &Path| fs::read_to_string(format!("{root}{}/{file}", dir.display())).ok()?.trim().parse().ok();
+        Path::new(group).ancestors().filter_map(limit).min()
+    });
+    let slurm_mib = env::var("SLURM_MEM_PER_NODE").ok().and_then(|text| text.parse::<u64>().ok());
+    let slurm = slurm_mib.filter(|&mib| mib > 0).map(|mib| mib.saturating_mul(1 << 20));
+    limits.chain(slurm).fold(machine.totalram as u64 * u64::from(machine.mem_unit), u64::min)
+}
+
+pub struct DiskSpace {
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+}
+
+/// Of the file system that holds `dir`, or will once it is made.
+pub fn disk_space(dir: &Path) -> Result<DiskSpace> {
+    let info = dir.ancestors().find_map(|dir| rustix::fs::statvfs(dir).ok());
+    let info = info.with_context(|| format!("cannot measure the space in {dir:?}"))?;
+    Ok(DiskSpace { total_bytes: info.f_blocks * info.f_frsize, free_bytes: info.f_bavail * info.f_frsize })
+}
+
+/// Takes a mount out of the tree at once; files that are open in it stay so.
+pub fn detach_mount(point: &Path) -> Result<()> {
+    if rustix::mount::unmount(point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {
+        return Ok(());
+    }
+    let done = process::Command::new("fusermount3").arg("-uz").arg(point).output().context("cannot run fusermount3")?;
+    ensure!(done.status.success(), "cannot unmount {point:?}: {}", String::from_utf8_lossy(&done.stderr).trim());
+    Ok(())
+}
+
+/// Whether a process has ended, even if its parent has not collected it yet.
+pub fn has_ended(pid: u32) -> bool {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    stat.rsplit_once(") ").is_none_or(|(_, rest)| rest.starts_with('Z'))
+}

@@ -1,0 +1,31 @@
+//! The default mount point: which ones there are, and claiming one against pools that start at the same moment.
+
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::path::Path;
+
+use ifs_client::Mount;
+
+use crate::{machine, pool};
+
+/// Holds a mount point until it is dropped.
+pub struct Claim(#[expect(dead_code, reason = "held for its name")] UnixDatagram);
+
+/// `None` if `point` is taken or cannot be mounted on.
+pub fn claim(point: &Path) -> Option<Claim> {
+    // An abstract socket is a lock that spans users and leaves no file.
+    let name = format!("ifs {} {}", machine::namespace_id("mnt"), hash(point));
+    let lock = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()?;
+    let usable = match (pool::mounted_at(point), point.parent()) {
+        (Some(mount), _) => pool::is_stale(&mount),
+        _ if point.exists() => machine::is_writable(point) && point.read_dir().ok()?.next().is_none(),
+        (_, Some(parent)) if parent == Mount::user_dir() => machine::user_dir().is_ok(),
+        (_, parent) => machine::is_writable(parent?),
+    };
+    usable.then_some(Claim(lock))
+}
+
+fn hash(point: &Path) -> u64 {
+    use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(point)
+}

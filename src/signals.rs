@@ -1,0 +1,55 @@
+//! Signals as messages on a channel, and exit statuses as a shell reports them.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::sync::mpsc::{self, Receiver};
+use std::{fs, thread};
+
+use anyhow::Result;
+use rustix::process::Signal;
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::WithOrigin;
+use signal_hook::low_level::siginfo::Cause;
+
+/// Those that ask a command to end.
+pub const ENDING: [Signal; 3] = [Signal::HUP, Signal::INT, Signal::TERM];
+/// Those that a command hands on to the program that it runs.
+const PASSED_ON: [Signal; 6] = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM, Signal::USR1, Signal::USR2];
+
+#[derive(Clone, Copy)]
+pub struct Caught {
+    pub signal: Signal,
+    /// A terminal signals its whole foreground group, so children in this group have it already.
+    pub from_terminal: bool,
+}
+
+/// Calls `handle` on a thread of its own for each of `signals`, for the rest of the process's life.
+pub fn on(signals: &[Signal], mut handle: impl FnMut(Caught) + Send + 'static) -> Result<()> {
+    let wanted = signals.iter().filter(|&&signal| signal != Signal::HUP || !under_nohup());
+    let mut source = SignalsInfo::<WithOrigin>::new(wanted.map(|signal| signal.as_raw()))?;
+    thread::spawn(move || {
+        for origin in &mut source {
+            if let Some(signal) = Signal::from_named_raw(origin.signal) {
+                handle(Caught { signal, from_terminal: origin.cause == Cause::Kernel });
+            }
+        }
+    });
+    Ok(())
+}
+
+/// The signals to pass on to a child, and SIGCHLD for its end.
+pub fn for_child() -> Result<Receiver<Caught>> {
+    let (sender, receiver) = mpsc::channel();
+    on(&[&PASSED_ON[..], &[Signal::CHILD]].concat(), move |caught| _ = sender.send(caught))?;
+    Ok(receiver)
+}
+
+pub fn shell_status(status: ExitStatus) -> u8 {
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
+}
+
+fn under_nohup() -> bool {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    ignored.is_some_and(|mask| mask & 1 << (libc::SIGHUP - 1) != 0)
+}

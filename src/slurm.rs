@@ -1,0 +1,82 @@
+//! What the command asks of Slurm: the allocation that it is in, and steps that overlap the user's own.
+
+use std::env;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::output;
+
+/// Settings meant for the user's own steps, which would redirect the streams of these or end them early.
+const FOREIGN_SETTINGS: [&str; 9] = [
+    "SLURM_LABELIO",
+    "SLURM_STDINMODE",
+    "SLURM_STDOUTMODE",
+    "SLURM_STDERRMODE",
+    "SLURM_UNBUFFEREDIO",
+    "SLURM_DISTRIBUTION",
+    "SRUN_INPUT",
+    "SRUN_OUTPUT",
+    "SRUN_ERROR",
+];
+
+pub fn job() -> Option<String> {
+    env::var("SLURM_JOB_ID").ok().filter(|id| !id.is_empty())
+}
+
+pub fn nodes() -> Result<Vec<String>> {
+    let list = env::var("SLURM_JOB_NODELIST").context("SLURM_JOB_ID is set, but not SLURM_JOB_NODELIST")?;
+    Ok(ask("scontrol", &["show", "hostnames", &list])?.split_whitespace().map(String::from).collect())
+}
+
+/// `None` outside a job, and in one without a time limit.
+pub fn time_left() -> Option<Duration> {
+    let said = ask("squeue", &["--noheader", "--format=%L", "--jobs", &job()?]);
+    let said =
+        said.inspect_err(|error| output::note(format_args!("the job's end is unknown; give --deadline: {error:#}")));
+    parse_time(said.ok()?.lines().next()?.trim())
+}
+
+/// One task on each of `count` nodes, which runs on if others end.
+pub fn srun(job: &str, count: usize) -> Command {
+    let mut srun = Command::new("srun");
+    srun.args([format!("--jobid={job}"), format!("--nodes={count}"), format!("--ntasks={count}")]);
+    srun.args(["--overlap", "--ntasks-per-node=1", "--mem=0", "--cpu-bind=none", "--mpi=none", "--export=ALL"]);
+    srun.args(["--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--chdir=/"]);
+    for name in FOREIGN_SETTINGS {
+        srun.env_remove(name);
+    }
+    srun
+}
+
+/// The nodes of a line such as `srun: error: n2: task 1: Killed`, and what became of them.
+pub fn failed_task(line: &str) -> Option<(&str, &str)> {
+    let (node, rest) = line.strip_prefix("srun: error: ")?.split_once(": task")?;
+    Some((node, rest.split_once(": ")?.1))
+}
+
+fn ask(program: &str, args: &[&str]) -> Result<String> {
+    let done = Command::new(program).args(args).output().with_context(|| format!("cannot run {program}"))?;
+    ensure!(done.status.success(), "{program}: {}", String::from_utf8_lossy(&done.stderr).trim());
+    Ok(String::from_utf8_lossy(&done.stdout).into_owned())
+}
+
+/// `[days-][hours:]minutes:seconds`.
+fn parse_time(text: &str) -> Option<Duration> {
+    let parts = text.rsplit([':', '-']).zip([1, 60, 3600, 86_400]);
+    let seconds = parts.map(|(part, unit)| Some(u64::from(part.parse::<u32>().ok()?) * unit)).sum::<Option<u64>>();
+    seconds.map(Duration::from_secs)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_the_time_left() {
+        assert_eq!(parse_time("0:59"), Some(Duration::from_secs(59)));
+        assert_eq!(parse_time("2-03:04:05"), Some(Duration::from_secs(183_845)));
+        assert_eq!(parse_time("UNLIMITED"), None);
+    }
+}
