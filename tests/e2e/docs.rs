@@ -1,0 +1,62 @@
+//! The manual's commands are run, and its tables are held to the real flags.
+
+use std::fs;
+use std::process::Command;
+
+use crate::harness::{IFS, ROOT, script};
+
+fn page(name: &str) -> String {
+    fs::read_to_string(format!("{ROOT}/docs/{name}")).unwrap()
+}
+
+/// The `sh` blocks of a page under `docs/`.
+pub fn blocks(name: &str) -> Vec<String> {
+    page(name).split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap().to_owned()).collect()
+}
+
+/// Runs a page's blocks as one script, but for those that need a cluster, which `clusters.rs` runs.
+pub fn run_page(name: &str, prepare: &str) {
+    needs!("fuse");
+    let mut blocks = blocks(name);
+    blocks.retain(|block| !block.contains("#SBATCH") && !block.contains("--hostfile"));
+    assert!(!blocks.is_empty());
+    // A default mount may lie outside the test's folder, where the harness would not clear it.
+    let clean_up = r#"trap '[[ -z ${IFS_MOUNT:-} || $? == 0 ]] || ifs down --force' EXIT"#;
+    script(&format!("{clean_up}\n{prepare}\n{}", blocks.concat()));
+}
+
+#[test]
+fn commands() {
+    run_page("commands.md", "");
+}
+
+#[test]
+fn launching() {
+    run_page("launching.md", "");
+}
+
+#[test]
+fn moving_data() {
+    run_page("moving-data.md", "");
+}
+
+#[test]
+fn every_command_and_flag_is_in_the_manual() {
+    let help = |args: &[&str]| String::from_utf8(Command::new(IFS).args(args).output().unwrap().stdout).unwrap();
+    let pages =
+        fs::read_dir(format!("{ROOT}/docs")).unwrap().filter_map(|file| fs::read_to_string(file.unwrap().path()).ok());
+    let manual: String = pages.collect();
+    let overview = help(&["-h"]);
+    let listed = overview.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
+    let commands: Vec<_> =
+        listed.filter_map(|line| line.split_whitespace().next()).filter(|&name| name != "help").collect();
+    assert!(commands.contains(&"reduce"));
+    for command in commands {
+        assert!(manual.contains(&format!("ifs {command}")), "`ifs {command}` is not in the manual");
+        let text = help(&[command, "-h"]);
+        let words = text.split(|letter: char| !letter.is_ascii_lowercase() && letter != '-');
+        for flag in words.filter(|word| word.starts_with("--") && *word != "--help") {
+            assert!(manual.contains(flag), "`ifs {command} {flag}` is not in the manual");
+        }
+    }
+}

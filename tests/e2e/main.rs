@@ -1,0 +1,18 @@
+//! End-to-end tests: the real command, real mounts, separate processes. One binary, so that it is linked once.
+//!
+//! Most tests are short shell scripts, as users write them. `harness.rs` runs them and `prelude.sh` has their helpers.
+
+#[macro_use]
+mod harness;
+
+mod bad_input;
+mod checkpoints;
+mod clusters;
+mod collectives;
+mod docs;
+mod examples;
+mod guards;
+mod launching;
+mod moving;
+mod posix;
+mod queries;

@@ -1,0 +1,67 @@
+# Put before every test's script.
+# shellcheck shell=bash
+set -Eeuo pipefail
+trap 'echo "failed with status $?: $BASH_COMMAND" >&2' ERR
+
+up() {
+    ifs up --mount "$M" "$@" >/dev/null
+    export IFS_MOUNT=$M
+}
+
+run() { ifs run --mount "$M" "$@"; }
+
+# on NODE SCRIPT [ARGUMENT...]
+on() { ifs exec --node "$1" -- bash -euc "$2" "${@:3}"; }
+
+# Unlike `! CMD`, this stops the script.
+not() { if "$@"; then return 1; fi; }
+
+same() { [[ $1 == "$2" ]] || { printf 'got:  %s\nwant: %s\n' "$1" "$2" >&2 && return 1; }; }
+
+# exits STATUS CMD...: its standard error is left in $said.
+exits() {
+    local status=0
+    said=$("${@:2}" 2>&1 >/dev/null) || status=$?
+    same "$status" "$1" || { echo "$said" >&2 && return 1; }
+}
+
+says() { grep -qE -- "$1" <<<"$said" || same "$said" "$1"; }
+
+# refuses STATUS PATTERN CMD...: with exactly one line, which matches.
+refuses() {
+    exits "$1" "${@:3}"
+    says "$2"
+    [[ $said != *$'\n'* ]] || same "$said" "one line"
+}
+
+eventually() {
+    local deadline=$((SECONDS + 60))
+    until "$@" >/dev/null 2>&1; do
+        ((SECONDS < deadline)) || { echo "not within 60 s: $*" >&2 && return 1; }
+        sleep 0.05
+    done
+}
+
+mounted() { grep -qF " $1 fuse.ifs " /proc/self/mounts; }
+
+nothing_mounted() { not grep -q " $T/[^ ]* fuse.ifs " /proc/self/mounts; }
+
+ended() { not grep -qsE '^State:\s+[^Z[:space:]]' "/proc/$1/status"; }
+
+# ends_with STATUS PID
+ends_with() {
+    local status=0
+    wait "$2" || status=$?
+    same "$status" "$1"
+}
+
+# The mount point of a node under --local.
+mount_of() { ifs exec --node "$1" -- printenv IFS_MOUNT; }
+
+# The nodes that hold some of a file.
+holders() { ifs locate --json "$1" | grep -oE '"n[0-9]+"' | tr -d '"' | xargs; }
+
+# start_daemon NAME [FLAG...]: on loopback, mounted at $T/NAME, in the background.
+start_daemon() {
+    ifs daemon --pool "$T/pool" --mount "$T/$1" --name "$1" --listen 127.0.0.1 --ram "$T/ram" --ram-size 64MiB "${@:2}" &
+}
