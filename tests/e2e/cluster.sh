@@ -10,9 +10,11 @@ fi
 service=$1
 nodes=(c1 c2 c3)
 etc=/run/cluster
+# This mount table began as a copy, with the pools of other tests in it.
+umount --all --lazy --no-canonicalize --types fuse.ifs
 mount -t tmpfs -o mode=755 tmpfs /run
 mount -t tmpfs tmpfs /dev/shm
-mkdir -p $etc/state /run/{munge,sshd} "$T/local"
+mkdir -p $etc/{state,spool-c{1..3}} /run/{munge,sshd} "$T/local"
 
 hostname head
 printf '127.0.0.1 localhost\n10.99.0.100 head\n' >$etc/hosts
@@ -63,7 +65,8 @@ esac
 
 for node in "${nodes[@]}"; do
     # shellcheck disable=SC2016 # The node's shell expands these.
-    ip netns exec "$node" unshare --uts sh -ec 'hostname "$0"; mount -t tmpfs tmpfs "$T/local"; exec "$@"' \
+    nsenter --net="/run/netns/$node" unshare --uts --mount \
+        sh -ec 'hostname "$0"; mount -t tmpfs tmpfs "$T/local"; exec "$@"' \
         "$node" "${server[@]}" >"$etc/$node.log" 2>&1 &
     echo $! >"$etc/$node.server"
 done

@@ -28,11 +28,8 @@ END
     chmod +x workflow.sh
 "#;
 
-/// Nodes inherit the mounts of other tests' pools, so each is compared with how it began.
 const MOUNTS: &str = r#"
-    mounts() { for node in c1 c2 c3; do grep ' fuse.ifs ' "/proc/$(cat /run/cluster/$node.server)/mounts" || true; done; }
-    inherited=$(mounts)
-    no_mounts() { not grep -vxF -e "$inherited" -e '' <<<"$(mounts)"; }
+    no_mounts() { not grep ' fuse.ifs ' $(sed 's|.*|/proc/&/mounts|' /run/cluster/*.server); }
 "#;
 
 fn on_slurm(script: &str) {
