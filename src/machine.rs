@@ -38,7 +38,7 @@ pub fn is_writable(dir: &Path) -> bool {
 /// Makes a folder in a place that all users share, and refuses one that somebody else made first.
 pub fn make_own_dir(dir: &Path) -> Result<()> {
     // Others may pass through, to reach a mount started with --allow-other.
-    match DirBuilder::new().mode(0o711).create(dir) {
+    match DirBuilder::new().recursive(true).mode(0o711).create(dir) {
         Err(error) if error.kind() != ErrorKind::AlreadyExists => {
             Err(error).context(format!("cannot create {dir:?}"))?
         }

@@ -46,9 +46,11 @@ pub struct Namespaces {
 }
 
 impl Namespaces {
-    pub fn of(pid: u32) -> io::Result<Self> {
-        let open = |kind| File::open(format!("/proc/{pid}/ns/{kind}"));
-        Ok(Self { user: open("user")?, mounts: open("mnt")? })
+    /// `None` if that process is gone, or in this one's user namespace.
+    pub fn of(pid: u32) -> Option<Self> {
+        let open = |kind| File::open(format!("/proc/{pid}/ns/{kind}")).ok();
+        let theirs = Self { user: open("user")?, mounts: open("mnt")? };
+        (theirs.user.metadata().ok()?.ino() != fs::metadata("/proc/self/ns/user").ok()?.ino()).then_some(theirs)
     }
 
     /// Only system calls, so it may run between fork and exec.

@@ -79,10 +79,10 @@ pub struct MountPoints(Vec<PathBuf>);
 impl MountPoints {
     pub fn of(client: &mut Client) -> Result<Self> {
         let nodes = client.status()?.nodes;
-        Self::among(client, nodes.iter().map(|node| node.mount.as_path()))
+        Self::among(client, nodes.iter().filter(|node| node.mounted).map(|node| node.mount.as_path()))
     }
 
-    /// `listed` are the mount points of all nodes.
+    /// Only the client's own, and those of `listed` that are on this machine.
     pub fn among<'a>(client: &mut Client, listed: impl Iterator<Item = &'a Path>) -> Result<Self> {
         let listed: HashSet<_> = listed.collect();
         let mut points = vec![client.mount().path().to_owned()];

@@ -39,9 +39,11 @@ fn run_on(mut client: Client, name: &str, argv: Vec<OsString>) -> Result<ExitCod
         format!("the pool has no node {name:?}; it has {}", names.join(", "))
     })?;
     let Some(report) = node.report.as_ref().filter(|_| node.state != NodeState::Down) else { bail!("{name} is down") };
-    let points = MountPoints::among(&mut client, nodes.iter().map(|node| Path::new(&node.mount)))?;
-    let moved = |word: &OsStr| translate(word, points.iter(), &node.mount);
     let cwd = std::env::current_dir().context("cannot read the current directory")?;
+    let words = || argv.iter().map(OsString::as_os_str).chain([cwd.as_os_str()]);
+    let is_named = |point: &&Path| words().any(|word| translate(word, [*point].into_iter(), "".as_ref()) != word);
+    let points = MountPoints::among(&mut client, nodes.iter().map(|node| Path::new(&node.mount)).filter(is_named))?;
+    let moved = |word: &OsStr| translate(word, points.iter(), &node.mount);
     let task = Task {
         target: Target {
             node: name.into(),

@@ -94,27 +94,26 @@ fn stop(pool: Pool, force: bool, signals: &Receiver<Caught>) -> Result<bool> {
     while signals.try_recv().is_ok() {}
     while let Some(door) = pool.door() {
         let down = |flags: &[&str]| door.ifs(["down"].iter().chain(flags).map(OsStr::new))?.finish(false, signals);
-        match down(&["--from-run"]) {
-            Ok(0) => {
-                pool.ends_within(CLEAN_UP_TIME);
-                return Ok(true);
-            }
-            Ok(status) if status != super::down::NOT_REACHED => {
-                if force {
-                    down(&["--discard"])?;
-                    pool.end();
-                } else {
-                    explain_how_to_save(door)?;
-                    pool.release()?;
-                }
-                return Ok(false);
-            }
-            // The node is leaving: it was drained, has died, or is saving because the job ends.
-            _ => _ = pool.ends_within(Duration::from_millis(500)),
+        let status = down(&["--from-run"])?;
+        if status == 0 {
+            pool.ends_within(CLEAN_UP_TIME);
+            return Ok(true);
         }
-        if signals.try_iter().any(|caught| caught.signal == Signal::INT) {
-            return Ok(false);
+        // The node may be leaving: drained, dead, or saving by itself because the job ends.
+        pool.ends_within(Duration::from_millis(500));
+        let interrupted = signals.try_iter().any(|caught| caught.signal == Signal::INT);
+        if !interrupted && (status == super::down::NOT_REACHED || pool.door().is_none_or(|next| next.node != door.node))
+        {
+            continue;
         }
+        if force {
+            down(&["--discard"])?;
+            pool.end();
+        } else {
+            explain_how_to_save(door)?;
+            pool.release()?;
+        }
+        return Ok(false);
     }
     pool.ends_within(CLEAN_UP_TIME);
     Ok(!pool.had_errors())

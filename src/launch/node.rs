@@ -42,7 +42,9 @@ fn report(node: &str, news: News) {
 }
 
 fn report_end(node: &str, error: Option<anyhow::Error>) {
-    report(node, News::Gone { error: error.map(|error| format!("{error:#}").chars().take(MAX_ERROR_CHARS).collect()) });
+    // Whoever shows the error puts the node's name before it.
+    let brief = |line: String| line.trim_start_matches(&format!("{node}: ")).chars().take(MAX_ERROR_CHARS).collect();
+    report(node, News::Gone { error: error.map(|error| brief(format!("{error:#}"))) });
 }
 
 fn serve(host: &str) -> Result<()> {

@@ -17,12 +17,17 @@ pub fn claim(point: &Path) -> Option<Claim> {
     let name = format!("ifs {} {}", machine::namespace_id("mnt"), hash(point));
     let lock = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()?;
     let usable = match (pool::mounted_at(point), point.parent()) {
+        (_, Some(parent)) if is_user_dir(parent) && machine::make_own_dir(parent).is_err() => false,
         (Some(mount), _) => pool::is_stale(&mount),
         _ if point.exists() => machine::is_writable(point) && point.read_dir().ok()?.next().is_none(),
-        (_, Some(parent)) if parent == Mount::user_dir() => machine::user_dir().is_ok(),
         (_, parent) => machine::is_writable(parent?),
     };
     usable.then_some(Claim(lock))
+}
+
+/// By name, as the launching machine may have another `TMPDIR`.
+fn is_user_dir(dir: &Path) -> bool {
+    dir.file_name() == Mount::user_dir().file_name()
 }
 
 fn hash(point: &Path) -> u64 {

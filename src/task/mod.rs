@@ -106,11 +106,14 @@ impl Task {
         let (program, args) = self.argv.split_first().context("no command given")?;
         let Target { node, mount, pid, .. } = &self.target;
         let mut seen_cwd = OsString::new();
-        let mut namespaces = None;
-        if pool::mounted_at(Path::new(mount)).is_none() {
-            namespaces = Some(Namespaces::of(*pid).with_context(|| format!("{node}: {mount:?} is not mounted"))?);
+        let visible = pool::mounted_at(Path::new(mount)).is_some();
+        let namespaces = if visible { None } else { Namespaces::of(*pid) };
+        if namespaces.is_some() {
             seen_cwd.push(format!("/proc/{pid}/root"));
         }
+        // Else the task would write into the bare mount point.
+        let in_bare_dir = !visible && namespaces.is_none() && Path::new(&self.cwd).starts_with(mount);
+        ensure!(!in_bare_dir, "{node}: {mount:?} is not mounted");
         seen_cwd.push(&self.cwd);
         ensure!(Path::new(&seen_cwd).is_dir(), "{node}: cannot enter the directory {:?}", self.cwd);
         let cwd = CString::new(self.cwd.as_bytes())?;
