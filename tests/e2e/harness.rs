@@ -43,7 +43,7 @@ pub fn has_all(needs: &[&str]) -> bool {
     assert!(env::var_os("IFS_TEST_NO_SKIP").is_none(), "this test needs {missing}");
     // Past the capture of output, which would hide this for a test that passes.
     let test = thread::current().name().unwrap_or_default().to_owned();
-    writeln!(std::io::stderr(), "SKIPPED {test}: it needs {missing}").unwrap();
+    std::io::stderr().write_all(format!("SKIPPED {test}: it needs {missing}\n").as_bytes()).unwrap();
     false
 }
 
