@@ -25,6 +25,10 @@ pub struct Config {
     pub launcher: Launcher,
     /// A checkpoint to start from.
     pub restore: Option<PathBuf>,
+    /// Only passed on in `Identity`, so that `ifs down` knows where to save.
+    pub checkpoint: Option<PathBuf>,
+    /// If false, SIGTERM is the caller's: it detaches the mount, saves through the socket, then raises SIGINT.
+    pub stop_on_sigterm: bool,
 }
 
 /// The daemon makes `dir` if need be, and keeps its bytes in a folder of its own below it.

@@ -84,6 +84,8 @@ pub struct Identity {
     pub pool_dir: OsString,
     pub launcher: Launcher,
     pub pid: u32,
+    /// Where the pool is saved before it ends.
+    pub checkpoint: Option<OsString>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -80,10 +80,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 /// The checkpoint comes first, as it holds unsaved outputs too.
 fn save(client: &mut Client, identity: &Identity) -> Result<()> {
-    let saved = None::<&std::ffi::OsString>
-        .filter(|_| identity.pid > 0)
-        .map(|dir| unattended::save(client, Path::new(dir)))
-        .transpose();
+    let saved = identity.checkpoint.as_ref().map(|dir| unattended::save(client, Path::new(dir))).transpose();
     let flushed = pool::flush(client, Vec::new());
     saved.map_err(|error| error.context("no checkpoint was saved")).and(flushed)
 }

@@ -89,7 +89,7 @@ fn serve(host: &str) -> Result<()> {
     unattended::start(&flags, name, &config.mount);
     let life = Arc::new(Life { name: name.into(), flags, mount: OnceLock::new(), last_out: OnceLock::new() });
     life.watch(&config.mount)?;
-    let served = ifs_fuse::serve(config);
+    let served = ifs_fuse::serve(ifs_daemon::Config { stop_on_sigterm: false, ..config });
     // The keeper would do this, but it may have been killed with the job.
     if life.last_out.get().is_some() && life.flags.pool.is_none() {
         let _ = fs::remove_dir_all(&plan.pool_dir);

@@ -126,6 +126,8 @@ impl PoolFlags {
             allow_other: self.allow_other,
             labels: self.labels.clone(),
             launcher: seat.launcher,
+            checkpoint: self.checkpoint.as_deref().map(Path::to_owned),
+            stop_on_sigterm: true,
             restore: self.restore.as_deref().map(Path::to_owned),
         })
     }
