@@ -1,5 +1,6 @@
 #!/bin/bash
 # cluster.sh slurm|ssh CMD...: runs CMD on the head of a cluster whose nodes c1, c2 and c3 run that service. Needs root.
+# NODES sets another number of them.
 #
 # The cluster exists only inside namespaces that end with CMD. Its network has no way out. Each node has its own
 # name, address, mount table and $T/local; all other files are shared, as on a global file system.
@@ -8,7 +9,7 @@ if [[ $$ -ne 1 ]]; then
     exec unshare --pid --kill-child --mount-proc --net --uts "$0" "$@"
 fi
 service=$1
-nodes=(c1 c2 c3)
+mapfile -t nodes < <(seq -f c%g "${NODES:-3}")
 etc=/run/cluster
 # This mount table began as a copy, with the pools of other tests in it.
 umount --all --lazy --no-canonicalize --types fuse.ifs
@@ -36,8 +37,8 @@ slurm)
     cat >"$SLURM_CONF" <<END
 ClusterName=ifs
 SlurmctldHost=head
-NodeName=c[1-3] CPUs=2 RealMemory=1000
-PartitionName=main Nodes=c[1-3] Default=YES
+NodeName=c[1-${#nodes[@]}] CPUs=2 RealMemory=1000
+PartitionName=main Nodes=c[1-${#nodes[@]}] Default=YES
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0
 ProctrackType=proctrack/linuxproc
