@@ -1,6 +1,33 @@
 //! One node of a pool. Internal to ifs: nothing here is stable.
+//!
+//! The modules are listed from the bottom layer up, and each uses only those before it.
 #![doc(hidden)]
 
 mod config;
+mod pool_dir;
+mod stats;
 
+mod net;
+
+mod cluster;
+mod store;
+
+mod slots;
+
+mod namespace;
+
+mod transfer;
+
+pub mod vfs;
+
+mod collective;
+mod write_back;
+
+mod control;
+
+mod node;
+
+pub use cluster::Fate;
 pub use config::{Config, TierConfig};
+pub use control::Socket;
+pub use node::Node;

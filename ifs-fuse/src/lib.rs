@@ -1,9 +1,72 @@
 //! Kernel requests to the daemon's vfs. Internal to ifs: nothing here is stable.
 #![doc(hidden)]
 
+mod adapter;
+mod convert;
+mod mount;
+mod notify;
+mod pace;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use ifs_daemon::{Config, Fate, Node, Socket};
+use tokio::signal::unix::{SignalKind, signal};
+
+use mount::Mounted;
+
 /// Runs one node until SIGTERM, SIGINT, SIGHUP, a drain or `ifs down`, then unmounts and cleans up.
 ///
 /// Makes the mount point if need be, clears a stale ifs mount from it, and refuses one that is busy or not empty.
-pub fn serve(config: ifs_daemon::Config) -> anyhow::Result<()> {
-    anyhow::bail!("{}: this build cannot mount", config.name)
+pub fn serve(config: Config) -> Result<()> {
+    let name = config.name.clone();
+    mount::prepare(&config.mount).with_context(|| name.clone())?;
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(pace::threads()).enable_all().build()?;
+    let outcome = runtime.block_on(run(config)).context(name);
+    // Threads may be stuck in the global file system.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn run(config: Config) -> Result<()> {
+    let [terminate, interrupt, hangup] =
+        [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()].map(signal);
+    let (mut terminate, mut interrupt, mut hangup) = (terminate?, interrupt?, hangup?);
+    let mut signalled = std::pin::pin!(async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+            _ = hangup.recv() => {}
+        }
+    });
+    let node = tokio::select! {
+        node = Node::open(config.clone()) => node?,
+        () = &mut signalled => return Ok(()),
+    };
+    let (mut socket, mut mounted) = (None, None);
+    let outcome = tokio::select! {
+        outcome = live(&config, &node, &mut socket, &mut mounted) => outcome,
+        () = &mut signalled => Ok(()),
+    };
+    drop(mounted);
+    node.stop().await;
+    outcome
+}
+
+async fn live(
+    config: &Config,
+    node: &Arc<Node>,
+    socket: &mut Option<Socket>,
+    mounted: &mut Option<Mounted>,
+) -> Result<()> {
+    node.join().await?;
+    let socket = socket.insert(Socket::listen(node.control.clone())?);
+    let mounted = mounted.insert(Mounted::new(config, node.vfs.clone(), &socket.path)?);
+    tokio::select! {
+        fate = node.fate() => match fate {
+            Fate::Stopped | Fate::Drained => Ok(()),
+            Fate::Refused(cause) => bail!("cannot rejoin the pool: {cause}"),
+        },
+        ended = mounted.ended() => ended,
+    }
 }

@@ -1,4 +1,32 @@
 //! Ids, the ring, records, messages and errors. No I/O. Internal to ifs: nothing here is stable.
 #![doc(hidden)]
 
+pub mod codec;
 pub mod control;
+pub mod limits;
+pub mod messages;
+pub mod multicast;
+
+mod error;
+mod hints;
+mod ids;
+mod inode;
+mod layout;
+mod locks;
+mod records;
+mod ring;
+mod routing;
+mod steps;
+mod view;
+
+pub use error::*;
+pub use hints::*;
+pub use ids::*;
+pub use inode::*;
+pub use layout::*;
+pub use locks::*;
+pub use records::*;
+pub use ring::*;
+pub use routing::*;
+pub use steps::*;
+pub use view::*;

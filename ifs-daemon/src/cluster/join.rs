@@ -1,0 +1,221 @@
+//! Getting into the pool and staying in it: finding or founding it, joining, and renewing the membership lease.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use ifs_proto::limits::{MAX_NODES, PROTOCOL_VERSION};
+use ifs_proto::messages::{Admission, FromLeader, Heartbeat, Join, Rpc};
+use ifs_proto::{Error, Motion, NodeId, Profile, Result, Standing, StoreId, rpc};
+use openraft::BasicNode;
+use tokio::time::{sleep, timeout};
+
+use super::leader::{HEARTBEAT, contacts};
+use super::raft::Voter;
+use super::{Cluster, Fate};
+use crate::net::Net;
+use crate::pool_dir::{Contacts, ENDED_AFTER, PoolDir};
+
+const ASK_TIMEOUT: Duration = Duration::from_millis(1500);
+const RETRY: Duration = Duration::from_millis(25);
+
+rpc! {
+    /// Answered by every daemon, with its pool's id.
+    Ping {} -> u64;
+}
+
+pub struct Discovery {
+    pub contacts: Contacts,
+    pub founder: bool,
+}
+
+/// Finds the folder's pool, or claims the folder if it has none or only one that has ended.
+pub async fn discover(net: &Arc<Net>, pool_dir: &PoolDir) -> anyhow::Result<Discovery> {
+    let mut silent: Option<(Contacts, Instant)> = None;
+    let discovery = loop {
+        let dir = pool_dir.clone();
+        let found = tokio::task::spawn_blocking(move || dir.contacts()).await??;
+        if let Some(found) = found.as_ref().filter(|found| !found.are_vacant()) {
+            let theirs = found.protocol;
+            ensure!(
+                theirs == PROTOCOL_VERSION,
+                "the pool speaks protocol version {theirs}, and this ifs {PROTOCOL_VERSION}"
+            );
+            if answers(net, found).await? {
+                break Discovery { contacts: found.clone(), founder: false };
+            }
+            let since =
+                silent.as_ref().filter(|silent| silent.0 == *found).map_or_else(Instant::now, |silent| silent.1);
+            silent = Some((found.clone(), since));
+            if since.elapsed() < ENDED_AFTER {
+                sleep(RETRY).await;
+                continue;
+            }
+        }
+        let (dir, contacts) = (pool_dir.clone(), Contacts::new(fastrand::u64(..1 << 48), vec![net.address]));
+        let claimed = contacts.clone();
+        if tokio::task::spawn_blocking(move || dir.claim(&claimed, found.as_ref())).await?? {
+            break Discovery { contacts, founder: true };
+        }
+        sleep(RETRY).await;
+    };
+    let pool = discovery.contacts.pool;
+    net.on(move |_, Ping {}, _| async move { Ok((pool, Bytes::new())) });
+    Ok(discovery)
+}
+
+async fn answers(net: &Arc<Net>, contacts: &Contacts) -> anyhow::Result<bool> {
+    let ping = async |&address| (address, timeout(ASK_TIMEOUT, net.exchange(address, &Ping {}, Bytes::new())).await);
+    let mut pings: FuturesUnordered<_> = contacts.addresses.iter().map(ping).collect();
+    while let Some((address, outcome)) = pings.next().await {
+        match outcome {
+            Ok(Ok((pool, _))) if pool == contacts.pool => return Ok(true),
+            Ok(Err(Error::Failed(cause))) => bail!("cannot join the pool at {address}: {cause}"),
+            _ => {}
+        }
+    }
+    Ok(false)
+}
+
+impl Cluster {
+    /// Starts the member list, with this node as its first member and only voter.
+    pub async fn found(&self, profile: &Profile, first_id: NodeId, expect: u32, replicas: u8) -> anyhow::Result<()> {
+        let voter = Voter::start(first_id, self.net.clone()).await?;
+        voter.raft.initialize(BTreeMap::from([(first_id.0, BasicNode::new(self.net.address))])).await?;
+        voter.raft.wait(None).current_leader(first_id.0, "the first election").await?;
+        voter.propose(Motion::Found { first_id, expect, replicas }).await?;
+        voter.propose(Motion::Join { profile: profile.clone(), store: None }).await?;
+        voter.propose(Motion::Voters(vec![first_id])).await?;
+        *self.leader.voter.lock() = Some(voter);
+        Ok(())
+    }
+
+    /// `store` is the id that this node's store had in this pool before, if any.
+    pub async fn join(self: &Arc<Self>, profile: Profile, store: Option<StoreId>) -> anyhow::Result<StoreId> {
+        let store = self.enter(&profile, store).await?;
+        tokio::spawn(self.clone().stay(profile, store));
+        Ok(store)
+    }
+
+    async fn enter(&self, profile: &Profile, store: Option<StoreId>) -> anyhow::Result<StoreId> {
+        let request = Join { profile: profile.clone(), store };
+        let mut taken_since = None;
+        loop {
+            match self.ask_leader(&request).await {
+                Ok(Admission::Admitted(id, view)) => {
+                    let earlier = self.leader.voter.lock().clone();
+                    if earlier.as_ref().is_none_or(|voter| voter.id != id) {
+                        let voter = Voter::start(id, self.net.clone()).await?;
+                        *self.leader.voter.lock() = Some(voter);
+                        if let Some(earlier) = earlier {
+                            earlier.raft.shutdown().await?;
+                        }
+                    }
+                    let store = view.member(id).context("the leader's member list lacks this node")?.store;
+                    self.install(view, id);
+                    return Ok(store);
+                }
+                // A daemon that has just died still counts as a member, until its lease ends.
+                Ok(Admission::NameTaken { silent: true }) => taken_since = None,
+                Ok(Admission::NameTaken { silent: false }) => {
+                    let taken_for = taken_since.get_or_insert_with(Instant::now).elapsed();
+                    ensure!(
+                        taken_for < 4 * HEARTBEAT,
+                        "duplicate node name: the pool already has a node {:?}",
+                        profile.name
+                    );
+                }
+                Ok(Admission::Full) => bail!("the pool is at its limit of {MAX_NODES} nodes, or of node ids"),
+                Err(_) => {}
+            }
+            sleep(RETRY).await;
+        }
+    }
+
+    async fn stay(self: Arc<Self>, profile: Profile, store: StoreId) {
+        let mut done = self.done.subscribe();
+        loop {
+            let routing = self.routing();
+            let (known, usage) = (routing.view.epoch, self.usage.lock().own);
+            let hold = self.lease_left() > 2 * HEARTBEAT;
+            let beat = Heartbeat { known, done: *done.borrow_and_update(), usage, hold };
+            let sent = Instant::now();
+            let answer = tokio::select! {
+                answer = self.ask_leader(&beat) => answer,
+                _ = done.changed() => continue,
+            };
+            match answer {
+                Ok(Some(renewal)) => {
+                    self.usage.lock().others = renewal.others;
+                    if let Some(view) = renewal.view {
+                        self.install(view, routing.me);
+                    }
+                    self.extend_lease(sent + Duration::from_millis(renewal.lease_ms));
+                }
+                Ok(None) if routing.view.member(routing.me).is_none_or(|me| me.standing == Standing::Draining) => {
+                    return self.depart();
+                }
+                Ok(None) => {
+                    tracing::warn!("the pool took this node for dead; rejoining");
+                    if let Err(error) = self.enter(&profile, Some(store)).await {
+                        return self.end(Fate::Refused(format!("{error:#}")));
+                    }
+                }
+                Err(_) => sleep(RETRY).await,
+            }
+            self.notice_stranding();
+        }
+    }
+
+    /// One attempt. A failure moves on to the next node that might lead.
+    pub(super) async fn ask_leader<T, R: Rpc<Reply = FromLeader<T>>>(&self, request: &R) -> Result<T> {
+        let asked = *self.presumed_leader.lock();
+        let hint = match timeout(ASK_TIMEOUT, self.net.exchange(asked, request, Bytes::new())).await {
+            Ok(Ok((FromLeader::Answer(answer), _))) => return Ok(answer),
+            Ok(Ok((FromLeader::Elsewhere(hint), _))) => hint,
+            Ok(Err(Error::Fenced)) => return Err(Error::Fenced),
+            _ => {
+                *self.unanswering.lock() = Some((asked, Instant::now()));
+                None
+            }
+        };
+        // Followers point at a dead leader until they have elected the next.
+        let dead = self.unanswering.lock().filter(|silent| silent.1.elapsed() < ASK_TIMEOUT).map(|silent| silent.0);
+        let next = match hint.filter(|&hint| Some(hint) != dead) {
+            Some(hint) => Some(hint),
+            None => {
+                fastrand::choice(self.candidates().into_iter().filter(|&other| Some(other) != dead).collect::<Vec<_>>())
+            }
+        };
+        *self.presumed_leader.lock() = next.unwrap_or(asked);
+        Err(Error::Unreachable)
+    }
+
+    fn candidates(&self) -> Vec<SocketAddr> {
+        let mut candidates = contacts(&self.routing().view);
+        if self.lease_left().is_zero() {
+            // The voters may all have changed while this node was away.
+            candidates.extend(self.advertised.lock().iter());
+        }
+        candidates
+    }
+
+    /// Rereads the pool folder while this node has no lease. That may hang, so no heartbeat waits for it.
+    pub(super) async fn follow_folder(self: Arc<Self>) {
+        loop {
+            sleep(2 * HEARTBEAT).await;
+            let dir = self.pool_dir.clone();
+            if self.lease_left().is_zero()
+                && let Ok(Ok(Some(found))) = tokio::task::spawn_blocking(move || dir.contacts()).await
+                && found.pool == self.pool
+            {
+                *self.advertised.lock() = found.addresses;
+            }
+        }
+    }
+}

@@ -1,0 +1,313 @@
+//! The leader's work: admitting nodes, renewing their leases, declaring deaths, keeping five voters, advancing phases.
+//!
+//! A lease ends at most [`LEASE`] after the leader last confirmed its quorum. A node is declared dead only when this
+//! leader has gone longer than that without hearing from it, counted from the start of its reign, so a dead node has
+//! stopped serving, whichever leader gave it its last lease.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use ifs_proto::messages::{Admission, FromLeader, Heartbeat, Join, Propose, Renewal, Rpc, Usage};
+use ifs_proto::{Epoch, Error, Motion, NodeId, Phase, Result, Standing, View};
+use openraft::{BasicNode, ChangeMembers};
+use parking_lot::Mutex;
+use rustc_hash::{FxHashMap, FxHashSet};
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+
+use super::raft::Voter;
+use crate::net::Net;
+use crate::pool_dir::{BEAT, Contacts, PoolDir};
+
+pub const LEASE: Duration = Duration::from_millis(4500);
+pub const HEARTBEAT: Duration = Duration::from_millis(500);
+const CONFIRM_EVERY: Duration = Duration::from_millis(400);
+/// A leader that goes this long without a quorum may itself have been paused, and starts its reign again.
+const CONFIRMED_FOR: Duration = Duration::from_secs(2);
+/// Covers clocks that run at different rates.
+const DEATH_MARGIN: Duration = Duration::from_millis(100);
+pub const VOTERS: usize = 5;
+
+#[derive(Default)]
+pub struct Leader {
+    pub voter: Arc<Mutex<Option<Voter>>>,
+    reign: Mutex<Option<Reign>>,
+    progress: Notify,
+}
+
+struct Reign {
+    term: u64,
+    confirmed: Instant,
+    members: FxHashMap<NodeId, Heard>,
+    /// Their deaths have been proposed, so they get no more leases.
+    condemned: FxHashSet<NodeId>,
+    total: Usage,
+}
+
+struct Heard {
+    at: Instant,
+    /// `None` until its first heartbeat of this reign.
+    done: Option<Epoch>,
+    usage: Usage,
+}
+
+impl Leader {
+    pub fn start(net: &Net, pool_dir: PoolDir, pool: u64) -> Arc<Self> {
+        let leader = Arc::<Self>::default();
+        super::raft::answer(net, leader.voter.clone());
+        leader.on(net, |leader, voter, _, join| async move { leader.admit(&voter, join).await });
+        leader.on(net, |leader, voter, from, beat| async move { leader.renew(voter, from, beat).await });
+        leader.on(net, |_, voter, from, Propose { motion }| async move {
+            if !voter.view().is_live(from) {
+                return Err(Error::Fenced);
+            }
+            Ok(View::clone(&*voter.propose(motion).await?))
+        });
+        tokio::spawn(leader.clone().confirm());
+        tokio::spawn(leader.clone().govern());
+        tokio::spawn(leader.clone().advertise(pool_dir, pool));
+        leader
+    }
+
+    /// This node's voter, if it leads.
+    pub fn leading(&self) -> Option<Voter> {
+        let confirmed = self.reign.lock().as_ref()?.confirmed;
+        self.voter.lock().clone().filter(|_| confirmed.elapsed() < CONFIRMED_FOR)
+    }
+
+    fn on<R, T, F>(self: &Arc<Self>, net: &Net, handle: fn(Arc<Self>, Voter, NodeId, R) -> F)
+    where
+        R: Rpc<Reply = FromLeader<T>>,
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        let leader = self.clone();
+        net.on(move |header, request: R, _| {
+            let leader = leader.clone();
+            async move {
+                let reply = match leader.leading() {
+                    Some(voter) => FromLeader::Answer(handle(leader, voter, header.from, request).await?),
+                    None => FromLeader::Elsewhere(leader.hint()),
+                };
+                Ok((reply, Bytes::new()))
+            }
+        });
+    }
+
+    fn hint(&self) -> Option<std::net::SocketAddr> {
+        let voter = self.voter.lock().clone()?;
+        let leader = voter.raft.metrics().borrow().current_leader.filter(|&leader| leader != voter.id.0)?;
+        voter.view().member(NodeId(leader)).map(|member| member.profile.address)
+    }
+
+    async fn admit(&self, voter: &Voter, Join { profile, store }: Join) -> Result<Admission> {
+        // A retry finds itself a member already.
+        let admitted = |view: &View| view.live().find(|member| member.profile == profile).map(|member| member.id);
+        let mut view = voter.view();
+        if admitted(&view).is_none() {
+            let namesake =
+                view.live().find(|member| member.profile.name == profile.name || Some(member.store) == store);
+            if let Some(namesake) = namesake {
+                let heard = self.reign.lock().as_ref().and_then(|reign| {
+                    reign.members.get(&namesake.id).filter(|heard| heard.done.is_some()).map(|heard| heard.at)
+                });
+                return Ok(Admission::NameTaken { silent: heard.is_none_or(|at| at.elapsed() > 2 * HEARTBEAT) });
+            }
+            if !view.has_room() {
+                return Ok(Admission::Full);
+            }
+            view = voter.propose(Motion::Join { profile: profile.clone(), store }).await?;
+        }
+        admitted(&view).map(|id| Admission::Admitted(id, View::clone(&view))).ok_or(Error::Unreachable)
+    }
+
+    /// `None` tells a node that it is no longer a member.
+    async fn renew(&self, mut voter: Voter, from: NodeId, beat: Heartbeat) -> Result<Option<Renewal>> {
+        let view = voter.view();
+        if view.epoch < beat.known {
+            return Err(Error::Unreachable);
+        }
+        if !view.is_live(from) {
+            return Ok(None);
+        }
+        let (lease, others) = {
+            let mut reign = self.reign.lock();
+            let reign = reign.as_mut().filter(|reign| !reign.condemned.contains(&from)).ok_or(Error::Unreachable)?;
+            let heard = Heard { at: Instant::now(), done: Some(beat.done), usage: beat.usage };
+            let before = reign.members.insert(from, heard);
+            if before.as_ref().is_none_or(|before| before.done != Some(beat.done)) {
+                self.progress.notify_one();
+            }
+            let counted = before.map(|before| before.usage).unwrap_or_default();
+            let others = Usage {
+                used_bytes: reign.total.used_bytes.saturating_sub(counted.used_bytes),
+                inodes: reign.total.inodes.saturating_sub(counted.inodes),
+            };
+            reign.total = others + beat.usage;
+            (LEASE.saturating_sub(reign.confirmed.elapsed()), others)
+        };
+        // While the pool forms, telling everyone of each join would cost the square of its size.
+        let is_news = |view: &Arc<View>| view.epoch > beat.known && view.phase != Phase::Forming;
+        if beat.hold {
+            let _ = timeout(HEARTBEAT, voter.agreed.wait_for(is_news)).await;
+        }
+        let view = voter.view();
+        let view = (view.epoch > beat.known).then(|| View::clone(&view));
+        Ok(Some(Renewal { lease_ms: lease.as_millis() as u64, view, others }))
+    }
+
+    async fn confirm(self: Arc<Self>) {
+        loop {
+            let voter = self.voter.lock().clone();
+            let Some(voter) = voter else {
+                sleep(Duration::from_millis(5)).await;
+                continue;
+            };
+            let mut server = voter.raft.server_metrics();
+            let (leads, term) = {
+                let server = server.borrow_and_update();
+                (server.state.is_leader(), server.vote.leader_id.term)
+            };
+            if !leads {
+                *self.reign.lock() = None;
+                if server.changed().await.is_err() {
+                    sleep(HEARTBEAT).await;
+                }
+                continue;
+            }
+            let asked = Instant::now();
+            let confirmed = matches!(timeout(CONFIRMED_FOR, voter.raft.ensure_linearizable()).await, Ok(Ok(_)));
+            if confirmed {
+                self.extend_reign(term, asked);
+            }
+            sleep(if confirmed { CONFIRM_EVERY } else { CONFIRM_EVERY / 8 }).await;
+        }
+    }
+
+    fn extend_reign(&self, term: u64, confirmed: Instant) {
+        let mut reign = self.reign.lock();
+        match reign.as_mut().filter(|reign| reign.term == term && reign.confirmed.elapsed() < CONFIRMED_FOR) {
+            Some(reign) => reign.confirmed = confirmed,
+            None => {
+                let (members, condemned, total) = Default::default();
+                *reign = Some(Reign { term, confirmed, members, condemned, total });
+            }
+        }
+        self.progress.notify_one();
+    }
+
+    async fn govern(self: Arc<Self>) {
+        let mut election: Option<tokio::task::JoinHandle<()>> = None;
+        loop {
+            self.progress.notified().await;
+            let Some(voter) = self.leading() else { continue };
+            let view = voter.view();
+            let voters = self.wanted_voters(&view);
+            // Changing voters can stall on a node that has just died, and must not hold up saying so.
+            if voters != view.voters && election.as_ref().is_none_or(|task| task.is_finished()) {
+                let (leader, voter, voters) = (self.clone(), voter.clone(), voters.clone());
+                election = Some(tokio::spawn(async move {
+                    if !matches!(timeout(Duration::from_secs(3), appoint(&voter, voters)).await, Ok(Some(()))) {
+                        sleep(CONFIRM_EVERY).await;
+                    }
+                    leader.progress.notify_one();
+                }));
+            }
+            if let Some(motion) = self.next_motion(&view, voters == view.voters) {
+                tracing::info!(?motion, phase = ?view.phase, "proposing");
+                if voter.propose(motion).await.is_ok_and(|after| after.epoch > view.epoch) {
+                    self.progress.notify_one();
+                }
+            }
+        }
+    }
+
+    fn next_motion(&self, view: &View, voters_settled: bool) -> Option<Motion> {
+        let mut reign = self.reign.lock();
+        let reign = reign.as_mut()?;
+        reign.members.retain(|&id, _| view.is_live(id) || id >= view.next_id);
+        reign.total = reign.members.values().fold(Usage::default(), |sum, heard| sum + heard.usage);
+        reign.condemned.clear();
+        let mut all_done = true;
+        for member in view.live() {
+            let unheard = || Heard { at: Instant::now(), done: None, usage: Usage::default() };
+            let heard = reign.members.entry(member.id).or_insert_with(unheard);
+            let expired = reign.confirmed.saturating_duration_since(heard.at) > LEASE + DEATH_MARGIN;
+            if expired && (view.phase == Phase::Forming || view.survives(member.id)) {
+                reign.condemned.insert(member.id);
+                return Some(Motion::Died(member.id));
+            }
+            all_done &= heard.done == Some(view.since);
+        }
+        let ready = match view.phase {
+            Phase::Forming | Phase::Steady => false,
+            // Nodes mount after this phase, and may die at once.
+            Phase::Loading => all_done && voters_settled,
+            _ => all_done,
+        };
+        ready.then_some(Motion::Advance { since: view.since })
+    }
+
+    fn wanted_voters(&self, view: &View) -> Vec<NodeId> {
+        // A leader that is drained steps down, and the election must not fall within a phase that pauses calls.
+        let stays = |id: &NodeId| {
+            view.member(*id).is_some_and(|member| {
+                member.standing == Standing::Up || member.is_live() && view.phase != Phase::Steady
+            })
+        };
+        let mut voters: Vec<_> = view.voters.iter().copied().filter(stays).collect();
+        if view.phase != Phase::Forming {
+            let reign = self.reign.lock();
+            let answers = |id: &NodeId| {
+                let heard = reign.as_ref().and_then(|reign| reign.members.get(id));
+                heard.is_some_and(|heard| heard.done.is_some() && heard.at.elapsed() < LEASE / 2)
+            };
+            let others = view.up().map(|member| member.id).filter(|id| !view.voters.contains(id));
+            voters.extend(others.filter(answers).take(VOTERS.saturating_sub(voters.len())));
+        }
+        voters.sort_unstable();
+        if voters.is_empty() { view.voters.clone() } else { voters }
+    }
+
+    async fn advertise(self: Arc<Self>, pool_dir: PoolDir, pool: u64) {
+        let mut written: (Option<Instant>, Vec<_>) = (None, Vec::new());
+        loop {
+            sleep(HEARTBEAT).await;
+            let Some(voter) = self.leading() else { continue };
+            let addresses = contacts(&voter.view());
+            if written.0.is_some_and(|at| at.elapsed() < BEAT) && written.1 == addresses {
+                continue;
+            }
+            written = (Some(Instant::now()), addresses.clone());
+            let pool_dir = pool_dir.clone();
+            if let Ok(Err(error)) =
+                tokio::task::spawn_blocking(move || pool_dir.refresh(&Contacts::new(pool, addresses))).await
+            {
+                tracing::info!("cannot refresh the pool folder: {error:#}");
+            }
+        }
+    }
+}
+
+/// Where the leader is, or is known.
+pub fn contacts(view: &View) -> Vec<std::net::SocketAddr> {
+    let voters = view.voters.iter().filter_map(|&id| view.member(id)).filter(|member| member.is_live());
+    // A leader that retires itself cannot record its successors, who are the first members that are up.
+    let successors = view.up().filter(|member| !view.voters.contains(&member.id)).take(VOTERS);
+    voters.chain(successors).map(|member| member.profile.address).collect()
+}
+
+async fn appoint(voter: &Voter, voters: Vec<NodeId>) -> Option<()> {
+    let view = voter.view();
+    let known = voter.raft.metrics().borrow().membership_config.clone();
+    for &id in voters.iter().filter(|id| known.voter_ids().all(|known| known != id.0)) {
+        voter.raft.add_learner(id.0, BasicNode::new(view.member(id)?.profile.address), true).await.ok()?;
+    }
+    let ids: BTreeSet<_> = voters.iter().map(|id| id.0).collect();
+    if known.membership().get_joint_config().as_slice() != std::slice::from_ref(&ids) {
+        voter.raft.change_membership(ChangeMembers::ReplaceAllVoters(ids), false).await.ok()?;
+    }
+    voter.propose(Motion::Voters(voters)).await.ok().map(drop)
+}

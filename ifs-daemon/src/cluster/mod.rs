@@ -1,0 +1,322 @@
+//! The member list as this node knows it, its membership lease, and requests to other members.
+//!
+//! A node serves nothing without a lease, and takes requests only from members that are live in a view at least as new
+//! as the sender's.
+
+mod join;
+mod leader;
+mod raft;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use ifs_proto::messages::{Header, Propose, Rpc, Usage};
+use ifs_proto::{Epoch, Error, Motion, NodeId, Result, Routing, View};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use crate::net::Net;
+use crate::pool_dir::{Contacts, PoolDir};
+pub use join::discover;
+use leader::Leader;
+pub use leader::VOTERS;
+
+/// How long a call waits out a failover before it gives EIO.
+pub const PATIENCE: Duration = Duration::from_secs(20);
+/// After this long without a lease, calls fail at once.
+const STRANDED_AFTER: Duration = Duration::from_secs(12);
+const FAN_OUT: usize = 128;
+
+/// Why the daemon must end.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Stopped,
+    Drained,
+    Refused(String),
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct PoolUsage {
+    pub own: Usage,
+    /// As of the last heartbeat.
+    pub others: Usage,
+}
+
+pub struct Cluster {
+    pub net: Arc<Net>,
+    pub pool_dir: PoolDir,
+    pub pool: u64,
+    pub usage: Mutex<PoolUsage>,
+    /// Also announces, unchanged, that the lease has come back or has been gone too long.
+    routing: watch::Sender<Arc<Routing>>,
+    started: Instant,
+    lease_end_nanos: AtomicU64,
+    done: watch::Sender<Epoch>,
+    fate: watch::Sender<Option<Fate>>,
+    leader: Arc<Leader>,
+    presumed_leader: Mutex<SocketAddr>,
+    unanswering: Mutex<Option<(SocketAddr, Instant)>>,
+    advertised: Mutex<Vec<SocketAddr>>,
+}
+
+impl Cluster {
+    pub fn new(net: Arc<Net>, pool_dir: PoolDir, contacts: Contacts) -> Arc<Self> {
+        let cluster = Arc::new(Self {
+            leader: Leader::start(&net, pool_dir.clone(), contacts.pool),
+            presumed_leader: Mutex::new(contacts.addresses.first().copied().unwrap_or(net.address)),
+            unanswering: Mutex::default(),
+            advertised: Mutex::new(contacts.addresses),
+            net,
+            pool_dir,
+            pool: contacts.pool,
+            usage: Mutex::default(),
+            routing: watch::Sender::default(),
+            started: Instant::now(),
+            lease_end_nanos: AtomicU64::new(0),
+            done: watch::Sender::default(),
+            fate: watch::Sender::default(),
+        });
+        tokio::spawn(cluster.clone().follow_folder());
+        cluster
+    }
+
+    pub fn routing(&self) -> Arc<Routing> {
+        self.routing.borrow().clone()
+    }
+
+    pub fn me(&self) -> NodeId {
+        self.routing.borrow().me
+    }
+
+    pub fn is_leader(&self) -> bool {
+        self.leader.leading().is_some()
+    }
+
+    /// Waits, with no deadline, for a view that satisfies `wanted`.
+    pub async fn until(&self, mut wanted: impl FnMut(&Routing) -> bool) -> Arc<Routing> {
+        let found = self.routing.subscribe().wait_for(|routing| wanted(routing)).await.map(|routing| routing.clone());
+        found.unwrap_or_else(|_| self.routing())
+    }
+
+    /// Waits a moment for a view newer than `seen`, before a retry.
+    pub async fn pause(&self, seen: &Routing) {
+        let _ = timeout(Duration::from_millis(20), self.until(|now| now.view.epoch > seen.view.epoch)).await;
+    }
+
+    fn install(&self, view: View, me: NodeId) {
+        let earlier = self.routing();
+        if view.epoch > earlier.view.epoch {
+            tracing::info!(epoch = %view.epoch, phase = ?view.phase, live = view.live().count(), "new view");
+            let epoch = view.epoch;
+            self.routing.send_replace(Arc::new(Routing::new(view, me, &earlier)));
+            self.net.identify(me, epoch);
+        }
+    }
+
+    pub fn lease_left(&self) -> Duration {
+        self.lease_end().saturating_duration_since(Instant::now())
+    }
+
+    fn lease_end(&self) -> Instant {
+        self.started + Duration::from_nanos(self.lease_end_nanos.load(Ordering::Acquire))
+    }
+
+    fn extend_lease(&self, until: Instant) {
+        let before = self.lease_end_nanos.fetch_max((until - self.started).as_nanos() as u64, Ordering::AcqRel);
+        if Duration::from_nanos(before) <= self.started.elapsed() {
+            self.routing.send_modify(|_| {});
+        }
+    }
+
+    fn is_stranded(&self) -> bool {
+        self.lease_end() > self.started && self.lease_end().elapsed() > STRANDED_AFTER
+    }
+
+    fn notice_stranding(&self) {
+        if self.is_stranded() {
+            self.routing.send_modify(|_| {});
+        }
+    }
+
+    /// Returns once this node holds its membership lease.
+    pub async fn leased(&self) -> Result<()> {
+        if self.lease_left().is_zero() {
+            Box::pin(self.until(|_| !self.lease_left().is_zero() || self.is_stranded())).await;
+            if self.is_stranded() {
+                return Err(Error::Fenced);
+            }
+        }
+        Ok(())
+    }
+
+    /// Tells the leader that this node has done the work of the phase that began at `since`.
+    pub fn finish_phase(&self, since: Epoch) {
+        self.done.send_replace(since);
+    }
+
+    pub fn end(&self, fate: Fate) {
+        self.fate.send_modify(|current| _ = current.get_or_insert(fate));
+    }
+
+    pub fn is_ending(&self) -> bool {
+        self.fate.borrow().is_some()
+    }
+
+    /// Frees the pool folder for the next pool, unless the global file system hangs.
+    pub async fn end_pool(&self) {
+        let (pool_dir, pool) = (self.pool_dir.clone(), self.pool);
+        *self.leader.voter.lock() = None;
+        let _ = timeout(Duration::from_secs(1), tokio::task::spawn_blocking(move || pool_dir.end(pool))).await;
+    }
+
+    /// Takes this node, which has been drained, off the member list.
+    pub async fn leave(&self) -> Result<()> {
+        let me = self.me();
+        match self.propose(Motion::Leave(me)).await {
+            Ok(view) if view.is_live(me) => return Err(Error::Conflict),
+            // An earlier attempt got through.
+            Ok(_) | Err(Error::Fenced) => self.depart(),
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    fn depart(&self) {
+        let routing = self.routing();
+        let mut view = routing.view.clone();
+        view.apply(Motion::Leave(routing.me));
+        self.install(view, routing.me);
+        self.end(Fate::Drained);
+    }
+
+    pub async fn fate(&self) -> Fate {
+        self.fate
+            .subscribe()
+            .wait_for(Option::is_some)
+            .await
+            .ok()
+            .and_then(|fate| fate.clone())
+            .unwrap_or(Fate::Stopped)
+    }
+
+    /// Returns the view after the motion, which may have been refused.
+    pub async fn propose(&self, motion: Motion) -> Result<View> {
+        let (request, begun) = (Propose { motion }, Instant::now());
+        loop {
+            match self.ask_leader(&request).await {
+                Err(Error::Unreachable) if begun.elapsed() < PATIENCE => sleep(Duration::from_millis(25)).await,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Handles a request from members, with `layer` passed to each call.
+    pub fn on<L: Send + Sync + 'static, R: Rpc, F>(self: &Arc<Self>, layer: &Arc<L>, handle: fn(Arc<L>, NodeId, R) -> F)
+    where
+        F: Future<Output = Result<R::Reply>> + Send + 'static,
+    {
+        self.on_bulk(layer, move |layer, from, request, _| async move {
+            Ok((handle(layer, from, request).await?, Bytes::new()))
+        });
+    }
+
+    pub fn on_bulk<L: Send + Sync + 'static, R: Rpc, F>(
+        self: &Arc<Self>,
+        layer: &Arc<L>,
+        handle: impl Fn(Arc<L>, NodeId, R, Bytes) -> F + Copy + Send + Sync + 'static,
+    ) where
+        F: Future<Output = Result<(R::Reply, Bytes)>> + Send + 'static,
+    {
+        let (cluster, layer) = (self.clone(), layer.clone());
+        self.net.on(move |header, request, bulk| {
+            let (cluster, layer) = (cluster.clone(), layer.clone());
+            async move {
+                cluster.admit(header).await?;
+                handle(layer, header.from, request, bulk).await
+            }
+        });
+    }
+
+    async fn admit(&self, header: Header) -> Result<()> {
+        let mut routing = self.routing();
+        if routing.view.epoch < header.epoch {
+            let caught_up = timeout(Duration::from_secs(1), self.until(|now| now.view.epoch >= header.epoch));
+            routing = caught_up.await.map_err(|_| Error::Unreachable)?;
+        }
+        if routing.view.is_live(header.from) { Ok(()) } else { Err(Error::Fenced) }
+    }
+
+    /// One attempt, which ends early if either side leaves the pool.
+    pub async fn attempt<R: Rpc>(&self, node: NodeId, request: &R, bulk: Bytes) -> Result<(R::Reply, Bytes)> {
+        let routing = self.routing();
+        let member = routing.view.member(node).filter(|member| member.is_live()).ok_or(Error::Unreachable)?;
+        tokio::select! {
+            biased;
+            outcome = self.net.exchange(member.profile.address, request, bulk) => outcome,
+            now = self.until(|now| !now.view.is_live(node) || now.me != routing.me || self.is_stranded()) => {
+                Err(if now.view.is_live(node) { Error::Fenced } else { Error::Unreachable })
+            }
+        }
+    }
+
+    /// Retries while the node is a member, so the request must be safe to repeat. It may take any time to answer.
+    pub async fn exchange<R: Rpc>(&self, node: NodeId, request: &R, bulk: Bytes) -> Result<(R::Reply, Bytes)> {
+        let begun = Instant::now();
+        loop {
+            let routing = self.routing();
+            match self.attempt(node, request, bulk.clone()).await {
+                Err(Error::Unreachable) if routing.view.is_live(node) && begun.elapsed() < PATIENCE => {
+                    self.pause(&routing).await;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    pub async fn call<R: Rpc>(&self, node: NodeId, request: &R) -> Result<R::Reply> {
+        Ok(self.exchange(node, request, Bytes::new()).await?.0)
+    }
+
+    /// Asks every live member, this one included. For commands, never for file calls.
+    pub async fn call_all<R: Rpc>(&self, request: &R) -> Vec<(NodeId, Result<R::Reply>)> {
+        let nodes: Vec<_> = self.routing().view.live().map(|member| member.id).collect();
+        let calls = stream::iter(nodes).map(|node| async move { (node, self.call(node, request).await) });
+        calls.buffered(FAN_OUT).collect().await
+    }
+
+    /// As [`Self::call_all`], but fails, naming the node, if any does.
+    pub async fn ask_all<R: Rpc>(&self, request: &R) -> Result<Vec<R::Reply>> {
+        self.call_all(request)
+            .await
+            .into_iter()
+            .map(|(node, reply)| reply.map_err(|error| self.blame(node, error)))
+            .collect()
+    }
+
+    /// Runs `survey`, which asks the owners of all slots, again until no slot has moved meanwhile.
+    pub async fn under_one_ring<T, F: Future<Output = Result<T>>>(
+        &self,
+        survey: impl Fn(Arc<Routing>) -> F,
+    ) -> Result<T> {
+        loop {
+            let settled = timeout(PATIENCE, self.until(Routing::may_cache)).await.map_err(|_| Error::Unreachable)?;
+            let outcome = survey(settled.clone()).await;
+            let now = self.routing();
+            if now.may_cache() && now.view.ring == settled.view.ring {
+                return outcome;
+            }
+        }
+    }
+
+    pub fn blame(&self, node: NodeId, error: Error) -> Error {
+        match self.routing().view.member(node) {
+            Some(member) => Error::Failed(format!("{}: {error}", member.profile.name)),
+            None => error,
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! `ifs drain`. The member list moves a node's slots away; the node then has its bytes moved, and leaves.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ifs_proto::{Error, Motion, NodeId, Result, Routing, Standing, rpc};
+use tokio::time::{sleep, timeout};
+
+use super::Control;
+
+/// Space may come free while the drain runs, so a lack of it must last this long to fail the command.
+const TROUBLE_FOR: Duration = Duration::from_secs(10);
+/// Bounded, since two nodes may each be waiting for the other.
+const LINGER_SECONDS: u32 = 600;
+const NONE_LEFT: &str = "no node would be left; use `ifs down`";
+
+rpc! {
+    PublishAll {} -> ();
+    DrainTrouble {} -> Option<Error>;
+}
+
+impl Control {
+    pub(super) fn answer_drain(self: &Arc<Self>) {
+        self.cluster.on(self, |control, _, PublishAll {}| async move {
+            control.vfs.publish_all(false).await;
+            Ok(())
+        });
+        self.cluster.on(self, |control, _, DrainTrouble {}| async move { Ok(control.drain_trouble.lock().clone()) });
+    }
+
+    pub(crate) async fn drain(&self, names: &[String]) -> Result<()> {
+        let nodes = names.iter().map(|name| self.node(name)).collect::<Result<Vec<_>>>()?;
+        self.check_room(names).await?;
+        let _draining = self.drains.read().await;
+        let view = self.cluster.propose(Motion::Drain(nodes.clone())).await?;
+        if view.up().any(|member| nodes.contains(&member.id)) {
+            return Err(Error::failed(NONE_LEFT));
+        }
+        let gone = |routing: &Routing| nodes.iter().all(|&node| !routing.view.is_live(node));
+        let mut troubled_since = None;
+        while timeout(Duration::from_secs(1), self.cluster.until(gone)).await.is_err() {
+            self.cluster.leased().await?;
+            match self.trouble(&nodes).await {
+                Some(error) if troubled_since.get_or_insert_with(Instant::now).elapsed() > TROUBLE_FOR => {
+                    return Err(Error::Failed(format!("{error}; it goes on draining as space comes free")));
+                }
+                Some(_) => {}
+                None => troubled_since = None,
+            }
+        }
+        let routing = self.cluster.routing();
+        match nodes.iter().find(|&&node| routing.view.member(node).is_some()) {
+            Some(&dead) => Err(self.cluster.blame(dead, Error::failed("died before it was drained; see `ifs lost`"))),
+            None => Ok(()),
+        }
+    }
+
+    async fn trouble(&self, nodes: &[NodeId]) -> Option<Error> {
+        for &node in nodes {
+            if let Ok(Ok(Some(error))) =
+                timeout(Duration::from_secs(1), self.cluster.call(node, &DrainTrouble {})).await
+            {
+                return Some(self.cluster.blame(node, error));
+            }
+        }
+        None
+    }
+
+    async fn check_room(&self, leaving: &[String]) -> Result<()> {
+        let (status, routing) = (self.status().await, self.cluster.routing());
+        let staying: Vec<_> = routing.view.up().filter(|member| !leaving.contains(&member.profile.name)).collect();
+        if staying.is_empty() {
+            return Err(Error::failed(NONE_LEFT));
+        }
+        let used: u64 = status
+            .nodes
+            .iter()
+            .filter_map(|node| node.report.as_ref())
+            .map(|report| report.ram.used_bytes + report.ssd.used_bytes)
+            .sum();
+        // Fewer nodes than replicas keep fewer copies.
+        let copies = |nodes: usize| usize::from(routing.view.replicas).clamp(1, nodes.max(1)) as u64;
+        let needed = used / copies(routing.up.len()) * copies(staying.len());
+        let room: u64 = staying.iter().map(|member| member.profile.capacity_bytes).sum();
+        if needed > room {
+            let (needed, room) = (needed.div_ceil(1 << 20), room >> 20);
+            return Err(Error::Failed(format!(
+                "not enough space: the pool holds {needed} MiB, and the remaining nodes have {room} MiB"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Run by a draining node once it owns no slots.
+    pub(crate) async fn retire(&self) -> Result<()> {
+        // Unpublished bytes are on no record, and the store has been closed to new ones.
+        self.cluster.ask_all(&PublishAll {}).await?;
+        loop {
+            let emptied = self.transfer.evacuate().await;
+            *self.drain_trouble.lock() = emptied.clone().err();
+            match emptied {
+                Ok(true) => break,
+                Ok(false) => sleep(Duration::from_millis(20)).await,
+                Err(_) => sleep(Duration::from_secs(1)).await,
+            }
+        }
+        let me = self.cluster.me();
+        self.cluster.until(|now| !now.view.voters.contains(&me)).await;
+        // A command that runs on this node must see the others go first.
+        let is_last = |now: &Routing| now.view.live().all(|member| member.standing == Standing::Up || member.id == me);
+        for _ in 0..LINGER_SECONDS {
+            if self.drains.try_write().is_ok()
+                || timeout(Duration::from_secs(1), self.cluster.until(is_last)).await.is_ok()
+            {
+                break;
+            }
+        }
+        self.vfs.publish_all(false).await;
+        self.cluster.leave().await
+    }
+}

@@ -1,0 +1,146 @@
+//! The commands that the Unix socket takes.
+
+mod drain;
+mod socket;
+mod status;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use ifs_proto::control::{Answer, Command, Identity, MAX_INODES};
+use ifs_proto::{Error, InodeId, NodeId, Result, rpc};
+use parking_lot::Mutex;
+use tokio::time::{sleep, timeout};
+
+use crate::Config;
+use crate::cluster::{Cluster, Fate};
+use crate::collective::Spawn;
+use crate::transfer::Transfer;
+use crate::vfs::Vfs;
+use crate::write_back::WriteBack;
+use socket::Output;
+pub use socket::Socket;
+
+const PROGRESS_EVERY: Duration = Duration::from_millis(500);
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
+
+rpc! {
+    /// Answered once the node has unmounted.
+    Stop {} -> ();
+}
+
+pub struct Control {
+    config: Config,
+    cluster: Arc<Cluster>,
+    transfer: Arc<Transfer>,
+    vfs: Arc<Vfs>,
+    write_back: Arc<WriteBack>,
+    /// Held by each command that is running, so that a daemon that ends can let them answer first.
+    commands: tokio::sync::RwLock<()>,
+    drains: tokio::sync::RwLock<()>,
+    unmounted: tokio::sync::watch::Sender<bool>,
+    /// Why this node, which is draining, cannot get rid of its bytes.
+    drain_trouble: Mutex<Option<Error>>,
+}
+
+impl Control {
+    pub(crate) fn start(
+        config: Config,
+        vfs: Arc<Vfs>,
+        transfer: Arc<Transfer>,
+        write_back: Arc<WriteBack>,
+    ) -> Arc<Self> {
+        let (cluster, (commands, drains, unmounted, drain_trouble)) = (transfer.cluster.clone(), Default::default());
+        let control =
+            Arc::new(Self { config, cluster, transfer, vfs, write_back, commands, drains, unmounted, drain_trouble });
+        control.cluster.on(&control, |control, _, Stop {}| async move {
+            let _running = control.commands.read().await;
+            control.cluster.end(Fate::Stopped);
+            control.unmounted.subscribe().wait_for(|unmounted| *unmounted).await.map(drop).map_err(Error::failed)
+        });
+        control.answer_status();
+        control.answer_drain();
+        control
+    }
+
+    /// Called once the mount is gone. Lets the commands that are running answer.
+    pub(crate) async fn finish(&self) {
+        self.unmounted.send_replace(true);
+        drop(self.commands.write().await);
+        // Their answers to other nodes are still on their way out.
+        sleep(Duration::from_millis(20)).await;
+    }
+
+    async fn run(&self, command: Command, output: &mut Output) -> Result<()> {
+        match command {
+            Command::Identify => output.done(self.identity()).await,
+            Command::Status => output.done(self.status().await).await,
+            Command::Locate { inodes } => output.done(self.transfer.locate(&ids(inodes)?).await?).await,
+            Command::Lost => output.done(self.lost().await?).await,
+            Command::Attach { source, inode, write_back } => {
+                output.done(self.write_back.attach(source.into(), InodeId(inode), write_back).await?).await
+            }
+            Command::Flush { inodes } => output.done(self.write_back.flush(&ids(inodes)?).await?).await,
+            Command::Refresh { inode } => output.done(self.write_back.refresh(InodeId(inode)).await?).await,
+            Command::Detach { inode } => output.done(self.write_back.detach(InodeId(inode)).await?).await,
+            Command::Broadcast { inodes, nodes } => self.broadcast(ids(inodes)?, nodes, output).await,
+            Command::Spawn { node, program } => {
+                let (exit, _) = self.cluster.attempt(self.node(&node)?, &Spawn { program }, Bytes::new()).await?;
+                output.done(exit).await
+            }
+            Command::Checkpoint { .. } => Err(Error::Unsupported),
+            Command::Drain { nodes } => output.done(self.drain(&nodes).await?).await,
+            Command::Stop => output.done(self.stop().await?).await,
+        }
+    }
+
+    fn identity(&self) -> Identity {
+        let Config { name, mount, pool_dir, launcher, .. } = self.config.clone();
+        Identity { node: name, mount: mount.into(), pool_dir: pool_dir.into(), launcher, pid: std::process::id() }
+    }
+
+    fn node(&self, name: &str) -> Result<NodeId> {
+        let member = self.cluster.routing().view.named(name).map(|member| member.id);
+        member.ok_or_else(|| Error::Failed(format!("the pool has no live node {name:?}")))
+    }
+
+    async fn broadcast(&self, inodes: Vec<InodeId>, names: Vec<String>, output: &mut Output) -> Result<()> {
+        let nodes = names.iter().map(|name| self.node(name)).collect::<Result<Vec<_>>>()?;
+        let count = if nodes.is_empty() { self.cluster.routing().up.len() } else { nodes.len() }.max(1) as u64;
+        let report = async {
+            loop {
+                sleep(PROGRESS_EVERY).await;
+                let (mut done_bytes, mut total_bytes) = (0, 0);
+                for location in self.transfer.locate(&inodes).await?.into_iter().flatten() {
+                    let reached = location.nodes.iter().filter(|(name, _)| names.is_empty() || names.contains(name));
+                    done_bytes += reached.map(|(_, bytes)| bytes).sum::<u64>() / count;
+                    total_bytes += location.size;
+                }
+                output.send(Answer::<()>::Progress { done_bytes, total_bytes }).await?;
+            }
+        };
+        tokio::select! {
+            outcome = self.transfer.broadcast(inodes.clone(), (!nodes.is_empty()).then_some(nodes)) => outcome?,
+            failed = report => return failed,
+        }
+        output.done(()).await
+    }
+
+    async fn stop(&self) -> Result<()> {
+        let routing = self.cluster.routing();
+        let others = routing.view.live().filter(|member| member.id != routing.me);
+        let stops = others.map(|member| timeout(STOP_TIMEOUT, self.cluster.attempt(member.id, &Stop {}, Bytes::new())));
+        futures_util::future::join_all(stops).await;
+        self.cluster.end_pool().await;
+        self.cluster.end(Fate::Stopped);
+        Ok(())
+    }
+}
+
+fn ids(inodes: Vec<u64>) -> Result<Vec<InodeId>> {
+    if inodes.len() > MAX_INODES {
+        return Err(Error::Failed(format!("more than {MAX_INODES} files in one request")));
+    }
+    Ok(inodes.into_iter().map(InodeId).collect())
+}

@@ -1,0 +1,124 @@
+//! The Unix socket: who may ask what, and lines of JSON.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use ifs_proto::control::{Answer, Command, MAX_LINE_BYTES};
+use ifs_proto::{Error, Result};
+use serde::Serialize;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::unix::OwnedWriteHalf;
+use tokio::net::{UnixListener, UnixStream};
+
+use super::Control;
+
+/// Short, as socket paths must be, and local to the node.
+const DIR: &str = "/tmp";
+/// The longest line from a user other than the pool's own.
+const GUEST_LINE_BYTES: u64 = 1 << 20;
+
+/// Removes its file when dropped.
+pub struct Socket {
+    pub path: PathBuf,
+}
+
+impl Socket {
+    pub fn listen(control: Arc<Control>) -> anyhow::Result<Self> {
+        let prefix = format!("ifs-{}-", rustix::process::geteuid().as_raw());
+        sweep(&prefix);
+        let path = Path::new(DIR).join(format!("{prefix}{:016x}.sock", fastrand::u64(..)));
+        let listener = UnixListener::bind(&path).with_context(|| format!("cannot listen on {path:?}"))?;
+        let socket = Self { path };
+        fs::set_permissions(
+            &socket.path,
+            Permissions::from_mode(if control.config.allow_other { 0o666 } else { 0o600 }),
+        )?;
+        tokio::spawn(async move {
+            loop {
+                match listener.accept().await {
+                    Ok((stream, _)) => drop(tokio::spawn(converse(control.clone(), stream))),
+                    Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+                }
+            }
+        });
+        Ok(socket)
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+/// Removes the sockets of this user's daemons that were killed.
+fn sweep(prefix: &str) {
+    for entry in fs::read_dir(DIR).into_iter().flatten().flatten() {
+        let named =
+            entry.file_name().to_str().and_then(|name| name.strip_prefix(prefix)?.strip_suffix(".sock").map(str::len))
+                == Some(16);
+        let is_old = |info: fs::Metadata| {
+            let old = info.modified().is_ok_and(|made| made.elapsed().is_ok_and(|age| age > Duration::from_secs(10)));
+            old && info.file_type().is_socket() && info.uid() == rustix::process::geteuid().as_raw()
+        };
+        let refuses = || {
+            std::os::unix::net::UnixStream::connect(entry.path())
+                .is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionRefused)
+        };
+        if named && entry.metadata().is_ok_and(is_old) && refuses() {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+}
+
+pub struct Output(OwnedWriteHalf);
+
+impl Output {
+    pub async fn send<T: Serialize>(&mut self, answer: Answer<T>) -> Result<()> {
+        let mut line = serde_json::to_vec(&answer).map_err(Error::failed)?;
+        line.push(b'\n');
+        Ok(self.0.write_all(&line).await?)
+    }
+
+    pub async fn done<T: Serialize>(&mut self, value: T) -> Result<()> {
+        self.send(Answer::Done(value)).await
+    }
+}
+
+async fn converse(control: Arc<Control>, stream: UnixStream) -> Result<()> {
+    let is_owner = stream.peer_cred()?.uid() == rustix::process::geteuid().as_raw();
+    let (input, output) = stream.into_split();
+    let (mut input, mut output) = (BufReader::new(input), Output(output));
+    loop {
+        let mut line = Vec::new();
+        (&mut input)
+            .take(if is_owner { MAX_LINE_BYTES } else { GUEST_LINE_BYTES })
+            .read_until(b'\n', &mut line)
+            .await?;
+        if !line.ends_with(b"\n") {
+            return Ok(());
+        }
+        let _running = control.commands.read().await;
+        let command = serde_json::from_slice::<Command>(&line).map_err(Error::failed).and_then(|command| {
+            let allowed = is_owner || control.config.allow_other && command.is_query();
+            if allowed { Ok(command) } else { Err(Error::failed("only the user who started the pool may do that")) }
+        });
+        let hung_up = async {
+            if input.fill_buf().await.is_ok_and(|next| !next.is_empty()) {
+                std::future::pending::<()>().await;
+            }
+        };
+        let outcome = tokio::select! {
+            biased;
+            outcome = async { control.run(command?, &mut output).await } => outcome,
+            () = hung_up => return Ok(()),
+        };
+        if let Err(error) = outcome {
+            output.send(Answer::<()>::Failed(error.to_string())).await?;
+        }
+    }
+}

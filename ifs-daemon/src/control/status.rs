@@ -1,0 +1,138 @@
+//! `ifs status` and `ifs lost`.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use ifs_proto::control::{LostFile, NodeReport, NodeState, NodeStatus, PoolStatus};
+use ifs_proto::{Error, InodeId, Member, Phase, Result, Standing, rpc};
+use tokio::time::timeout;
+
+use super::Control;
+use crate::cluster::VOTERS;
+use crate::namespace::file_needs_repair;
+use crate::transfer::lost_bytes;
+
+const REPORT_TIMEOUT: Duration = Duration::from_secs(1);
+
+rpc! {
+    Report {} -> NodeReport, cancellable;
+    /// Among the files that the node serves: each one's size and lost bytes.
+    FindLost {} -> Vec<(InodeId, (u64, u64))>, cancellable;
+}
+
+impl Control {
+    pub(super) fn answer_status(self: &Arc<Self>) {
+        self.cluster.on(self, |control, _, Report {}| async move { Ok(control.report()) });
+        self.cluster.on(self, |control, _, FindLost {}| async move { Ok(control.find_lost().await) });
+    }
+
+    fn report(&self) -> NodeReport {
+        let (stats, [ram, ssd]) = (&self.transfer.stats, self.transfer.store.space());
+        let mut report = NodeReport {
+            pid: std::process::id(),
+            mounted: self.vfs.is_mounted(),
+            ram,
+            ssd,
+            local_read_bytes: stats.local_read_bytes.get(),
+            remote_read_bytes: stats.remote_read_bytes.get(),
+            global_read_bytes: stats.global_read_bytes.get(),
+            written_bytes: stats.written_bytes.get(),
+            sent_bytes: stats.sent_bytes.get(),
+            inodes: self.cluster.usage.lock().own.inodes,
+            ..NodeReport::default()
+        };
+        let suspects = self.transfer.maybe_short();
+        let state = self.transfer.namespace.slots.lock();
+        let served = |id: &InodeId| state.table.inodes.get(id).filter(|_| state.routing.serves(id.slot()));
+        for inode in state.table.unsaved.iter().filter_map(served) {
+            report.unsaved_files += 1;
+            report.unsaved_bytes += if inode.is_data_saved() { 0 } else { inode.size };
+        }
+        // Until the node has looked through its files, it cannot say that none is short.
+        let short = |ids: Vec<InodeId>| {
+            ids.iter()
+                .filter_map(served)
+                .filter(|inode| inode.links > 0 && file_needs_repair(inode, &state.routing))
+                .count()
+        };
+        report.degraded_files = suspects.map_or(1, short) as u64;
+        report
+    }
+
+    pub(super) async fn status(&self) -> PoolStatus {
+        let routing = self.cluster.routing();
+        let view = &routing.view;
+        let asks: Vec<_> = view.members.iter().map(|member| self.node_status(member)).collect();
+        let nodes: Vec<_> = stream::iter(asks).buffered(256).collect().await;
+        let files = nodes
+            .iter()
+            .filter(|node| node.state != NodeState::Down)
+            .map(|node| node.report.as_ref().map_or(1, |report| report.degraded_files));
+        // A dead node's log and its neighbour's lack a backup until the ring has been made anew.
+        let logs = 2 * view.ring.iter().filter(|&&node| !view.is_live(node)).count()
+            + usize::from(view.phase != Phase::Steady);
+        let voters =
+            VOTERS.min(routing.up.len()).saturating_sub(view.voters.iter().filter(|&&node| view.is_live(node)).count());
+        PoolStatus { degraded: files.sum::<u64>() + (logs + voters) as u64, nodes }
+    }
+
+    async fn node_status(&self, member: &Member) -> NodeStatus {
+        let report = timeout(REPORT_TIMEOUT, self.cluster.attempt(member.id, &Report {}, Bytes::new())).await;
+        let profile = member.profile.clone();
+        NodeStatus {
+            name: profile.name,
+            state: match member.standing {
+                Standing::Up => NodeState::Up,
+                Standing::Draining => NodeState::Draining,
+                Standing::Down => NodeState::Down,
+            },
+            address: profile.address.to_string(),
+            hostname: profile.hostname,
+            mount: profile.mount,
+            labels: profile.labels,
+            report: report.ok().and_then(Result::ok).map(|(report, _)| report),
+        }
+    }
+
+    async fn find_lost(&self) -> Vec<(InodeId, (u64, u64))> {
+        let suspects =
+            self.transfer.scan(|inode, routing| inode.links > 0 && lost_bytes(inode, &[], routing) > 0).await;
+        let state = self.transfer.namespace.slots.lock();
+        let lost = suspects.into_iter().map(|(id, inode)| {
+            let cached: Vec<_> = state.table.cached_of(id).map(|(store, cached)| (store, cached.clone())).collect();
+            (id, (inode.size, lost_bytes(&inode, &cached, &state.routing)))
+        });
+        lost.filter(|lost| lost.1.1 > 0).collect()
+    }
+
+    pub(super) async fn lost(&self) -> Result<Vec<LostFile>> {
+        let lost = self.cluster.under_one_ring(|_| self.cluster.ask_all(&FindLost {})).await?;
+        let lost: BTreeMap<_, _> = lost.into_iter().flatten().collect();
+        // Inodes do not know their names, so the tree is walked for them.
+        let mut files = Vec::new();
+        let mut dirs = VecDeque::from_iter((!lost.is_empty()).then_some((InodeId::ROOT, PathBuf::new())));
+        while let Some((dir, path)) = dirs.pop_front() {
+            let listing = match self.transfer.namespace.list_loaded(dir).await {
+                Err(Error::Stale) => continue,
+                listing => listing?,
+            };
+            for (name, entry) in listing {
+                let path = || path.join(OsStr::from_bytes(&name));
+                dirs.extend(entry.is_dir().then(|| (entry.inode, path())));
+                files.extend(lost.get(&entry.inode).map(|&(size, lost_bytes)| LostFile {
+                    path: path().into(),
+                    size,
+                    lost_bytes,
+                }));
+            }
+        }
+        files.sort_unstable_by(|a, b| a.path.cmp(&b.path));
+        Ok(files)
+    }
+}

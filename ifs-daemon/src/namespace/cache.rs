@@ -1,0 +1,257 @@
+//! What this node holds under leases.
+//!
+//! A reply and a recall travel separately, so the recall can arrive first. Each request notes the [`Tick`] at which it
+//! began, and whatever was recalled, changed or released since then is used once and not kept.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use ifs_proto::messages::Found;
+use ifs_proto::{Entry, Inode, InodeId, Leased, Name, Part, PartId, hash_bytes, mix};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::server::CACHEABLE_ENTRIES;
+
+const STRIPES: usize = 4096;
+pub const MAX_RECORDS: usize = 100_000;
+/// How long the times of a split directory are reused, without a lease.
+const HEAD_FOR: Duration = Duration::from_millis(300);
+const SCAN_FOR: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Tick(pub u64);
+
+/// Stands for an inode with its times, or for a name. Unrelated things may share one, which only costs a lookup.
+#[derive(Clone, Copy)]
+pub struct Stripe(usize);
+
+impl Stripe {
+    pub fn inode(id: InodeId) -> Self {
+        Self(mix(id.0) as usize % STRIPES)
+    }
+
+    pub fn name(dir: InodeId, name: &[u8]) -> Self {
+        Self(mix(dir.0 ^ hash_bytes(name)) as usize % STRIPES)
+    }
+
+    pub fn of(key: &Leased) -> Self {
+        match key {
+            Leased::Inode(id) | Leased::Part(PartId { dir: id, .. }) => Self::inode(*id),
+            Leased::Entry(part, name, _) => Self::name(part.dir, name),
+        }
+    }
+}
+
+/// When each stripe was last made out of date.
+pub struct Marks(Box<[AtomicU64]>);
+
+impl Default for Marks {
+    fn default() -> Self {
+        Self((0..STRIPES).map(|_| AtomicU64::new(0)).collect())
+    }
+}
+
+impl Marks {
+    pub fn set(&self, stripe: Stripe, at: Tick) {
+        self.0[stripe.0].fetch_max(at.0, SeqCst);
+    }
+
+    pub fn set_all(&self, at: Tick) {
+        (0..STRIPES).for_each(|stripe| self.set(Stripe(stripe), at));
+    }
+
+    pub fn clear_since(&self, stripe: Stripe, begun: Tick) -> bool {
+        self.0[stripe.0].load(SeqCst) < begun.0
+    }
+}
+
+struct LeasedPart {
+    record: Part,
+    missing: FxHashSet<Name>,
+    /// Every entry is cached, so any other name is missing.
+    complete: bool,
+}
+
+/// Lookups in one part that the cache could not answer.
+struct Scan {
+    at: Instant,
+    misses: u64,
+    rounds: u32,
+    last: Name,
+    ascending: u64,
+}
+
+pub enum Prefetch {
+    WholePart,
+    NextPage,
+}
+
+#[derive(Default)]
+pub struct Cache {
+    pub inodes: BTreeMap<InodeId, Arc<Inode>>,
+    entries: FxHashMap<PartId, FxHashMap<Name, Entry>>,
+    parts: FxHashMap<PartId, LeasedPart>,
+    heads: FxHashMap<PartId, (Part, Instant)>,
+    scans: FxHashMap<PartId, Scan>,
+    /// Inodes whose leases are kept only while this node uses them.
+    pub pins: FxHashSet<InodeId>,
+    /// An upper bound on what is cached.
+    pub records: usize,
+    marks: Marks,
+}
+
+impl Cache {
+    /// `Some(None)` is a name that is known to be missing.
+    pub fn entry(&self, part: PartId, name: &[u8]) -> Option<Option<Entry>> {
+        let entry = self.entries.get(&part).and_then(|names| names.get(name)).copied();
+        let known =
+            entry.is_some() || self.parts.get(&part).is_some_and(|part| part.complete || part.missing.contains(name));
+        known.then_some(entry)
+    }
+
+    pub fn part(&self, part: PartId) -> Option<Part> {
+        self.parts.get(&part).map(|part| part.record)
+    }
+
+    pub fn head(&self, part: PartId) -> Option<Part> {
+        self.heads.get(&part).filter(|head| head.1.elapsed() < HEAD_FOR).map(|head| head.0)
+    }
+
+    pub fn keep_head(&mut self, id: PartId, part: Part) {
+        self.heads.insert(id, (part, Instant::now()));
+    }
+
+    pub fn listing(&self, part: PartId) -> Option<Vec<(Name, Entry)>> {
+        self.parts.get(&part).filter(|part| part.complete)?;
+        let mut listing: Vec<_> =
+            self.entries.get(&part).into_iter().flatten().map(|(name, entry)| (name.clone(), *entry)).collect();
+        listing.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+        Some(listing)
+    }
+
+    pub fn holds(&self, key: &Leased) -> bool {
+        match key {
+            Leased::Inode(id) => self.inodes.contains_key(id),
+            Leased::Part(part) => self.parts.contains_key(part),
+            Leased::Entry(part, name, _) => self.entry(*part, name).flatten().is_some(),
+        }
+    }
+
+    pub fn keep(&mut self, found: &Found, begun: Tick, entries: bool) {
+        for (id, inode) in &found.inodes {
+            if self.marks.clear_since(Stripe::inode(*id), begun) {
+                self.records += usize::from(self.inodes.insert(*id, inode.clone()).is_none());
+            }
+        }
+        for (part, name, entry) in found.entries.iter().filter(|_| entries) {
+            if self.marks.clear_since(Stripe::name(part.dir, name), begun) {
+                self.records +=
+                    usize::from(self.entries.entry(*part).or_default().insert(name.clone(), *entry).is_none());
+            }
+        }
+        for &(id, record, leased) in &found.parts {
+            if leased && self.marks.clear_since(Stripe::inode(id.dir), begun) {
+                self.records += usize::from(!self.parts.contains_key(&id));
+                let fresh = LeasedPart { record, missing: FxHashSet::default(), complete: false };
+                self.parts.entry(id).or_insert(fresh).record = record;
+            }
+        }
+    }
+
+    /// Notes that `listing`, begun at `begun`, was all of the part.
+    pub fn keep_listing(&mut self, id: PartId, listing: &[(Name, Entry)], begun: Tick) {
+        let all_cached = listing.iter().all(|(name, entry)| self.entry(id, name) == Some(Some(*entry)));
+        if all_cached && self.marks.clear_since(Stripe::inode(id.dir), begun) {
+            self.recount(id);
+        }
+    }
+
+    fn recount(&mut self, id: PartId) {
+        let cached = self.entries.get(&id).map_or(0, FxHashMap::len) as u64;
+        if let Some(part) = self.parts.get_mut(&id) {
+            part.complete = cached == part.record.entries;
+        }
+    }
+
+    pub fn keep_missing(&mut self, id: PartId, name: &[u8], begun: Tick) {
+        if let Some(part) = self.parts.get_mut(&id).filter(|_| self.marks.clear_since(Stripe::inode(id.dir), begun)) {
+            self.records += usize::from(part.missing.insert(name.into()));
+        }
+    }
+
+    /// Takes in the result of this node's own change.
+    pub fn replace(&mut self, outdated: &[Leased], found: &Found, begun: Tick, now: Tick) {
+        let renewed = |id: &PartId| found.parts.iter().any(|part| part.0 == *id && part.2);
+        let was_complete = |id: &PartId| self.parts.get(id).is_some_and(|part| part.complete);
+        let complete: Vec<_> = found.parts.iter().map(|part| part.0).filter(was_complete).collect();
+        for key in outdated {
+            match key {
+                Leased::Part(id) if renewed(id) && self.marks.clear_since(Stripe::inode(id.dir), begun) => {}
+                _ => self.remove(key),
+            }
+        }
+        for (id, name, _) in &found.entries {
+            self.parts.get_mut(id).map(|part| part.missing.remove(name));
+        }
+        self.keep(found, begun, true);
+        complete.into_iter().for_each(|id| self.recount(id));
+        outdated.iter().for_each(|key| self.marks.set(Stripe::of(key), now));
+    }
+
+    pub fn outdate(&mut self, key: &Leased, now: Tick) {
+        self.remove(key);
+        self.marks.set(Stripe::of(key), now);
+    }
+
+    fn remove(&mut self, key: &Leased) {
+        let removed = match key {
+            Leased::Inode(id) => self.inodes.remove(id).is_some(),
+            Leased::Part(id) => {
+                self.heads.remove(id);
+                self.parts.remove(id).is_some()
+            }
+            Leased::Entry(id, name, _) => {
+                self.parts.get_mut(id).into_iter().for_each(|part| part.complete = false);
+                let removed = self.entries.get_mut(id).is_some_and(|names| names.remove(name).is_some());
+                if self.entries.get(id).is_some_and(FxHashMap::is_empty) {
+                    self.entries.remove(id);
+                }
+                removed
+            }
+        };
+        self.records = self.records.saturating_sub(removed.into());
+    }
+
+    /// Empties the cache, and returns the leases that it stood on.
+    pub fn clear(&mut self, now: Tick) -> Vec<Leased> {
+        let Self { inodes, entries, parts, pins, marks, .. } = std::mem::take(self);
+        marks.set_all(now);
+        (self.pins, self.marks) = (pins, marks);
+        let entries = entries.into_iter().flat_map(|(part, names)| {
+            names.into_iter().map(move |(name, entry)| Leased::Entry(part, name, entry.inode))
+        });
+        inodes.into_keys().map(Leased::Inode).chain(parts.into_keys().map(Leased::Part)).chain(entries).collect()
+    }
+
+    /// Notes a miss. Fetching ahead pays once the misses have cost about as much as it would.
+    pub fn missed(&mut self, id: PartId, name: &[u8], entries: u64) -> Option<Prefetch> {
+        let fresh = || Scan { at: Instant::now(), misses: 0, rounds: 0, last: Name::default(), ascending: 0 };
+        let scan = self.scans.entry(id).or_insert_with(fresh);
+        scan.ascending = if *name > *scan.last { scan.ascending + 1 } else { 0 };
+        (scan.at, scan.last, scan.misses) = (Instant::now(), name.into(), scan.misses + 1);
+        if entries > CACHEABLE_ENTRIES {
+            return (scan.ascending >= 16).then_some(Prefetch::NextPage);
+        }
+        (scan.misses >= (3 + entries / 256) << (3 * scan.rounds.min(8))).then(|| {
+            (scan.misses, scan.rounds) = (0, scan.rounds + 1);
+            Prefetch::WholePart
+        })
+    }
+
+    pub fn cool(&mut self) {
+        self.scans.retain(|_, scan| scan.at.elapsed() < SCAN_FOR);
+        self.heads.retain(|_, head| head.1.elapsed() < HEAD_FOR);
+    }
+}

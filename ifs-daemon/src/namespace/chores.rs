@@ -1,0 +1,135 @@
+//! Work that a change leaves behind for the background.
+
+use std::collections::BTreeSet;
+
+use ifs_proto::{Inode, InodeId, Part, PartId, Role, Routing, Segment, SegmentId, Step, StoreId};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use crate::slots::{State, Table};
+
+/// A part with this many entries splits when several nodes are busy in it; past the upper bound, moving them all would
+/// stop the directory for too long.
+const SPLIT_ENTRIES: std::ops::Range<u64> = 2048..200_000;
+
+/// A set that wakes its worker when it stops being empty.
+pub struct Queue<T> {
+    items: Mutex<BTreeSet<T>>,
+    filled: Notify,
+}
+
+impl<T> Default for Queue<T> {
+    fn default() -> Self {
+        Self { items: Mutex::default(), filled: Notify::new() }
+    }
+}
+
+impl<T: Ord> Queue<T> {
+    pub fn push(&self, item: T) {
+        let mut items = self.items.lock();
+        if items.insert(item) && items.len() == 1 {
+            self.filled.notify_one();
+        }
+    }
+
+    pub fn contains(&self, item: &T) -> bool {
+        self.items.lock().contains(item)
+    }
+
+    pub fn items(&self) -> BTreeSet<T>
+    where
+        T: Clone,
+    {
+        self.items.lock().clone()
+    }
+
+    pub fn take(&self) -> BTreeSet<T> {
+        std::mem::take(&mut self.items.lock())
+    }
+
+    pub async fn filled(&self) {
+        while self.items.lock().is_empty() {
+            self.filled.notified().await;
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Chores {
+    /// Bytes that no extent names any more. `None` is all of the inode's.
+    pub garbage: Queue<(StoreId, InodeId, Option<SegmentId>)>,
+    /// Files that may lack copies.
+    pub repairs: Queue<InodeId>,
+    /// Roots of attachments that have something to save.
+    pub unsaved: Queue<InodeId>,
+    pub orphaned: Queue<()>,
+    pub crowded: Queue<PartId>,
+    /// Shards whose head has not heard of their last change.
+    pub touched: Queue<PartId>,
+}
+
+/// How many stores should hold each of the file's segments.
+pub fn wanted_copies(inode: &Inode, routing: &Routing) -> usize {
+    usize::from(inode.hints().replicas.unwrap_or(routing.view.replicas)).clamp(1, routing.up.len().max(1))
+}
+
+/// Whether the segment has too few or too many holders, or one that is leaving.
+pub fn needs_repair(segment: &Segment, wanted: usize, routing: &Routing) -> bool {
+    let live = segment.holders.iter().filter(|&&store| routing.holder(store).is_some()).count();
+    let up = segment.holders.iter().filter(|&&store| routing.is_up(store)).count();
+    // What only a checkpoint holds is safe there.
+    segment.needs_holders() && (up != wanted || live != up) && (live > 0 || segment.backing.is_none())
+}
+
+pub fn file_needs_repair(inode: &Inode, routing: &Routing) -> bool {
+    let wanted = wanted_copies(inode, routing);
+    inode.layout().is_ok_and(|layout| layout.segments.iter().any(|segment| needs_repair(segment, wanted, routing)))
+}
+
+impl Chores {
+    /// Called before the table takes the change.
+    pub(super) fn note_inode(&self, state: &State, id: InodeId, after: Option<&Inode>) {
+        let before = state.table.inodes.get(&id).and_then(|inode| inode.layout().ok());
+        let layout = after.and_then(|inode| inode.layout().ok());
+        for segment in before.iter().flat_map(|layout| &layout.segments) {
+            let kept = layout.and_then(|layout| layout.segment(segment.id));
+            let dropped =
+                segment.holders.iter().copied().filter(|store| kept.is_none_or(|kept| !kept.holders.contains(store)));
+            let cachers = kept.is_none().then(|| state.table.cached_of(id)).into_iter().flatten();
+            let cachers =
+                cachers.filter(|(_, cached)| cached.iter().any(|copy| copy.0 == segment.id)).map(|cached| cached.0);
+            dropped.chain(cachers).for_each(|store| self.garbage.push((store, id, after.map(|_| segment.id))));
+        }
+        let Some(inode) = after else { return };
+        if inode.links == 0 {
+            self.orphaned.push(());
+        } else if file_needs_repair(inode, &state.routing) {
+            self.repairs.push(id);
+        }
+        if let Some(attachment) = inode.attachment().filter(|_| inode.is_unsaved()) {
+            self.unsaved.push(attachment.root);
+        }
+    }
+
+    pub(super) fn note_part(&self, id: PartId, part: &Part, shared: bool) {
+        if shared && SPLIT_ENTRIES.contains(&part.entries) {
+            self.crowded.push(id);
+        }
+        if part.role == Role::Shard {
+            self.touched.push(id);
+        }
+    }
+
+    /// A store may report copies of what was freed while it was fetching them.
+    pub(super) fn note_dead_copies(&self, table: &Table, steps: &[Step]) {
+        for step in steps {
+            let Step::Cached(id, store, cached) = step else { continue };
+            let layout = table.inodes.get(id).and_then(|inode| inode.layout().ok());
+            for &(segment, _) in
+                cached.iter().filter(|copy| layout.is_none_or(|layout| layout.segment(copy.0).is_none()))
+            {
+                self.garbage.push((*store, *id, Some(segment)));
+            }
+        }
+    }
+}

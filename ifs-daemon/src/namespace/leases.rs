@@ -1,0 +1,205 @@
+//! The owner's side of leases: who caches what, and which directories are too busy to be worth caching.
+//!
+//! A lease stays on record until its recall has been answered, so a second change recalls it too rather than overtake
+//! the first. A lease on an inode that the holder still uses stays after that, and keeps an unlinked file alive.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use ifs_proto::{InodeId, Leased, NodeId, PartId, Phase, Routing};
+use rustc_hash::FxHashMap;
+
+const HOT_FOR: Duration = Duration::from_secs(1);
+/// Recalls of a part in quick succession that make it hot.
+const HOT_AFTER: u32 = 3;
+/// Removals in quick succession after which a holder gives up the whole directory, and the most it gives up at once.
+const SWEEP_AFTER: u32 = 3;
+const SWEEP_LEASES: usize = 8192;
+/// Kernels may cache a shard's names under leases from the part that it was split from.
+const YOUNG_FOR: Duration = Duration::from_millis(1500);
+
+#[derive(Clone, Copy)]
+struct Lease {
+    node: NodeId,
+    serial: u64,
+    /// False once recalled, when only the holder's use of the inode remains.
+    cached: bool,
+}
+
+/// Events, each within [`HOT_FOR`] of the last.
+#[derive(Default)]
+struct Streak(Option<Instant>, u32);
+
+impl Streak {
+    fn is_running(&self) -> bool {
+        self.0.is_some_and(|last| last.elapsed() < HOT_FOR)
+    }
+
+    fn extend(&mut self) -> u32 {
+        *self = Self(Some(Instant::now()), if self.is_running() { self.1 + 1 } else { 1 });
+        self.1
+    }
+}
+
+#[derive(Default)]
+struct Activity {
+    recalls: Streak,
+    changes: Streak,
+    /// The last few nodes to change the part, the latest last.
+    writers: Vec<NodeId>,
+    split_at: Option<Instant>,
+}
+
+/// What to take back from one node, with the serial of each lease.
+#[derive(Default)]
+pub struct Claim {
+    pub changed: Vec<(Leased, u64)>,
+    pub unchanged: Vec<(Leased, u64)>,
+}
+
+#[derive(Default)]
+pub struct Leases {
+    held: BTreeMap<Leased, Vec<Lease>>,
+    activity: FxHashMap<PartId, Activity>,
+    removals: FxHashMap<(PartId, NodeId), Streak>,
+    /// From when every node has dropped its cache until they start again.
+    suspended: bool,
+}
+
+impl Leases {
+    pub fn follow(&mut self, routing: &Routing) {
+        match routing.view.phase {
+            Phase::Moving | Phase::Sealed if !self.suspended => *self = Self { suspended: true, ..Self::default() },
+            Phase::Reassert | Phase::Steady => self.suspended = false,
+            _ => {}
+        }
+    }
+
+    pub fn grant(&mut self, key: Leased, node: NodeId, serial: u64) {
+        if self.suspended {
+            return;
+        }
+        let leases = self.held.entry(key).or_insert_with(|| Vec::with_capacity(1));
+        match leases.iter_mut().find(|lease| lease.node == node) {
+            Some(lease) => *lease = Lease { node, serial: serial.max(lease.serial), cached: true },
+            None => leases.push(Lease { node, serial, cached: true }),
+        }
+    }
+
+    /// Ends the node's lease, unless a request after `serial` renewed it.
+    pub fn release(&mut self, key: &Leased, node: NodeId, serial: u64) {
+        let Some(leases) = self.held.get_mut(key) else { return };
+        leases.retain(|lease| lease.node != node || lease.serial > serial);
+        if leases.is_empty() {
+            self.held.remove(key);
+        }
+    }
+
+    pub fn holders(&self, key: &Leased) -> impl Iterator<Item = NodeId> {
+        self.held.get(key).into_iter().flatten().map(|lease| lease.node)
+    }
+
+    /// The leases on `outdated` that nodes other than `changer` hold.
+    pub fn claims(&mut self, outdated: &[Leased], changer: NodeId, routing: &Routing) -> FxHashMap<NodeId, Claim> {
+        let mut claims: FxHashMap<NodeId, Claim> = FxHashMap::default();
+        for key in outdated {
+            let Some(leases) = self.held.get_mut(key) else { continue };
+            leases.retain(|lease| routing.view.is_live(lease.node));
+            let others: Vec<_> = leases.iter().copied().filter(|lease| lease.cached && lease.node != changer).collect();
+            if leases.is_empty() {
+                self.held.remove(key);
+            }
+            if let (Leased::Part(part), false) = (key, others.is_empty()) {
+                self.activity.entry(*part).or_default().recalls.extend();
+            }
+            for lease in others {
+                let claim = claims.entry(lease.node).or_default();
+                claim.changed.push((key.clone(), lease.serial));
+                if let Leased::Entry(part, ..) = key
+                    && self.removals.entry((*part, lease.node)).or_default().extend() == SWEEP_AFTER
+                {
+                    self.removals.remove(&(*part, lease.node));
+                    claim.unchanged =
+                        self.in_part(*part, lease.node).filter(|other| !outdated.contains(&other.0)).collect();
+                }
+            }
+        }
+        claims
+    }
+
+    fn in_part(&self, part: PartId, node: NodeId) -> impl Iterator<Item = (Leased, u64)> {
+        let serial = move |key: Leased| {
+            let lease = self.held.get(&key)?.iter().find(|lease| lease.node == node && lease.cached)?;
+            Some((key, lease.serial))
+        };
+        let from_part = self.held.range(Leased::Entry(part, Box::default(), InodeId(0))..);
+        let entries = from_part.map_while(move |(key, _)| match key {
+            Leased::Entry(other, _, inode) if *other == part => Some([key.clone(), Leased::Inode(*inode)]),
+            _ => None,
+        });
+        entries.flatten().take(16 * SWEEP_LEASES).filter_map(serial).take(SWEEP_LEASES)
+    }
+
+    /// Takes in the answer to a recall. `in_use` is sorted.
+    pub fn settle(&mut self, node: NodeId, claim: &Claim, in_use: &[InodeId]) {
+        let used = |inode: &InodeId| in_use.binary_search(inode).is_ok();
+        for (key, serial) in &claim.changed {
+            if matches!(key, Leased::Inode(inode) if used(inode)) {
+                let leases = self.held.get_mut(key).into_iter().flatten();
+                leases
+                    .filter(|lease| (lease.node, lease.serial) == (node, *serial))
+                    .for_each(|lease| lease.cached = false);
+            } else {
+                self.release(key, node, *serial);
+            }
+        }
+        for (key, serial) in claim.unchanged.iter().filter(|(key, _)| !key.inode().as_ref().is_some_and(used)) {
+            self.release(key, node, *serial);
+        }
+    }
+
+    /// Notes a change to the part's entries. Returns whether several nodes are busy in it.
+    pub fn changed(&mut self, part: PartId, by: NodeId) -> bool {
+        let activity = self.activity.entry(part).or_default();
+        if activity.changes.extend() == 1 {
+            activity.writers.clear();
+        }
+        if activity.writers.last() != Some(&by) {
+            activity.writers.retain(|&writer| writer != by);
+            activity.writers.push(by);
+            if activity.writers.len() > 3 {
+                activity.writers.remove(0);
+            }
+            if activity.writers.len() > 1 && activity.recalls.is_running() {
+                activity.recalls.extend();
+            }
+        }
+        activity.writers.len() == 3
+    }
+
+    pub fn is_hot(&self, part: PartId) -> bool {
+        self.activity
+            .get(&part)
+            .is_some_and(|activity| activity.recalls.is_running() && activity.recalls.1 >= HOT_AFTER)
+    }
+
+    pub fn was_split_off(&mut self, part: PartId) {
+        self.activity.entry(part).or_default().split_at = Some(Instant::now());
+    }
+
+    pub fn is_young(&self, part: PartId) -> bool {
+        self.activity.get(&part).is_some_and(Activity::is_young)
+    }
+
+    pub fn cool(&mut self) {
+        self.activity.retain(|_, part| part.recalls.is_running() || part.changes.is_running() || part.is_young());
+        self.removals.retain(|_, streak| streak.is_running());
+        self.activity.shrink_to(1024);
+    }
+}
+
+impl Activity {
+    fn is_young(&self) -> bool {
+        self.split_at.is_some_and(|at| at.elapsed() < YOUNG_FOR)
+    }
+}

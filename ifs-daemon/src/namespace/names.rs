@@ -1,0 +1,241 @@
+//! Making, linking, removing and renaming: each reads what it needs, and sends steps that check it all again.
+
+use std::sync::Arc;
+
+use ifs_proto::limits::{MAX_DEPTH, MAX_NAME_BYTES};
+use ifs_proto::{Body, Entry, Error, Home, Inode, InodeId, Origin, Part, PartId, Place, Result, Step, Update};
+
+use super::{Namespace, retry};
+use crate::slots::any_slot;
+
+/// A node with this many inodes, and several times the others' mean, gives new directories away.
+const CROWDED_INODES: u64 = 500_000;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum RenameMode {
+    Replace,
+    NoReplace,
+    Exchange,
+}
+
+/// A name in a directory that may be changed.
+struct Site {
+    place: Place,
+    dir: Arc<Inode>,
+}
+
+impl Site {
+    fn set(&self, part: PartId, from: Option<Entry>, to: Option<Entry>) -> Step {
+        Step::SetEntry { part, name: self.place.name.clone(), from: from.map(|entry| entry.inode), to }
+    }
+}
+
+fn relink(inode: InodeId, from: Option<&Site>, to: Option<&Site>) -> Step {
+    let place = |site: &Site| site.place.clone();
+    Step::Update(
+        inode,
+        Update::Relink { from: from.map(place), to: to.map(place), into: to.and_then(|to| to.dir.attachment()) },
+    )
+}
+
+pub fn check_name(name: &[u8]) -> Result<()> {
+    if name.len() > MAX_NAME_BYTES { Err(Error::NameTooLong) } else { Ok(()) }
+}
+
+impl Namespace {
+    async fn site(&self, dir: InodeId, name: &[u8]) -> Result<Site> {
+        check_name(name)?;
+        let site = Site { place: Place { dir, name: name.into() }, dir: self.directory(dir).await? };
+        match site.dir.attachment() {
+            _ if site.dir.links == 0 => Err(Error::NotFound),
+            Some(attachment) if !attachment.writable => Err(Error::ReadOnly),
+            _ => Ok(site),
+        }
+    }
+
+    /// The part for the site's name. A directory's first entry also gives it a home, on this node.
+    fn part_at(&self, site: &Site, steps: &mut Vec<Step>) -> Result<PartId> {
+        if let Some(home) = site.dir.home()? {
+            return Ok(home.part_for(&site.place.name));
+        }
+        let (routing, usage, dir) = (self.cluster.routing(), *self.cluster.usage.lock(), site.place.dir);
+        let crowded = usage.own.inodes > CROWDED_INODES.max(4 * usage.others.inodes / routing.up.len().max(1) as u64);
+        let slot = if crowded { any_slot() } else { self.slots.slot_of(routing.me) };
+        let part = PartId { number: self.slots.new_number(slot), dir };
+        steps.push(Step::Update(
+            dir,
+            Update::SetHome { from: None, to: Some(Box::new(Home { head: part, shards: Vec::new() })) },
+        ));
+        steps.push(Step::NewPart { part, record: Part::default(), entries: Vec::new() });
+        Ok(part)
+    }
+
+    /// Makes an inode that inherits from its directory. `announce` learns each number before any other node can.
+    pub async fn make<T>(
+        &self,
+        dir: InodeId,
+        name: &[u8],
+        template: &Inode,
+        announce: impl Fn(InodeId) -> T,
+    ) -> Result<(InodeId, Arc<Inode>, T)> {
+        retry(|| async {
+            let (site, mut steps) = (self.site(dir, name).await?, Vec::with_capacity(2));
+            let part = self.part_at(&site, &mut steps)?;
+            let (id, mut inode) = (self.slots.new_number(part.slot()), inherit(template, &site.dir));
+            if let Some(attachment) = site.dir.attachment() {
+                let writer = template.origin().and_then(|origin| origin.writer);
+                inode.extra_mut().origin =
+                    Some(Origin { attachment, names: vec![site.place.clone()], writer, ..Origin::default() });
+            }
+            steps.push(site.set(part, None, Some(Entry { inode: id, kind: inode.mode & libc::S_IFMT })));
+            steps.push(Step::NewInode(id, Box::new(inode)));
+            let announced = announce(id);
+            let made = self.transact(steps).await?.inode(id).cloned();
+            Ok((id, if let Some(made) = made { made } else { self.inode(id).await? }, announced))
+        })
+        .await
+    }
+
+    /// Adds a ready-made inode, also to a read-only folder, behind the kernel's back.
+    pub async fn make_aside(&self, dir: InodeId, name: &[u8], inode: Inode) -> Result<()> {
+        let (site, mut steps) =
+            (Site { place: Place { dir, name: name.into() }, dir: self.inode(dir).await? }, Vec::new());
+        let part = self.part_at(&site, &mut steps)?;
+        let id = self.slots.new_number(part.slot());
+        steps.push(site.set(part, None, Some(Entry { inode: id, kind: inode.mode & libc::S_IFMT })));
+        steps.push(Step::NewInode(id, Box::new(inode)));
+        self.transact_aside(steps).await.map(drop)
+    }
+
+    /// An inode with no name, as for `O_TMPFILE`.
+    pub async fn make_unnamed(&self, dir: InodeId, id: InodeId, template: &Inode) -> Result<()> {
+        let inode = Inode { links: 0, ..inherit(template, &self.site(dir, b"").await?.dir) };
+        self.transact(vec![Step::NewInode(id, Box::new(inode))]).await.map(drop)
+    }
+
+    pub async fn link(&self, id: InodeId, dir: InodeId, name: &[u8]) -> Result<()> {
+        retry(|| async {
+            let (site, inode, mut steps) = (self.site(dir, name).await?, self.inode(id).await?, Vec::new());
+            if inode.is_dir() {
+                return Err(Error::NotPermitted);
+            }
+            let part = self.part_at(&site, &mut steps)?;
+            steps.push(site.set(part, None, Some(Entry { inode: id, kind: inode.mode & libc::S_IFMT })));
+            steps.push(relink(id, None, Some(&site)));
+            self.transact(steps).await.map(drop)
+        })
+        .await
+    }
+
+    pub async fn remove(&self, dir: InodeId, name: &[u8], is_dir: bool) -> Result<()> {
+        retry(|| async {
+            let (site, mut steps) = (self.site(dir, name).await?, Vec::with_capacity(2));
+            let entry = self.entry(&site.dir, name).await?.0.ok_or(Error::NotFound)?;
+            let part = self.part_at(&site, &mut steps)?;
+            steps.push(site.set(part, Some(entry), None));
+            self.unname(&site, entry, is_dir, &mut steps).await?;
+            self.transact(steps).await.map(drop).map_err(outdated_entry)
+        })
+        .await
+    }
+
+    async fn unname(&self, site: &Site, entry: Entry, as_dir: bool, steps: &mut Vec<Step>) -> Result<()> {
+        match (entry.is_dir(), as_dir) {
+            (true, false) => return Err(Error::IsDirectory),
+            (false, true) => return Err(Error::NotDirectory),
+            (false, false) => {}
+            (true, true) => {
+                let dir = self.directory(entry.inode).await.map_err(outdated_entry)?;
+                if dir.is_attachment_root() {
+                    return Err(Error::Attached);
+                }
+                steps.extend(dissolve(entry.inode, &dir)?);
+            }
+        }
+        steps.push(relink(entry.inode, Some(site), None));
+        Ok(())
+    }
+
+    pub async fn rename(&self, from: (InodeId, &[u8]), to: (InodeId, &[u8]), mode: RenameMode) -> Result<()> {
+        retry(|| async {
+            let (old, new, mut steps) = (self.site(from.0, from.1).await?, self.site(to.0, to.1).await?, Vec::new());
+            let moved = self.entry(&old.dir, from.1).await?.0.ok_or(Error::NotFound)?;
+            let target = self.entry(&new.dir, to.1).await?.0;
+            match (target, mode) {
+                (Some(_), RenameMode::NoReplace) => return Err(Error::Exists),
+                (None, RenameMode::Exchange) => return Err(Error::NotFound),
+                (Some(target), _) if target == moved => return Ok(()),
+                _ => {}
+            }
+            let (old_part, new_part) = (self.part_at(&old, &mut steps)?, self.part_at(&new, &mut steps)?);
+            let exchanged = target.filter(|_| mode == RenameMode::Exchange);
+            self.forbid_cycle(moved, &old, &new, &mut steps).await?;
+            steps.extend([old.set(old_part, Some(moved), exchanged), new.set(new_part, target, Some(moved))]);
+            steps.push(relink(moved.inode, Some(&old), Some(&new)));
+            if let Some(exchanged) = exchanged {
+                self.forbid_cycle(exchanged, &new, &old, &mut steps).await?;
+                steps.push(relink(exchanged.inode, Some(&new), Some(&old)));
+            } else if let Some(replaced) = target {
+                self.unname(&new, replaced, moved.is_dir(), &mut steps).await?;
+            }
+            self.transact(steps)
+                .await
+                .map(drop)
+                .map_err(|error| if error == Error::Exists { Error::Conflict } else { outdated_entry(error) })
+        })
+        .await
+    }
+
+    /// Pins the chain from the new parent to the root, so that two moves cannot put each directory below the other.
+    async fn forbid_cycle(&self, moved: Entry, old: &Site, new: &Site, steps: &mut Vec<Step>) -> Result<()> {
+        if !moved.is_dir() || old.place.dir == new.place.dir {
+            return Ok(());
+        }
+        let chain = self.ancestry(new.place.dir).await?;
+        if chain.contains(&moved.inode) {
+            return Err(Error::Invalid);
+        }
+        steps.extend(chain.windows(2).map(|pair| Step::ExpectParent { dir: pair[0], parent: pair[1] }));
+        Ok(())
+    }
+
+    /// The directory, its parent, and so on to the root.
+    pub async fn ancestry(&self, mut dir: InodeId) -> Result<Vec<InodeId>> {
+        let mut chain = vec![dir];
+        while dir != InodeId::ROOT {
+            dir = self.inode(dir).await?.parent()?;
+            if chain.contains(&dir) {
+                return Err(Error::Conflict);
+            }
+            if chain.len() > MAX_DEPTH {
+                return Err(Error::NameTooLong);
+            }
+            chain.push(dir);
+        }
+        Ok(chain)
+    }
+}
+
+/// Steps that take an empty directory's home away.
+pub fn dissolve(id: InodeId, dir: &Inode) -> Result<Vec<Step>> {
+    let home = dir.home()?;
+    let unset = Step::Update(id, Update::SetHome { from: home.cloned().map(Box::new), to: None });
+    Ok(home.into_iter().flat_map(Home::parts).map(Step::RemovePart).chain([unset]).collect())
+}
+
+/// An entry that leads to an inode that is gone has been changed meanwhile.
+fn outdated_entry(error: Error) -> Error {
+    if matches!(error, Error::Stale | Error::NotFound) { Error::Conflict } else { error }
+}
+
+fn inherit(template: &Inode, dir: &Inode) -> Inode {
+    let mut inode = Inode { extra: None, ..template.clone() };
+    if dir.mode & libc::S_ISGID != 0 {
+        inode.gid = dir.gid;
+        inode.mode |= if inode.is_dir() { libc::S_ISGID } else { 0 };
+    }
+    if matches!(inode.body, Body::File(_) | Body::Directory { .. }) && *dir.hints() != ifs_proto::Hints::NONE {
+        inode.extra_mut().hints = dir.hints().clone();
+    }
+    inode
+}

@@ -1,0 +1,230 @@
+//! Reading records: from this node's own table, else from its cache, else from the owner under a lease.
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use ifs_proto::messages::{Found, Holdings, Import, Query, Read, Whereabouts};
+use ifs_proto::{Entry, Error, Guard, Inode, InodeId, Leased, Name, Part, PartId, Result, Role};
+
+use super::cache::{Cache, Prefetch, Tick};
+use super::{Namespace, retry};
+use crate::slots::Table;
+
+const BATCH: usize = 512;
+
+/// A value, and whether this node will hear when it changes.
+pub type Seen<T> = (T, bool);
+
+impl Namespace {
+    /// Answers without the network, if that is possible now.
+    async fn near<T>(
+        &self,
+        guard: Guard,
+        own: impl FnOnce(&Table) -> Result<T>,
+        cached: impl FnOnce(&Cache) -> Option<T>,
+    ) -> Result<Option<T>> {
+        self.cluster.leased().await?;
+        let state = self.slots.lock();
+        if state.serves(guard.slot()) {
+            return if state.table.is_guarded(guard) { Ok(None) } else { own(&state.table).map(Some) };
+        }
+        let usable = state.routing.may_cache();
+        drop(state);
+        Ok(usable.then(|| cached(&self.cache.lock())).flatten())
+    }
+
+    async fn ask(&self, query: Query) -> Result<(Found, Tick)> {
+        let (begun, slot) = (self.tick(), query.guard().slot());
+        let leases_entries = !matches!(query, Query::List { with_inodes: false, .. });
+        let earlier = self.cluster.routing();
+        let found = self.slots.call(slot, &Read { serial: begun.0, query }).await?;
+        let mut cache = self.cache.lock();
+        if self.may_keep(&earlier, slot) {
+            cache.keep(&found, begun, leases_entries || found.parts.iter().all(|part| part.2));
+        }
+        self.pin_orphans(&mut cache, &found);
+        Ok((found, begun))
+    }
+
+    pub async fn inode(&self, id: InodeId) -> Result<Arc<Inode>> {
+        Ok(self.see_inode(id).await?.0)
+    }
+
+    pub async fn see_inode(&self, id: InodeId) -> Result<Seen<Arc<Inode>>> {
+        let own = |table: &Table| table.inodes.get(&id).cloned().ok_or(Error::Stale);
+        match self.near(Guard::Inode(id), own, |cache| cache.inodes.get(&id).cloned()).await? {
+            Some(inode) => Ok((inode, true)),
+            None => Ok((Box::pin(self.fresh_inode(id)).await?, self.cache.lock().holds(&Leased::Inode(id)))),
+        }
+    }
+
+    /// From the owner, for a reader whose cached extents led nowhere.
+    pub async fn fresh_inode(&self, id: InodeId) -> Result<Arc<Inode>> {
+        self.ask(Query::Inode(id)).await?.0.inode(id).cloned().ok_or(Error::Stale)
+    }
+
+    /// The cached inodes that were made after this one in the same slot: most likely its directory's next files.
+    pub fn cached_after(&self, id: InodeId, limit: usize) -> Vec<(InodeId, Arc<Inode>)> {
+        let near = |inodes: &std::collections::BTreeMap<InodeId, Arc<Inode>>| {
+            let later = inodes.range(id..).take_while(|(other, _)| other.slot() == id.slot());
+            later.take(limit).map(|(id, inode)| (*id, inode.clone())).collect()
+        };
+        let state = self.slots.lock();
+        if state.serves(id.slot()) { near(&state.table.inodes) } else { near(&self.cache.lock().inodes) }
+    }
+
+    /// The record that has a directory's times.
+    pub async fn head(&self, id: PartId, split: bool) -> Result<Seen<Part>> {
+        let own = |table: &Table| table.parts.get(&id).copied().ok_or(Error::Conflict);
+        let cached = |cache: &Cache| if split { cache.head(id) } else { cache.part(id) };
+        if let Some(part) = self.near(Guard::Part(id), own, cached).await? {
+            return Ok((part, !split));
+        }
+        let (found, _) = Box::pin(self.ask(Query::Part { part: id, lease: !split })).await?;
+        let (_, part, _) = *found.parts.first().ok_or(Error::Conflict)?;
+        let mut cache = self.cache.lock();
+        if part.role == Role::Head {
+            cache.keep_head(id, part);
+        }
+        Ok((part, cache.holds(&Leased::Part(id))))
+    }
+
+    /// A directory whose entries are in the pool, read from the attached folder first if need be.
+    pub async fn directory(&self, id: InodeId) -> Result<Arc<Inode>> {
+        let dir = self.inode(id).await?;
+        dir.home()?;
+        if dir.links > 0 && dir.origin().is_some_and(|origin| origin.unlisted) {
+            Box::pin(self.slots.call(id.slot(), &Import { dir: id })).await?;
+            return Box::pin(self.fresh_inode(id)).await;
+        }
+        Ok(dir)
+    }
+
+    /// `Conflict` says that the directory has been split or removed since it was read.
+    pub async fn entry(&self, dir: &Inode, name: &[u8]) -> Result<Seen<Option<Entry>>> {
+        let Some(part) = dir.home()?.map(|home| home.part_for(name)) else { return Ok((None, false)) };
+        let own = |table: &Table| holds_entries(table, part).map(|()| table.entry(part, name));
+        match self.near(Guard::Part(part), own, |cache| cache.entry(part, name)).await? {
+            Some(entry) => Ok((entry, true)),
+            None => Box::pin(self.ask_entry(part, name)).await,
+        }
+    }
+
+    async fn ask_entry(&self, part: PartId, name: &[u8]) -> Result<Seen<Option<Entry>>> {
+        let (found, begun) = self.ask(Query::Entry(part, name.into())).await?;
+        let entry = found.entries.first().map(|found| found.2);
+        let (_, record, leased) = *found.parts.first().ok_or(Error::Conflict)?;
+        if leased {
+            self.cache.lock().keep_missing(part, name, begun);
+        }
+        if entry.is_some() || leased && record.role == Role::Whole {
+            self.read_ahead(part, name, record.entries, entry.is_some()).await?;
+        }
+        Ok((entry, self.cache.lock().entry(part, name) == Some(entry)))
+    }
+
+    /// Notes that a name's inode had to be fetched alone, as happens when a listing is followed by a `stat` of each.
+    pub async fn missed_inode(&self, dir: &Inode, name: &[u8]) -> Result<()> {
+        let Some(part) = dir.home()?.map(|home| home.part_for(name)) else { return Ok(()) };
+        let Some(record) = self.cache.lock().part(part) else { return Ok(()) };
+        self.read_ahead(part, name, record.entries, true).await
+    }
+
+    pub fn is_near(&self, id: InodeId) -> bool {
+        self.cluster.routing().serves(id.slot()) || self.cache.lock().inodes.contains_key(&id)
+    }
+
+    async fn read_ahead(&self, part: PartId, name: &[u8], entries: u64, with_inodes: bool) -> Result<()> {
+        let prefetch = self.cache.lock().missed(part, name, entries);
+        match prefetch.filter(|_| self.cluster.routing().may_cache()) {
+            Some(Prefetch::WholePart) => self.ask_listing(part, with_inodes).await.map(drop),
+            Some(Prefetch::NextPage) if with_inodes => {
+                self.ask(Query::List { part, after: Some(name.into()), with_inodes }).await.map(drop)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn lookup(&self, dir: InodeId, name: &[u8]) -> Result<Option<Entry>> {
+        retry(|| async { Ok(self.entry(&*self.directory(dir).await?, name).await?.0) }).await
+    }
+
+    pub async fn list(&self, dir: InodeId) -> Result<Vec<(Name, Entry)>> {
+        retry(|| async { self.list_parts(&*self.directory(dir).await?).await }).await
+    }
+
+    /// The entries that are in the pool, without reading an attached folder.
+    pub async fn list_loaded(&self, dir: InodeId) -> Result<Vec<(Name, Entry)>> {
+        retry(|| async { self.list_parts(&*self.inode(dir).await?).await }).await
+    }
+
+    async fn list_parts(&self, dir: &Inode) -> Result<Vec<(Name, Entry)>> {
+        let Some(home) = dir.home()? else { return Ok(Vec::new()) };
+        let parts: Vec<_> = home.parts().skip(usize::from(!home.shards.is_empty())).collect();
+        let listings = stream::iter(parts).map(|part| async move {
+            let own = |table: &Table| {
+                holds_entries(table, part)?;
+                Ok(table.entries_after(part, None).map(|(name, entry)| (name.clone(), *entry)).collect())
+            };
+            match self.near(Guard::Part(part), own, |cache| cache.listing(part)).await? {
+                Some(listing) => Ok(listing),
+                None => self.ask_listing(part, false).await,
+            }
+        });
+        listings.buffered(16).try_concat().await
+    }
+
+    async fn ask_listing(&self, part: PartId, with_inodes: bool) -> Result<Vec<(Name, Entry)>> {
+        let (mut listing, begun, mut leased) = (Vec::<(Name, Entry)>::new(), self.tick(), true);
+        loop {
+            let after = listing.last().map(|last| last.0.clone());
+            let (found, _) = self.ask(Query::List { part, after, with_inodes }).await?;
+            leased &= found.parts.iter().all(|part| part.2);
+            listing.extend(found.entries.into_iter().map(|(_, name, entry)| (name, entry)));
+            if !found.more {
+                if leased {
+                    self.cache.lock().keep_listing(part, &listing, begun);
+                }
+                return Ok(listing);
+            }
+        }
+    }
+
+    /// Inodes with their cached copies, fresh from their owners, in order. Takes no leases.
+    pub async fn whereabouts(&self, inodes: &[InodeId]) -> Result<Vec<Option<Holdings>>> {
+        let answers = retry(|| async {
+            let groups = self.slots.by_server(inodes.iter().copied().enumerate(), |asked| asked.1.slot());
+            let batches = groups
+                .into_iter()
+                .flat_map(|(node, asked)| asked.chunks(BATCH).map(|batch| (node, batch.to_vec())).collect::<Vec<_>>());
+            let asks = stream::iter(batches.collect::<Vec<_>>()).map(|(node, batch)| async move {
+                let (places, inodes): (Vec<_>, _) = batch.into_iter().unzip();
+                match self.cluster.call(node, &Whereabouts { inodes }).await {
+                    Err(Error::NotMine | Error::Unreachable) => Err(Error::Conflict),
+                    answer => Ok(places.into_iter().zip(answer?).collect::<Vec<_>>()),
+                }
+            });
+            asks.buffer_unordered(32).try_concat().await
+        });
+        let mut answers = answers.await?;
+        answers.sort_unstable_by_key(|answer| answer.0);
+        Ok(answers.into_iter().map(|answer| answer.1).collect())
+    }
+
+    pub(super) async fn holdings(&self, inodes: &[InodeId]) -> Result<Vec<Option<Holdings>>> {
+        self.cluster.leased().await?;
+        let state = self.slots.lock();
+        let of = |&id: &InodeId| {
+            if !state.serves(id.slot()) {
+                return Err(Error::NotMine);
+            }
+            let cached = || state.table.cached_of(id).map(|(store, cached)| (store, cached.clone())).collect();
+            Ok(state.table.inodes.get(&id).map(|inode| (inode.clone(), cached())))
+        };
+        inodes.iter().map(of).collect()
+    }
+}
+
+fn holds_entries(table: &Table, part: PartId) -> Result<()> {
+    table.parts.get(&part).filter(|part| part.role != Role::Head).map(drop).ok_or(Error::Conflict)
+}

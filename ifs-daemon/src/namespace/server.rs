@@ -1,0 +1,335 @@
+//! Answers reads and changes for the slots that this node serves.
+//!
+//! A change is acknowledged only after other nodes' leases on it have been recalled. Records that an intent guards are
+//! neither read nor changed until it is decided, which is what makes changes across nodes atomic.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::try_join_all;
+use ifs_proto::messages::{Action, Found, Query, Recall};
+use ifs_proto::{
+    Change, Error, Guard, InodeId, Intent, Leased, Lock, NodeId, PartId, RequestId, Result, Role, SlotId, Step,
+};
+use parking_lot::MutexGuard;
+
+use super::leases::Leases;
+use super::{Namespace, machine};
+use crate::slots::{State, Table};
+
+/// How long one request waits here before its sender is told to try again.
+const WAIT: Duration = Duration::from_secs(2);
+const PAGE_ENTRIES: usize = 8192;
+const PAGE_INODES: usize = 1024;
+const PAGE_BYTES: usize = 1 << 20;
+/// Larger parts are listed without leases.
+pub const CACHEABLE_ENTRIES: u64 = 16_384;
+
+/// What came of an action, and what caches must drop because of it.
+type Done = (Found, Vec<Leased>);
+
+impl Namespace {
+    pub(super) fn leases(&self, state: &State) -> MutexGuard<'_, Leases> {
+        let mut leases = self.leases.lock();
+        leases.follow(&state.routing);
+        leases
+    }
+
+    /// Runs `attempt` under the table's lock until it stops answering `None`.
+    async fn serve<T>(&self, slot: SlotId, mut attempt: impl FnMut(&mut State) -> Result<Option<T>>) -> Result<T> {
+        let mut begun = None;
+        loop {
+            self.cluster.leased().await?;
+            let unblocked = self.unblocked.notified();
+            {
+                let mut state = self.slots.lock();
+                if !state.serves(slot) {
+                    return Err(Error::NotMine);
+                }
+                if let Some(answer) = attempt(&mut state)? {
+                    return Ok(answer);
+                }
+            }
+            if begun.get_or_insert_with(Instant::now).elapsed() > WAIT {
+                return Err(Error::NotMine);
+            }
+            let _ = Box::pin(tokio::time::timeout(Duration::from_millis(25), unblocked)).await;
+        }
+    }
+
+    pub(super) async fn answer(&self, from: RequestId, query: &Query) -> Result<Found> {
+        let guard = query.guard();
+        let found = self.serve(guard.slot(), |state| {
+            if state.table.is_guarded(guard) { Ok(None) } else { self.look(state, from, query).map(Some) }
+        });
+        let found = found.await;
+        if from.node != self.cluster.me() {
+            self.slots.backed_up().await?;
+        }
+        found
+    }
+
+    fn look(&self, state: &State, from: RequestId, query: &Query) -> Result<Found> {
+        let (table, mut leases, mut found) = (&state.table, self.leases(state), Found::default());
+        let part_of =
+            |id: PartId| table.parts.get(&id).filter(|part| part.role != Role::Head).copied().ok_or(Error::Conflict);
+        let inode_here = |id: InodeId| {
+            let here = state.serves(id.slot()) && !table.is_guarded(Guard::Inode(id));
+            table.inodes.get(&id).filter(|_| here).map(|inode| (id, inode.clone()))
+        };
+        let mut lease_entries = true;
+        match query {
+            Query::Inode(id) => found.inodes.push(inode_here(*id).ok_or(Error::Stale)?),
+            Query::Part { part, lease } => {
+                found.parts.push((
+                    *part,
+                    *table.parts.get(part).ok_or(Error::Conflict)?,
+                    *lease && !leases.is_hot(*part),
+                ));
+            }
+            Query::Entry(part, name) => {
+                let entry = table.entry(*part, name);
+                found.parts.push((*part, part_of(*part)?, entry.is_none() && !leases.is_hot(*part)));
+                found.entries.extend(entry.map(|entry| (*part, name.clone(), entry)));
+                found.inodes.extend(entry.and_then(|entry| inode_here(entry.inode)));
+            }
+            Query::List { part, after, with_inodes } => {
+                let record = part_of(*part)?;
+                let leased = record.entries <= CACHEABLE_ENTRIES && !leases.is_hot(*part);
+                found.parts.push((*part, record, leased));
+                lease_entries = leased || *with_inodes;
+                let (mut rest, mut bytes) = (table.entries_after(*part, after.as_deref()), 0);
+                for (name, entry) in rest.by_ref().take(if *with_inodes { PAGE_INODES } else { PAGE_ENTRIES }) {
+                    found.entries.push((*part, name.clone(), *entry));
+                    if let Some((id, inode)) = inode_here(entry.inode).filter(|_| *with_inodes && bytes < PAGE_BYTES) {
+                        bytes += Change::Inode(id, Some(inode.clone())).weight();
+                        found.inodes.push((id, inode));
+                    }
+                }
+                found.more = rest.next().is_some();
+            }
+        }
+        if from.node != state.routing.me {
+            grant(&mut leases, &found, from, lease_entries);
+        }
+        Ok(found)
+    }
+
+    /// `floor` is `None` for this node's own one-step changes, which are never retried and need no outcome record.
+    pub(super) async fn execute(&self, id: RequestId, floor: Option<u64>, action: &Action) -> Result<Found> {
+        if let Action::Apply { steps, .. } | Action::Prepare { steps, .. } = action {
+            self.before_rename(id.node, steps).await?;
+        }
+        let done = self.serve(action.slot(), |state| self.act(state, id, floor, action)).await;
+        let remote = id.node != self.cluster.me();
+        let outdated = done.as_ref().map_or(&[][..], |done| &done.1);
+        if remote {
+            Box::pin(async { tokio::try_join!(self.recall(outdated, id.node), self.slots.backed_up()) }).await?;
+        } else {
+            self.recall(outdated, id.node).await?;
+        }
+        Ok(done?.0)
+    }
+
+    /// A node that finds a file's old name gone must not still believe that its new name is missing.
+    async fn before_rename(&self, changer: NodeId, steps: &[Step]) -> Result<()> {
+        let is_new = |inode| steps.iter().any(|step| matches!(step, Step::NewInode(id, _) if *id == inode));
+        let parts = steps.iter().filter_map(|step| match step {
+            Step::SetEntry { part, from: None, to: Some(entry), .. } if !is_new(entry.inode) => {
+                Some(Leased::Part(*part))
+            }
+            _ => None,
+        });
+        self.recall_from_peers(&parts.collect::<Vec<_>>(), changer).await
+    }
+
+    fn act(&self, state: &mut State, id: RequestId, floor: Option<u64>, action: &Action) -> Result<Option<Done>> {
+        let slot = action.slot();
+        let (steps, opens) = match action {
+            Action::Finish { commit, outdated, .. } => {
+                return Ok(Some((self.finish(state, id, slot, *commit, id), outdated.clone())));
+            }
+            Action::Apply { steps, decides } => (steps, !decides),
+            Action::Prepare { steps, first, .. } => (steps, *first),
+        };
+        let outdated = || steps.iter().flat_map(Step::outdates).collect();
+        let mut record = Vec::new();
+        if let Some(floor) = floor {
+            match state.table.outcomes.get(&(id, slot)) {
+                Some(true) => return Ok(Some((Found::default(), outdated()))),
+                Some(false) => return Err(Error::Abandoned),
+                None if id.serial < self.raise_floor(id.node, floor) => return Err(Error::Abandoned),
+                None => record = forgettable(state, id.node, floor),
+            }
+            if matches!(action, Action::Prepare { .. }) && state.table.intents.contains_key(&(id, slot)) {
+                return Ok(Some(Done::default()));
+            }
+        }
+        let all_here = steps.iter().all(|step| step.guard().slot() == slot || state.serves(step.guard().slot()));
+        if all_here && self.must_wait(state, steps, opens) {
+            return Ok(None);
+        }
+        let now = self.cluster.net.clock.now();
+        let checked =
+            if all_here { machine::run(&state.table, &state.routing.view, now, steps) } else { Err(Error::Abandoned) };
+        let done = match (checked, action) {
+            (Ok(changes), Action::Prepare { decider, .. }) => {
+                let intent = Intent { changes, guards: steps.iter().map(Step::guard).collect(), decider: *decider };
+                record.push(Change::Intent(id, slot, Some(Arc::new(intent))));
+                self.slots.commit(state, record);
+                Done::default()
+            }
+            (Ok(changes), _) => {
+                record.extend(changes);
+                record.extend(floor.map(|_| Change::Outcome(id, slot, Some(true))));
+                self.chores.note_dead_copies(&state.table, steps);
+                (self.take_effect(state, id, record), outdated())
+            }
+            (Err(error), _) => {
+                // A delayed duplicate must not succeed after the sender was told of the failure.
+                record.extend(floor.map(|_| Change::Outcome(id, slot, Some(false))));
+                self.slots.commit(state, record);
+                return Err(error);
+            }
+        };
+        Ok(Some(done))
+    }
+
+    fn must_wait(&self, state: &State, steps: &[Step], opens: bool) -> bool {
+        let in_young_part = |step: &Step| matches!(step, Step::SetEntry { part, from: Some(_), .. } if self.leases(state).is_young(*part));
+        state.is_backlogged()
+            || opens && self.changes_paused.is_on()
+            || steps.iter().any(|step| state.table.is_guarded(step.guard()) || in_young_part(step))
+    }
+
+    fn raise_floor(&self, node: NodeId, floor: u64) -> u64 {
+        *self.floors.lock().entry(node).and_modify(|known| *known = floor.max(*known)).or_insert(floor)
+    }
+
+    /// The outcome record stops a delayed duplicate of the `Prepare` from making the intent again.
+    pub(super) fn finish(&self, state: &mut State, id: RequestId, slot: SlotId, commit: bool, by: RequestId) -> Found {
+        let intent = state.table.intents.get(&(id, slot)).filter(|_| commit);
+        let mut changes = intent.map(|intent| intent.changes.clone()).unwrap_or_default();
+        changes.extend([Change::Intent(id, slot, None), Change::Outcome(id, slot, Some(commit))]);
+        self.take_effect(state, by, changes)
+    }
+
+    /// Commits, and leases the new records to the node that asked for them.
+    fn take_effect(&self, state: &mut State, by: RequestId, changes: Vec<Change>) -> Found {
+        let (mut leases, mut found, mut unblocks) = (self.leases(state), Found::default(), false);
+        let remote = by.node != state.routing.me;
+        for change in &changes {
+            match change {
+                Change::Inode(id, Some(inode)) => {
+                    self.chores.note_inode(state, *id, Some(inode));
+                    found.inodes.push((*id, inode.clone()));
+                    found.earlier_version = state.table.inodes.get(id).map(|before| before.version);
+                }
+                Change::Entry(part, name, entry) if remote => {
+                    if let Some(before) = state.table.entry(*part, name) {
+                        leases.release(&Leased::Entry(*part, name.clone(), before.inode), by.node, u64::MAX);
+                    }
+                    found.entries.extend(entry.map(|entry| (*part, name.clone(), entry)));
+                }
+                Change::Part(id, Some(part)) => {
+                    if part.role == Role::Shard && !state.table.parts.contains_key(id) {
+                        leases.was_split_off(*id);
+                    }
+                    self.chores.note_part(*id, part, leases.changed(*id, by.node));
+                    let leased = remote && leases.holders(&Leased::Part(*id)).any(|node| node == by.node);
+                    found.parts.push((*id, *part, leased));
+                }
+                Change::Locks(..) | Change::Intent(..) => unblocks = true,
+                _ => {}
+            }
+        }
+        // Filling a part, for a split or an import, is no sign that the node will use its contents.
+        if found.entries.len() > 2 {
+            found = Found::default();
+        }
+        if remote {
+            grant(&mut leases, &found, by, true);
+        }
+        drop(leases);
+        self.slots.commit(state, changes);
+        if unblocks {
+            self.unblocked.notify_waiters();
+        }
+        found
+    }
+
+    pub(super) async fn resolve(&self, id: RequestId, decider: SlotId) -> Result<bool> {
+        let outcome = self.serve(decider, |state| {
+            let outcome = state.table.outcomes.get(&(id, decider)).copied();
+            if outcome.is_none() {
+                self.slots.commit(state, vec![Change::Outcome(id, decider, Some(false))]);
+            }
+            Ok(Some(outcome.unwrap_or(false)))
+        });
+        let outcome = outcome.await?;
+        self.slots.backed_up().await?;
+        Ok(outcome)
+    }
+
+    pub(super) async fn blocker(&self, inode: InodeId, wanted: Lock, wait: Duration) -> Result<Option<Lock>> {
+        let begun = Instant::now();
+        let blocker = self.serve(inode.slot(), |state| {
+            let blocker =
+                machine::live_locks(&state.table, &state.routing.view, inode).find(|held| held.blocks(&wanted));
+            Ok((blocker.is_none() || begun.elapsed() >= wait.min(WAIT / 2)).then_some(blocker))
+        });
+        blocker.await
+    }
+
+    /// Makes every node but `changer`, this one included, drop what it caches of `outdated`.
+    pub(super) async fn recall(&self, outdated: &[Leased], changer: NodeId) -> Result<()> {
+        if changer == self.cluster.me() || outdated.is_empty() {
+            return self.recall_from_peers(outdated, changer).await;
+        }
+        Box::pin(async { tokio::join!(self.recall_from_peers(outdated, changer), self.invalidate(outdated, &[])) })
+            .await
+            .0
+    }
+
+    async fn recall_from_peers(&self, outdated: &[Leased], changer: NodeId) -> Result<()> {
+        if outdated.is_empty() {
+            return Ok(());
+        }
+        let claims = self.leases.lock().claims(outdated, changer, &self.cluster.routing());
+        if claims.is_empty() {
+            return Ok(());
+        }
+        let recalls = claims.into_iter().map(|(node, claim)| async move {
+            let keys = |leases: &[(Leased, u64)]| leases.iter().map(|lease| lease.0.clone()).collect();
+            let recall = Recall { changed: keys(&claim.changed), unchanged: keys(&claim.unchanged) };
+            let mut in_use = match self.cluster.call(node, &recall).await {
+                // A node is declared dead only after it has stopped using its cache.
+                Err(_) if !self.cluster.routing().view.is_live(node) => Vec::new(),
+                answer => answer?,
+            };
+            in_use.sort_unstable();
+            self.leases.lock().settle(node, &claim, &in_use);
+            Ok(())
+        });
+        Box::pin(try_join_all(recalls)).await.map(drop)
+    }
+}
+
+fn grant(leases: &mut Leases, found: &Found, to: RequestId, entries: bool) {
+    let inodes = found.inodes.iter().map(|(id, _)| Leased::Inode(*id));
+    let parts = found.parts.iter().filter(|part| part.2).map(|part| Leased::Part(part.0));
+    let names = found
+        .entries
+        .iter()
+        .filter(|_| entries)
+        .map(|(part, name, entry)| Leased::Entry(*part, name.clone(), entry.inode));
+    inodes.chain(parts).chain(names).for_each(|key| leases.grant(key, to.node, to.serial));
+}
+
+/// Deletions of the outcome records that `node` will not ask about again.
+pub(super) fn forgettable(state: &State, node: NodeId, floor: u64) -> Vec<Change> {
+    let Table { outcomes, .. } = &state.table;
+    let below =
+        outcomes.range((RequestId { node, serial: 0 }, SlotId(0))..(RequestId { node, serial: floor }, SlotId(0)));
+    below.filter(|(key, _)| state.serves(key.1)).map(|(key, _)| Change::Outcome(key.0, key.1, None)).collect()
+}

@@ -1,0 +1,187 @@
+//! Sending changes: one request if one node serves all their slots, else two phases.
+//!
+//! Slots are prepared in ascending order, so changes wait for each other but never in a cycle. The last slot is not
+//! prepared: applying its steps is the decision. If the sender dies, owners of intents ask that slot what it decided.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use futures_util::future::join_all;
+use ifs_proto::messages::{Action, Found, Resolve, Transact};
+use ifs_proto::{Error, Inode, InodeId, Leased, RequestId, Result, SlotId, Step, Update};
+
+use super::Namespace;
+use super::cache::Tick;
+use crate::cluster::PATIENCE;
+
+/// A request id that may still be retried, which keeps its outcome records from being forgotten.
+pub(super) struct Pending<'a> {
+    namespace: &'a Namespace,
+    id: RequestId,
+    prepared: Vec<(SlotId, Vec<Leased>)>,
+}
+
+impl Drop for Pending<'_> {
+    fn drop(&mut self) {
+        // Intents that were left unfinished need the outcome record, so their id is never retired.
+        if self.prepared.is_empty() {
+            self.namespace.pending.lock().remove(&self.id);
+        }
+    }
+}
+
+impl Namespace {
+    /// For changes that this node's kernel asked for, or that it cannot see.
+    pub async fn transact(&self, steps: Vec<Step>) -> Result<Found> {
+        let action = Action::Apply { steps, decides: false };
+        let Action::Apply { steps, .. } = &action else { unreachable!() };
+        let mut begun = None;
+        loop {
+            let routing = self.cluster.routing();
+            let server = routing.server(action.slot());
+            let elsewhere =
+                |step: &Step| step.guard().slot() != action.slot() && routing.server(step.guard().slot()) != server;
+            let outcome = if steps.iter().any(elsewhere) {
+                Box::pin(self.in_two_phases(steps.clone())).await
+            } else if server == Some(routing.me) {
+                self.execute(RequestId { node: routing.me, serial: 0 }, None, &action).await
+            } else {
+                Box::pin(async { self.begin().send(action.clone()).await }).await
+            };
+            match outcome {
+                Err(Error::Abandoned | Error::NotMine)
+                    if begun.get_or_insert_with(Instant::now).elapsed() < PATIENCE =>
+                {
+                    Box::pin(self.cluster.pause(&routing)).await;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// For changes that this node's kernel knows nothing of.
+    pub async fn transact_aside(&self, steps: Vec<Step>) -> Result<Found> {
+        let outdated: Vec<_> = steps.iter().flat_map(Step::outdates).collect();
+        let found = self.transact(steps).await?;
+        self.invalidate(&outdated, &[]).await;
+        Ok(found)
+    }
+
+    /// Returns the inode afterwards.
+    pub async fn update(&self, id: InodeId, update: Update) -> Result<Arc<Inode>> {
+        match self.transact(vec![Step::Update(id, update)]).await?.inode(id) {
+            Some(inode) => Ok(inode.clone()),
+            None => self.inode(id).await,
+        }
+    }
+
+    pub(super) fn begin(&self) -> Pending<'_> {
+        let mut pending = self.pending.lock();
+        let id = RequestId { node: self.cluster.me(), serial: self.tick().0 };
+        pending.insert(id);
+        Pending { namespace: self, id, prepared: Vec::new() }
+    }
+
+    /// Runs as a task of its own, since it must reach its end even if the caller stops waiting.
+    async fn in_two_phases(&self, steps: Vec<Step>) -> Result<Found> {
+        let namespace = self.this.upgrade().ok_or(Error::Fenced)?;
+        let task = tokio::spawn(async move {
+            let mut by_slot: BTreeMap<SlotId, Vec<Step>> = BTreeMap::new();
+            steps.into_iter().for_each(|step| by_slot.entry(step.guard().slot()).or_default().push(step));
+            let (decider, last) = by_slot.pop_last().ok_or(Error::Invalid)?;
+            let mut pending = namespace.begin();
+            for steps in by_slot.into_values() {
+                pending.prepare(steps, decider).await?;
+            }
+            pending.decide(last).await
+        });
+        match tokio::time::timeout(PATIENCE, task).await {
+            Ok(outcome) => outcome.map_err(Error::failed)?,
+            Err(_) => Err(Error::Unreachable),
+        }
+    }
+}
+
+impl Pending<'_> {
+    async fn send(&self, action: Action) -> Result<Found> {
+        let namespace = self.namespace;
+        let (slot, earlier) = (action.slot(), namespace.cluster.routing());
+        if earlier.me != self.id.node {
+            return Err(Error::Fenced);
+        }
+        let outdated = match &action {
+            Action::Apply { steps, .. } | Action::Prepare { steps, .. } => {
+                steps.iter().flat_map(Step::outdates).collect()
+            }
+            Action::Finish { outdated, .. } => outdated.clone(),
+        };
+        if !earlier.serves(slot) {
+            namespace.slots.backed_up().await?;
+        }
+        let floor =
+            namespace.pending.lock().range(RequestId { serial: 0, ..self.id }..).next().unwrap_or(&self.id).serial;
+        let outcome = match namespace.slots.call(slot, &Transact { id: self.id, floor, action }).await {
+            // Its patience ran out, and an earlier attempt may have got through.
+            Err(Error::NotMine) => Err(Error::Unreachable),
+            outcome => outcome,
+        };
+        let (mut cache, now) = (namespace.cache.lock(), namespace.tick());
+        match &outcome {
+            Ok(found) if namespace.may_keep(&earlier, slot) => {
+                cache.replace(&outdated, found, Tick(self.id.serial), now)
+            }
+            _ => outdated.iter().for_each(|key| cache.outdate(key, now)),
+        }
+        outcome.inspect(|found| namespace.pin_orphans(&mut cache, found))
+    }
+
+    /// The steps are of one slot. A failure undoes what was prepared.
+    pub async fn prepare(&mut self, steps: Vec<Step>, decider: SlotId) -> Result<()> {
+        let outdated = steps.iter().flat_map(Step::outdates).collect();
+        let action = Action::Prepare { steps, decider, first: self.prepared.is_empty() };
+        self.prepared.push((action.slot(), outdated));
+        let outcome = self.send(action).await;
+        if outcome.is_err() {
+            self.finish(false).await?;
+        }
+        outcome.map(drop)
+    }
+
+    pub async fn decide(mut self, steps: Vec<Step>) -> Result<Found> {
+        let action = Action::Apply { steps, decides: true };
+        let resolve = Resolve { id: self.id, decider: action.slot() };
+        let mut outcome = self.send(action).await;
+        while outcome.as_ref().is_err_and(|error| *error == Error::Unreachable) {
+            outcome = match self.namespace.slots.call(resolve.decider, &resolve).await {
+                Ok(true) => Ok(Found::default()),
+                Ok(false) => Err(Error::Abandoned),
+                Err(Error::NotMine) => Err(Error::Unreachable),
+                Err(error) => Err(error),
+            };
+        }
+        if outcome.as_ref().is_err_and(|error| *error == Error::Fenced) {
+            return outcome;
+        }
+        let finished = self.finish(outcome.is_ok()).await?;
+        let mut found = outcome?;
+        found.inodes.extend(finished.into_iter().flat_map(|found| found.inodes));
+        Ok(found)
+    }
+
+    async fn finish(&mut self, commit: bool) -> Result<Vec<Found>> {
+        let finishes = self.prepared.iter().map(|(slot, outdated)| async {
+            let action =
+                Action::Finish { slot: *slot, commit, outdated: if commit { outdated.clone() } else { Vec::new() } };
+            loop {
+                match self.send(action.clone()).await {
+                    Err(Error::Unreachable) => {}
+                    outcome => return outcome,
+                }
+            }
+        });
+        let finished = join_all(finishes).await.into_iter().collect::<Result<_>>()?;
+        self.prepared.clear();
+        Ok(finished)
+    }
+}

@@ -1,0 +1,158 @@
+//! Starts the layers in order, does each phase's work, and stops.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use ifs_proto::{Body, Change, Inode, InodeId, NodeId, Phase, Profile, Result, Routing, Standing};
+use tokio::time::{sleep, timeout};
+
+use crate::Config;
+use crate::cluster::{self, Cluster, Fate};
+use crate::collective;
+use crate::control::Control;
+use crate::namespace::Namespace;
+use crate::net::{Key, Net};
+use crate::pool_dir::PoolDir;
+use crate::slots::Slots;
+use crate::stats::Stats;
+use crate::store::Store;
+use crate::transfer::Transfer;
+use crate::vfs::Vfs;
+use crate::write_back::WriteBack;
+
+const STOP_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub struct Node {
+    pub vfs: Arc<Vfs>,
+    pub control: Arc<Control>,
+    config: Config,
+    founder: bool,
+    transfer: Arc<Transfer>,
+}
+
+impl Node {
+    /// Finds the pool and opens the store. Call [`Self::join`] next, and [`Self::stop`] whatever comes of that.
+    pub async fn open(config: Config) -> anyhow::Result<Arc<Self>> {
+        let pool_dir = PoolDir::create(&config.pool_dir)?;
+        let net = Net::bind(config.listen, &pool_dir.key(Key::generate)?)?;
+        let found = timeout(config.join_timeout, cluster::discover(&net, &pool_dir)).await;
+        let found = found
+            .map_err(|_| anyhow!("the pool in {:?} is running, but its nodes cannot be reached", config.pool_dir))??;
+        let (pool, stats) = (found.contacts.pool, Arc::<Stats>::default());
+        let store = Store::open(&config, pool, stats.clone())
+            .inspect_err(|_| _ = found.founder && pool_dir.end(pool).is_ok())?;
+        let namespace = Namespace::start(Slots::start(Cluster::new(net, pool_dir, found.contacts)));
+        let transfer = Transfer::start(namespace, Arc::new(store), stats);
+        let vfs = Vfs::start(transfer.clone(), config.allow_other);
+        collective::start(&transfer.cluster, &config);
+        let control = Control::start(config.clone(), vfs.clone(), transfer.clone(), WriteBack::start(transfer.clone()));
+        Ok(Arc::new(Self { vfs, control, config, founder: found.founder, transfer }))
+    }
+
+    /// Returns when the pool serves files.
+    pub async fn join(self: &Arc<Self>) -> anyhow::Result<()> {
+        let (config, cluster, store) = (&self.config, &self.transfer.cluster, &self.transfer.store);
+        let profile = Profile {
+            name: config.name.clone(),
+            address: cluster.net.address,
+            hostname: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            mount: config.mount.clone().into(),
+            labels: config.labels.clone(),
+            capacity_bytes: store.space().iter().map(|tier| tier.size_bytes).sum(),
+        };
+        if self.founder {
+            anyhow::ensure!(config.restore.is_none(), "this build cannot restore a checkpoint");
+            cluster
+                .found(&profile, NodeId(1), config.expect, config.replicas)
+                .await
+                .context("cannot start the pool")?;
+        }
+        let formed = async {
+            store.set_id(cluster.join(profile, store.earlier_id()).await?)?;
+            anyhow::Ok(cluster.until(|now| now.view.phase != Phase::Forming).await)
+        };
+        let formed = timeout(config.join_timeout, formed).await.map_err(|_| self.too_few())??;
+        if formed.view.phase == Phase::Loading && formed.view.ring.contains(&formed.me) {
+            self.load(&formed).await?;
+        }
+        tokio::spawn(self.clone().follow_phases());
+        // Loading a checkpoint takes as long as it takes, but not if the leader is gone.
+        while timeout(Duration::from_secs(1), cluster.until(|now| now.view.phase != Phase::Loading)).await.is_err() {
+            cluster.leased().await.context("a node failed while the pool was starting")?;
+        }
+        Ok(cluster.leased().await?)
+    }
+
+    fn too_few(&self) -> anyhow::Error {
+        let (view, waited) = (&self.transfer.cluster.routing().view, self.config.join_timeout);
+        match view.members.len() {
+            0 => anyhow!("the pool's leader did not admit this node within {waited:?}"),
+            joined => anyhow!("only {joined} of {} expected nodes joined within {waited:?}", view.expect),
+        }
+    }
+
+    /// This node's share of the records that the pool starts with.
+    async fn load(&self, routing: &Routing) -> anyhow::Result<()> {
+        if routing.view.ring.first() == Some(&routing.me) {
+            let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+            let body = Body::Directory { parent: InodeId::ROOT, home: None };
+            let root = Inode::new(libc::S_IFDIR | 0o755, uid, gid, body, self.transfer.cluster.net.clock.now());
+            self.transfer.namespace.slots.load(vec![Change::Inode(InodeId::ROOT, Some(Arc::new(root)))]).await?;
+        }
+        Ok(())
+    }
+
+    async fn follow_phases(self: Arc<Self>) {
+        let cluster = &self.transfer.cluster;
+        loop {
+            let routing = cluster.routing();
+            let work = async {
+                while let Err(error) = self.work(&routing).await {
+                    tracing::info!(%error, phase = ?routing.view.phase, "cannot finish the phase yet");
+                    sleep(Duration::from_millis(100)).await;
+                }
+                std::future::pending::<()>().await;
+            };
+            tokio::select! {
+                () = work => {}
+                _ = cluster.until(|now| now.view.since != routing.view.since) => {}
+            }
+        }
+    }
+
+    async fn work(&self, routing: &Routing) -> Result<()> {
+        let (transfer, namespace) = (&self.transfer, &self.transfer.namespace);
+        let draining = routing.view.member(routing.me).is_some_and(|me| me.standing == Standing::Draining);
+        transfer.store.closed.store(draining, Relaxed);
+        namespace.slots.work(routing).await?;
+        namespace.work(routing).await?;
+        transfer.cluster.finish_phase(routing.view.since);
+        transfer.work(routing).await;
+        if draining && routing.view.phase == Phase::Steady {
+            self.control.retire().await?;
+        }
+        Ok(())
+    }
+
+    /// Waits until the pool wants this daemon to end.
+    pub async fn fate(&self) -> Fate {
+        self.transfer.cluster.fate().await
+    }
+
+    /// Removes the store. To the rest of the pool, this is a death unless the node was drained.
+    pub async fn stop(&self) {
+        let cluster = &self.transfer.cluster;
+        let _ = timeout(STOP_TIMEOUT, self.control.finish()).await;
+        let routing = cluster.routing();
+        let alone = routing.view.live().all(|member| member.id == routing.me) && routing.view.is_live(routing.me);
+        if alone || self.founder && matches!(routing.view.phase, Phase::Forming | Phase::Loading) {
+            cluster.end_pool().await;
+        } else if !cluster.is_ending() {
+            let _ = timeout(STOP_TIMEOUT, self.transfer.namespace.slots.backed_up()).await;
+        }
+        cluster.net.close();
+        self.transfer.store.remove();
+    }
+}

@@ -1,0 +1,141 @@
+//! The pool folder on the global file system: the key, and the addresses through which a daemon finds the pool.
+//!
+//! Files appear whole, by link or rename. The leader rewrites the contacts with a new `beat` every two seconds, so
+//! whether a pool has ended shows without comparing clocks. Every call here may block.
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{ErrorKind, Read, Write};
+use std::net::{SocketAddr, UdpSocket};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use ifs_proto::limits::PROTOCOL_VERSION;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+
+pub const BEAT: Duration = Duration::from_secs(2);
+/// Longer than a beat and an election together.
+pub const ENDED_AFTER: Duration = Duration::from_secs(6);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Contacts {
+    pub protocol: u32,
+    /// Random; tells this pool from earlier ones in the same folder.
+    pub pool: u64,
+    pub beat: u64,
+    pub addresses: Vec<SocketAddr>,
+}
+
+impl Contacts {
+    pub fn new(pool: u64, addresses: Vec<SocketAddr>) -> Self {
+        Self { protocol: PROTOCOL_VERSION, pool, beat: fastrand::u64(..1 << 48), addresses }
+    }
+
+    /// Whether all the addresses are this host's and nothing listens on them.
+    pub fn are_vacant(&self) -> bool {
+        self.addresses.iter().all(|address| UdpSocket::bind(address).is_ok())
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct PoolDir(pub PathBuf);
+
+impl PoolDir {
+    pub fn create(path: &Path) -> Result<Self> {
+        let made = || -> Result<()> {
+            DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+            ensure!(fs::metadata(path)?.uid() == rustix::process::geteuid().as_raw(), "it belongs to another user");
+            if fs::read_dir(path)?.next().is_none() {
+                fs::set_permissions(path, Permissions::from_mode(0o700))?;
+            }
+            ensure!(fs::metadata(path)?.mode() & 0o022 == 0, "others can write to it; name a folder of its own");
+            Ok(())
+        };
+        made().with_context(|| format!("cannot use the pool folder {path:?}"))?;
+        Ok(Self(path.to_owned()))
+    }
+
+    /// The first daemon to come makes the key.
+    pub fn key<K: Serialize + DeserializeOwned>(&self, generate: impl Fn() -> Result<K>) -> Result<K> {
+        if !self.0.join("key").exists() {
+            self.create_file("key", &generate()?)?;
+        }
+        self.read("key")?.context("the pool's key has vanished")
+    }
+
+    pub fn contacts(&self) -> Result<Option<Contacts>> {
+        self.read("contacts")
+    }
+
+    /// Makes `contacts` the folder's pool, in place of the pool `ended`. Of racing daemons, one succeeds.
+    pub fn claim(&self, contacts: &Contacts, ended: Option<&Contacts>) -> Result<bool> {
+        let Some(ended) = ended else { return self.create_file("contacts", contacts) };
+        let marker = format!("ended-{}", ended.beat);
+        if !self.create_file(&marker, &())? {
+            return Ok(false);
+        }
+        let won = self.contacts()?.as_ref() == Some(ended);
+        if won {
+            self.staged(contacts)?.persist(self.0.join("contacts"))?;
+        }
+        fs::remove_file(self.0.join(marker))?;
+        Ok(won)
+    }
+
+    pub fn refresh(&self, contacts: &Contacts) -> Result<()> {
+        if self.holds(contacts.pool)? {
+            self.staged(contacts)?.persist(self.0.join("contacts"))?;
+        }
+        Ok(())
+    }
+
+    pub fn end(&self, pool: u64) -> Result<()> {
+        if self.holds(pool)? {
+            fs::remove_file(self.0.join("contacts"))?;
+        }
+        Ok(())
+    }
+
+    /// May watch the folder for [`ENDED_AFTER`].
+    pub fn has_ended(&self, pool: u64) -> Result<bool> {
+        let Some(before) = self.contacts()?.filter(|contacts| contacts.pool == pool && !contacts.are_vacant()) else {
+            return Ok(true);
+        };
+        std::thread::sleep(ENDED_AFTER);
+        Ok(self.contacts()?.is_none_or(|after| after == before || after.pool != pool))
+    }
+
+    fn holds(&self, pool: u64) -> Result<bool> {
+        Ok(self.contacts()?.is_some_and(|contacts| contacts.pool == pool))
+    }
+
+    fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        let path = self.0.join(name);
+        let read = || -> Result<Option<T>> {
+            let file = match File::open(&path) {
+                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+                opened => opened?,
+            };
+            ensure!(file.metadata()?.mode() & 0o077 == 0, "others can read it; remove it, or `chmod 600` it");
+            Ok(Some(serde_json::from_reader(std::io::BufReader::new(file.take(1 << 20)))?))
+        };
+        read().with_context(|| format!("cannot use the pool's {name} file {path:?}"))
+    }
+
+    fn staged(&self, value: &impl Serialize) -> Result<NamedTempFile> {
+        let mut file = NamedTempFile::new_in(&self.0).with_context(|| format!("cannot write in {:?}", self.0))?;
+        file.write_all(&serde_json::to_vec(value)?)?;
+        file.as_file().sync_data()?;
+        Ok(file)
+    }
+
+    fn create_file(&self, name: &str, value: &impl Serialize) -> Result<bool> {
+        match self.staged(value)?.persist_noclobber(self.0.join(name)) {
+            Err(failed) if failed.error.kind() == ErrorKind::AlreadyExists => Ok(false),
+            persisted => Ok(persisted.map(|_| true)?),
+        }
+    }
+}

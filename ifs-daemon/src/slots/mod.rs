@@ -1,0 +1,204 @@
+//! Slots: routing requests to whoever serves them, keeping a backup, and handing them over.
+//!
+//! The table, the log and the view in force change under one lock. Nothing that depends on a change may leave the node
+//! before [`Slots::backed_up`] has returned.
+
+mod log;
+mod table;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+use futures_util::future::try_join_all;
+use ifs_proto::messages::{Append, Load, Rpc};
+use ifs_proto::{Change, Error, InodeId, NodeId, Phase, Result, Routing, SERIAL_BITS, SlotId};
+use parking_lot::{Mutex, MutexGuard};
+use rustc_hash::FxHashMap;
+use tokio::sync::{Notify, watch};
+
+use crate::cluster::{Cluster, PATIENCE};
+use log::{Acknowledged, Log};
+pub use table::Table;
+
+pub struct Slots {
+    pub cluster: Arc<Cluster>,
+    state: Mutex<State>,
+    logged: Notify,
+    awaited: Notify,
+    acknowledged: watch::Sender<Acknowledged>,
+    /// The last serial that this node used in each slot.
+    serials: Mutex<FxHashMap<SlotId, u32>>,
+}
+
+#[derive(Default)]
+pub struct State {
+    pub table: Table,
+    pub routing: Arc<Routing>,
+    log: Log,
+}
+
+impl State {
+    /// Whether this node may read and change the slot now.
+    pub fn serves(&self, slot: SlotId) -> bool {
+        self.routing.view.phase != Phase::Sealed && self.routing.serves(slot)
+    }
+
+    pub fn is_backlogged(&self) -> bool {
+        self.log.is_full()
+    }
+
+    fn adopt(&mut self, routing: Arc<Routing>) {
+        let earlier = std::mem::replace(&mut self.routing, routing);
+        if earlier.me != self.routing.me {
+            self.table = Table::default();
+            self.log.discard();
+        }
+        if earlier.view.since != self.routing.view.since {
+            // A move has been completed or given up: what it left over is kept up to date no longer.
+            if matches!(earlier.view.phase, Phase::Moving | Phase::Sealed) && self.routing.view.phase != Phase::Sealed {
+                self.table.retain(|slot| self.routing.keeps(slot));
+            }
+            self.log.enter(&self.routing);
+        }
+    }
+}
+
+impl Slots {
+    pub fn start(cluster: Arc<Cluster>) -> Arc<Self> {
+        let (state, logged, awaited, acknowledged, serials) = Default::default();
+        let slots = Arc::new(Self { cluster, state, logged, awaited, acknowledged, serials });
+        slots.cluster.on(&slots, |slots, from, append: Append| async move { slots.follow(from, append) });
+        slots.cluster.on(&slots, |slots, _, Load { changes }| async move {
+            {
+                let mut state = slots.lock();
+                if state.routing.view.phase != Phase::Loading {
+                    return Err(Error::failed("the pool has started already"));
+                }
+                slots.commit(&mut state, changes);
+            }
+            slots.backed_up().await
+        });
+        tokio::spawn(slots.clone().pump());
+        slots
+    }
+
+    /// The table, under the newest view.
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock();
+        let routing = self.cluster.routing();
+        if !Arc::ptr_eq(&routing, &state.routing) {
+            state.adopt(routing);
+        }
+        state
+    }
+
+    /// Applies changes to slots that this node serves, as one transaction.
+    pub fn commit(&self, state: &mut State, changes: Vec<Change>) {
+        changes.iter().for_each(|change| state.table.apply(change));
+        if !changes.is_empty() && state.routing.has_followers() && state.log.push(changes) {
+            self.logged.notify_one();
+        }
+    }
+
+    /// Waits until every change made so far would survive this node.
+    pub async fn backed_up(&self) -> Result<()> {
+        let (end, me) = {
+            let state = self.lock();
+            (state.log.end, state.routing.me)
+        };
+        if self.acknowledged.borrow().through >= end {
+            return Ok(());
+        }
+        let mut acknowledged = self.acknowledged.subscribe();
+        self.awaited.notify_one();
+        let waited = tokio::time::timeout(PATIENCE, acknowledged.wait_for(|now| now.through >= end)).await.is_ok();
+        match (waited, self.cluster.me() == me) {
+            (true, true) => Ok(()),
+            (false, true) => Err(Error::Unreachable),
+            (_, false) => Err(Error::Fenced),
+        }
+    }
+
+    /// This layer's work in the phase.
+    pub async fn work(&self, routing: &Routing) -> Result<()> {
+        drop(self.lock());
+        match routing.view.phase {
+            Phase::Moving => {
+                let mut acknowledged = self.acknowledged.subscribe();
+                self.awaited.notify_one();
+                acknowledged.wait_for(|now| now.copied == routing.view.since).await.map(drop).map_err(Error::failed)
+            }
+            Phase::Sealed => self.backed_up().await,
+            _ => Ok(()),
+        }
+    }
+
+    /// Sends a request to whoever serves the slot, following it through moves and failovers.
+    pub async fn call<R: Rpc>(&self, slot: SlotId, request: &R) -> Result<R::Reply> {
+        let (begun, me) = (Instant::now(), self.cluster.me());
+        loop {
+            let routing = self.cluster.routing();
+            if routing.me != me {
+                return Err(Error::Fenced);
+            }
+            let server = routing.server(slot).ok_or(Error::Unreachable)?;
+            match self.cluster.attempt(server, request, Bytes::new()).await {
+                Err(Error::NotMine | Error::Unreachable) if begun.elapsed() < PATIENCE => {
+                    self.cluster.pause(&routing).await
+                }
+                outcome => return outcome.map(|(reply, _)| reply),
+            }
+        }
+    }
+
+    /// Groups items by the node that serves them now.
+    pub fn by_server<T>(
+        &self,
+        items: impl IntoIterator<Item = T>,
+        slot: impl Fn(&T) -> SlotId,
+    ) -> FxHashMap<NodeId, Vec<T>> {
+        let routing = self.cluster.routing();
+        let mut groups: FxHashMap<NodeId, Vec<T>> = FxHashMap::default();
+        for item in items {
+            groups.entry(routing.server(slot(&item)).unwrap_or_default()).or_default().push(item);
+        }
+        groups
+    }
+
+    /// Puts records into a pool that is in [`Phase::Loading`].
+    pub async fn load(&self, records: Vec<Change>) -> Result<()> {
+        let groups = self.by_server(records, Change::slot).into_iter();
+        try_join_all(groups.map(|(node, changes)| async move { self.cluster.call(node, &Load { changes }).await }))
+            .await?;
+        Ok(())
+    }
+
+    /// A number that has never been used, in `slot` unless this node has used up that slot's.
+    pub fn new_number(&self, mut slot: SlotId) -> InodeId {
+        let me = self.cluster.me();
+        let mut serials = self.serials.lock();
+        loop {
+            let serial = serials.entry(slot).or_default();
+            if *serial + 1 < 1 << SERIAL_BITS {
+                *serial += 1;
+                return InodeId::new(slot, me, *serial);
+            }
+            slot = SlotId::wrapping(slot.0 + 1);
+        }
+    }
+
+    /// A random slot that `node` serves, or any slot if it serves none.
+    pub fn slot_of(&self, node: NodeId) -> SlotId {
+        let routing = self.cluster.routing();
+        let tries = if routing.view.ring.binary_search(&node).is_ok() { 32 * routing.view.ring.len() } else { 0 };
+        std::iter::repeat_with(any_slot)
+            .take(tries)
+            .find(|&slot| routing.server(slot) == Some(node))
+            .unwrap_or_else(any_slot)
+    }
+}
+
+pub fn any_slot() -> SlotId {
+    SlotId::wrapping(fastrand::u32(..))
+}

@@ -1,0 +1,31 @@
+//! Counters that every layer adds to, for `ifs status` and the monitor.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+#[derive(Debug, Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    /// Returns the value before.
+    pub fn add(&self, amount: u64) -> u64 {
+        self.0.fetch_add(amount, Relaxed)
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Stats {
+    pub local_read_bytes: Counter,
+    pub remote_read_bytes: Counter,
+    pub global_read_bytes: Counter,
+    pub written_bytes: Counter,
+    pub sent_bytes: Counter,
+    /// Time during which at least one fetch from another node was under way.
+    pub fetching_nanos: Counter,
+    /// Chunks that the store read or wrote, and the time that took.
+    pub served_requests: Counter,
+    pub serving_nanos: Counter,
+}

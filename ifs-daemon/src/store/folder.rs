@@ -1,0 +1,100 @@
+//! A daemon's own folder within a tier's directory, and the clean-up of folders that ended pools left.
+//!
+//! A folder is known as ours by its label file, which its daemon keeps locked. Only files with our names are deleted.
+
+use std::ffi::OsString;
+use std::fs::{self, DirBuilder, File};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use ifs_proto::{StoreId, hash_bytes};
+use serde::{Deserialize, Serialize};
+
+use crate::pool_dir::PoolDir;
+
+const PREFIX: &str = "ifs-store-";
+const LABEL: &str = "label";
+pub const INDEX: &str = "index";
+/// Writes to one file take turns in the kernel, so cells are dealt over a few.
+pub const ARENAS: [&str; 4] = ["cells-0", "cells-1", "cells-2", "cells-3"];
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Label {
+    pub pool_dir: OsString,
+    pub pool: u64,
+    pub store: Option<StoreId>,
+}
+
+pub struct Folder {
+    path: PathBuf,
+    label: File,
+}
+
+impl Folder {
+    /// Returns the id that the store had in this pool, if a daemon of this name left it behind.
+    pub fn open(dir: &Path, tier: &str, name: &str, label: &Label) -> Result<(Self, Option<StoreId>)> {
+        let path = dir.join(format!("{PREFIX}{:012x}-{:016x}-{tier}", label.pool, hash_bytes(name.as_bytes())));
+        DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+        ensure!(is_own(&path), "{path:?} belongs to another user");
+        let folder = Self { label: open_file(&path.join(LABEL))?, path };
+        folder.label.try_lock().map_err(|_| anyhow!("duplicate node name: a daemon {name:?} is using it"))?;
+        let store = read_label(&folder.path).and_then(|earlier| earlier.store);
+        folder.relabel(&Label { store, ..label.clone() })?;
+        Ok((folder, store))
+    }
+
+    pub fn relabel(&self, label: &Label) -> Result<()> {
+        let text = serde_json::to_vec(label)?;
+        self.label.write_all_at(&text, 0)?;
+        Ok(self.label.set_len(text.len() as u64)?)
+    }
+
+    pub fn file(&self, name: &str) -> Result<File> {
+        open_file(&self.path.join(name))
+    }
+
+    pub fn remove(&self) {
+        for name in ARENAS.into_iter().chain([INDEX, LABEL]) {
+            let _ = fs::remove_file(self.path.join(name));
+        }
+        let _ = fs::remove_dir(&self.path);
+    }
+}
+
+/// Removes abandoned folders in `dir`, but not those of a running pool, whose daemon may yet come back.
+pub fn sweep(dir: &Path, own_pool: u64) {
+    for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+        let path = entry.path();
+        if !entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes()) || !is_own(&path) {
+            continue;
+        }
+        let Some(label) = read_label(&path).filter(|label| label.pool != own_pool) else { continue };
+        let Some(unlocked) = File::open(path.join(LABEL)).ok().filter(|file| file.try_lock_shared().is_ok()) else {
+            continue;
+        };
+        let _ = unlocked.unlock();
+        // Telling may take seconds, or hang with the global file system.
+        let sweeper = std::thread::spawn(move || {
+            if PoolDir(label.pool_dir.into()).has_ended(label.pool).unwrap_or(false) && unlocked.try_lock().is_ok() {
+                Folder { path, label: unlocked }.remove();
+            }
+        });
+        for _ in (0..50).take_while(|_| !sweeper.is_finished()) {
+            std::thread::sleep(std::time::Duration::from_millis(2));
+        }
+    }
+}
+
+fn is_own(path: &Path) -> bool {
+    fs::symlink_metadata(path).is_ok_and(|info| info.is_dir() && info.uid() == rustix::process::geteuid().as_raw())
+}
+
+fn read_label(folder: &Path) -> Option<Label> {
+    serde_json::from_slice(&fs::read(folder.join(LABEL)).ok()?).ok()
+}
+
+fn open_file(path: &Path) -> Result<File> {
+    let opened = File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(path);
+    opened.with_context(|| format!("cannot open {path:?}"))
+}

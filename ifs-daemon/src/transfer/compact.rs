@@ -1,0 +1,103 @@
+//! Rewriting extents into new segments: to shorten a long list, to free overwritten bytes, or to stop depending on a
+//! source file. The copy is made and replicated first and swapped in afterwards, so readers and writers never wait.
+
+use std::sync::Arc;
+
+use futures_util::future::try_join_all;
+use ifs_proto::{Error, Extent, Inode, InodeId, Layout, Result, Segment, Step, Update};
+
+use super::Transfer;
+use super::draft::Draft;
+use super::read::Cursor;
+use crate::namespace::wanted_copies;
+
+const SMALL_BYTES: u64 = 1 << 20;
+const SMALL_SEGMENTS: usize = 128;
+const SMALL_EXTENTS: usize = 1024;
+const WASTED_BYTES: u64 = 4 << 20;
+
+/// The extents that are worth rewriting.
+fn wasteful(layout: &Layout) -> Vec<Extent> {
+    let held = || layout.segments.iter().filter(|segment| !segment.is_source());
+    let scattered = held().filter(|segment| segment.len < SMALL_BYTES).count() >= SMALL_SEGMENTS;
+    let joinable = layout
+        .extents
+        .windows(2)
+        .filter(|pair| pair[0].end() == pair[1].offset && pair[0].len + pair[1].len < SMALL_BYTES);
+    let fragmented = joinable.count() >= SMALL_EXTENTS.max(layout.extents.len() * 3 / 4);
+    let hollow = held().map(|segment| segment.len).sum::<u64>() > 2 * layout.data_bytes() + WASTED_BYTES;
+    if !scattered && !fragmented && !hollow {
+        return Vec::new();
+    }
+    let live = layout.live_bytes();
+    let chosen = |extent: &&Extent| {
+        layout.segment(extent.segment).is_some_and(|segment| {
+            let mostly_dead = !segment.is_source() && 2 * live[&segment.id] <= segment.len;
+            scattered && segment.len < SMALL_BYTES || fragmented && extent.len < SMALL_BYTES || mostly_dead
+        })
+    };
+    layout.extents.iter().filter(chosen).copied().collect()
+}
+
+impl Transfer {
+    /// Starts a rewrite in the background if the file needs one.
+    pub fn compact(self: &Arc<Self>, id: InodeId, inode: &Arc<Inode>) {
+        let extents = inode.layout().map(wasteful).unwrap_or_default();
+        if !extents.is_empty() {
+            let (transfer, inode) = (self.clone(), inode.clone());
+            drop(self.compactions.join(id, || async move { transfer.rewrite(id, &inode, extents).await.map(drop) }));
+        }
+    }
+
+    /// Brings into the pool what the file still reads from an attached folder.
+    pub async fn copy_up(self: &Arc<Self>, id: InodeId, inode: Arc<Inode>) -> Result<Arc<Inode>> {
+        if !inode.has_source_bytes() {
+            return Ok(inode);
+        }
+        let layout = inode.layout()?;
+        let from_source = |extent: &&Extent| layout.segment(extent.segment).is_some_and(|segment| segment.is_source());
+        self.rewrite(id, &inode, layout.extents.iter().filter(from_source).copied().collect()).await
+    }
+
+    async fn rewrite(self: &Arc<Self>, id: InodeId, inode: &Arc<Inode>, originals: Vec<Extent>) -> Result<Arc<Inode>> {
+        let (mut draft, mut cursor) = (Draft::new(self.clone(), id, inode.hints().clone()), Cursor::default());
+        for run in originals.chunk_by(|a, b| a.end() == b.offset) {
+            let (start, end) = (run[0].offset, run[run.len() - 1].end());
+            for mut offset in (start..end).step_by(SMALL_BYTES as usize) {
+                let (range, mut pieces) = (offset..end.min(offset + SMALL_BYTES), Vec::new());
+                self.read(id, inode, range.clone(), &cursor.advance(&range), &mut pieces).await?;
+                for piece in pieces {
+                    draft.write(offset, &piece).await?;
+                    offset += piece.len() as u64;
+                }
+                tokio::task::yield_now().await;
+            }
+        }
+        let mut copy = draft.finish().await?;
+        // The originals may have been synced, and must not give way to bytes with fewer copies.
+        let wanted = wanted_copies(inode, &self.cluster.routing());
+        let replicas = copy.segments.iter_mut().filter(|segment| segment.needs_holders() && wanted > 1);
+        let replicated = try_join_all(replicas.map(|segment| async {
+            let holders = self.spread(id, segment, inode, wanted, &[]).await;
+            segment.holders = holders.into();
+            if segment.holders.len() < wanted { Err(Error::NoSpace) } else { Ok(()) }
+        }));
+        let written = replicated.await;
+        let segments = copy.segments.to_vec();
+        written.inspect_err(|_| self.free_unpublished(id, &segments))?;
+        let swapped = self.namespace.transact(vec![Step::Update(id, Update::Swap { originals, copy })]).await;
+        let found = swapped.inspect_err(|error| self.free_if_refused(id, &segments, error))?;
+        match found.inode(id) {
+            Some(after) => self.free_unused(id, &segments, after.layout()?),
+            None => return self.namespace.inode(id).await,
+        }
+        found.inode(id).cloned().ok_or(Error::Stale)
+    }
+
+    /// After other errors the segments may have been published all the same.
+    pub fn free_if_refused(&self, id: InodeId, segments: &[Segment], error: &Error) {
+        if error.errno() != libc::EIO {
+            self.free_unpublished(id, segments);
+        }
+    }
+}

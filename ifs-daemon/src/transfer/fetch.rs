@@ -1,0 +1,223 @@
+//! Getting one chunk: from this node, a relay, a holder, the global file system, or a cached copy, in that order.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use ifs_proto::messages::{Fetch, FetchMany, Fetched, Sum};
+use ifs_proto::{Backing, ChunkId, Error, Inode, NodeId, Result, Routing, Segment, mix, multicast};
+
+use super::Transfer;
+use super::flights::Flight;
+use super::swarms::stripe;
+use crate::store::{Chunk, Keep};
+
+/// How long a relay may take. Each relay above it adds a little, so that only the one that stalls is given up.
+const RELAY_TIMEOUT: Duration = Duration::from_millis(1500);
+const RELAY_TIMEOUT_PER_HOP: Duration = Duration::from_millis(300);
+const REDIRECTS: u32 = 2;
+/// Chunks kept in memory after arrival, for the read that is about to want them.
+const RECENT_CHUNKS: usize = 128;
+
+#[derive(Clone)]
+pub enum Way {
+    Direct,
+    /// Through the other readers, if there are many.
+    Tree,
+    /// Through these relays, as a reader further down asked.
+    Route(Vec<NodeId>),
+}
+
+/// The nodes that have the segment or will read it from the global file system, the best first.
+pub fn sources(chunk: ChunkId, segment: &Segment, routing: &Routing) -> Vec<NodeId> {
+    let stretch = mix(mix(chunk.inode.0 ^ chunk.segment.0) ^ u64::from(stripe(chunk).index));
+    let mut nodes: Vec<_> =
+        segment.holders.iter().filter_map(|&store| routing.holder(store)).map(|member| member.id).collect();
+    let first = stretch.checked_rem(nodes.len() as u64).unwrap_or(0);
+    nodes.rotate_left(first as usize);
+    let gate = match segment.backing.as_deref() {
+        Some(Backing::Source) => routing.pick(stretch),
+        Some(Backing::Pack(packed)) => routing.pick(packed.home.0.into()),
+        _ => None,
+    };
+    nodes.extend(gate.map(|gate| gate.id).filter(|gate| !nodes.contains(gate)));
+    nodes
+}
+
+impl Transfer {
+    pub(super) fn local(&self, chunk: ChunkId) -> Option<Chunk> {
+        self.arrived(chunk).or_else(|| self.store.get(chunk))
+    }
+
+    pub(super) fn arrived(&self, chunk: ChunkId) -> Option<Chunk> {
+        self.recent.lock().iter().rev().find(|recent| recent.0 == chunk).map(|recent| recent.1.clone())
+    }
+
+    pub async fn chunk(self: &Arc<Self>, inode: &Arc<Inode>, chunk: ChunkId, way: Way) -> Result<Chunk> {
+        match self.local(chunk) {
+            Some(found) => Ok(found),
+            None => self.start_fetch(inode, chunk, way).await,
+        }
+    }
+
+    pub(super) fn start_fetch(self: &Arc<Self>, inode: &Arc<Inode>, chunk: ChunkId, way: Way) -> Flight<Chunk> {
+        self.fetches.join(chunk, || {
+            let (transfer, inode) = (self.clone(), inode.clone());
+            async move {
+                if let Some(found) = transfer.local(chunk) {
+                    return Ok(found);
+                }
+                let fetched = transfer.obtain(&inode, chunk, way).await?;
+                transfer.keep_copy(&inode, chunk, &fetched);
+                Ok(fetched)
+            }
+        })
+    }
+
+    pub(super) fn keep_copy(&self, inode: &Inode, id: ChunkId, chunk: &Chunk) {
+        {
+            let mut recent = self.recent.lock();
+            if recent.len() >= RECENT_CHUNKS {
+                recent.pop_front();
+            }
+            recent.push_back((id, chunk.clone()));
+        }
+        self.cache(inode, id, chunk);
+    }
+
+    /// A copy that finds no room is simply not kept.
+    pub(super) fn cache(&self, inode: &Inode, id: ChunkId, chunk: &Chunk) {
+        let hints = inode.hints();
+        let keep = if hints.pin == Some(true) { Keep::Pinned } else { Keep::Cached };
+        if !self.store.contains(id) && self.store.put(id, &chunk.bytes, chunk.sum, keep, hints.tier).is_ok() {
+            self.unannounced.push(id.inode);
+        }
+    }
+
+    async fn obtain(self: &Arc<Self>, inode: &Arc<Inode>, chunk: ChunkId, way: Way) -> Result<Chunk> {
+        let (segment, routing) = (inode.layout()?.segment(chunk.segment).ok_or(Error::Stale)?, self.cluster.routing());
+        let sources = sources(chunk, segment, &routing);
+        let (mut way, mut failure) = (if sources.contains(&routing.me) { Way::Direct } else { way }, Error::Lost);
+        for &source in &sources {
+            let outcome = if source == routing.me {
+                self.backed_chunk(inode, chunk).await
+            } else {
+                self.fetch_via(source, chunk, std::mem::replace(&mut way, Way::Direct)).await
+            };
+            match outcome {
+                Ok(found) if found.bytes.len() == segment.chunk_len(chunk.index) => return Ok(found),
+                Ok(_) | Err(Error::Unreachable | Error::Lost) => {}
+                Err(error) => failure = error,
+            }
+        }
+        let holdings = self.namespace.whereabouts(&[chunk.inode]).await?.pop().flatten();
+        let cachers = holdings.into_iter().flat_map(|holdings| holdings.1);
+        for (store, _) in cachers.filter(|(_, cached)| cached.iter().any(|copy| copy.0 == chunk.segment)).take(16) {
+            let cacher = routing
+                .holder(store)
+                .map(|member| member.id)
+                .filter(|node| *node != routing.me && !sources.contains(node));
+            if let Some(cacher) = cacher.filter(|_| segment.backing.is_none())
+                && let Ok(found) = self.fetch_via(cacher, chunk, Way::Direct).await
+            {
+                return Ok(found);
+            }
+        }
+        // The node that reads for the others may have died just now.
+        if failure == Error::Lost && segment.backing.is_some() {
+            self.backed_chunk(inode, chunk).await
+        } else {
+            Err(failure)
+        }
+    }
+
+    pub(super) async fn fetch_via(&self, source: NodeId, chunk: ChunkId, mut way: Way) -> Result<Chunk> {
+        let _timed = self.time_fetch();
+        for redirects in 0..=REDIRECTS {
+            let readers = if matches!(way, Way::Direct) { Vec::new() } else { self.swarms.readers(chunk) };
+            let route = match &mut way {
+                Way::Route(route) => std::mem::take(route),
+                _ => {
+                    let usable: Vec<_> = readers
+                        .iter()
+                        .copied()
+                        .filter(|&node| node != source && !self.swarms.is_suspect(node))
+                        .collect();
+                    multicast::route(chunk, &usable, self.cluster.me())
+                }
+            };
+            if let Some(found) = self.fetch_from_relays(chunk, &route).await {
+                return Ok(found);
+            }
+            let insists = matches!(way, Way::Direct) || redirects == REDIRECTS || !route.is_empty();
+            let fetch = Fetch { chunk, route: None, known: (!insists).then_some(readers.len() as u32) };
+            match self.cluster.exchange(source, &fetch, Bytes::new()).await? {
+                (Fetched::Chunk(sum), bytes) => return self.received(bytes, sum),
+                (Fetched::Readers(readers), _) => self.swarms.learn(chunk, readers),
+            }
+            way = Way::Tree;
+        }
+        Err(Error::Lost)
+    }
+
+    async fn fetch_from_relays(&self, chunk: ChunkId, route: &[NodeId]) -> Option<Chunk> {
+        for (at, &relay) in route.iter().enumerate().filter(|relay| !self.swarms.is_suspect(*relay.1)) {
+            let rest = &route[at + 1..];
+            let fetch = Fetch { chunk, route: Some(rest.to_vec()), known: None };
+            let patience = RELAY_TIMEOUT + RELAY_TIMEOUT_PER_HOP * rest.len() as u32;
+            match tokio::time::timeout(patience, self.cluster.attempt(relay, &fetch, Bytes::new())).await {
+                Ok(Ok((Fetched::Chunk(sum), bytes))) => return self.received(bytes, sum).ok(),
+                Ok(Err(Error::Unreachable)) | Err(_) => self.swarms.suspect(relay),
+                _ => return None,
+            }
+        }
+        None
+    }
+
+    pub(super) fn received(&self, bytes: Bytes, sum: Sum) -> Result<Chunk> {
+        self.stats.remote_read_bytes.add(bytes.len() as u64);
+        Chunk::checked(bytes, sum)
+    }
+
+    fn time_fetch(&self) -> impl Drop {
+        struct Timed<'a>(&'a Transfer);
+        impl Drop for Timed<'_> {
+            fn drop(&mut self) {
+                let (mut fetching, now) = (self.0.fetching.lock(), Instant::now());
+                self.0.stats.fetching_nanos.add((now - fetching.1).as_nanos() as u64);
+                *fetching = (fetching.0 - 1, now);
+            }
+        }
+        let mut fetching = self.fetching.lock();
+        *fetching = (fetching.0 + 1, if fetching.0 == 0 { Instant::now() } else { fetching.1 });
+        Timed(self)
+    }
+
+    pub(super) async fn serve_fetch(self: &Arc<Self>, reader: NodeId, fetch: Fetch) -> Result<(Fetched, Bytes)> {
+        let Fetch { chunk, route, known } = fetch;
+        if let Some(readers) = known.and_then(|known| self.swarms.enrol(chunk, reader, known)) {
+            return Ok((Fetched::Readers(readers), Bytes::new()));
+        }
+        let found = match (self.local(chunk), route) {
+            (Some(found), _) => found,
+            (None, Some(route)) => {
+                self.start_fetch(&self.namespace.inode(chunk.inode).await?, chunk, Way::Route(route)).await?
+            }
+            (None, None) => self.backed_chunk(&self.namespace.inode(chunk.inode).await?, chunk).await?,
+        };
+        self.stats.sent_bytes.add(found.bytes.len() as u64);
+        Ok((Fetched::Chunk(found.sum), found.bytes))
+    }
+
+    pub(super) fn serve_many(&self, FetchMany { chunks }: FetchMany) -> (Vec<Option<(u32, Sum)>>, Bytes) {
+        let mut bulk = Vec::new();
+        let found = chunks.into_iter().map(|chunk| {
+            let found = self.store.get(chunk).filter(|_| bulk.len() < 16 << 20)?;
+            bulk.extend_from_slice(&found.bytes);
+            Some((found.bytes.len() as u32, found.sum))
+        });
+        let found = found.collect();
+        self.stats.sent_bytes.add(bulk.len() as u64);
+        (found, bulk.into())
+    }
+}

@@ -1,0 +1,238 @@
+//! Reading a range of a published file, and fetching ahead of readers that move in order.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use ifs_proto::limits::{CHUNK_BYTES, SEGMENT_BYTES};
+use ifs_proto::messages::{FetchMany, Intend, Repair};
+use ifs_proto::{Backing, ChunkId, Error, Extent, Inode, InodeId, Result, Segment};
+
+use super::Transfer;
+use super::fetch::{Way, sources};
+use super::swarms::stripe;
+
+const MAX_AHEAD_BYTES: u64 = 3 << 20;
+/// The kernel's own read-ahead arrives slightly out of order.
+const SEQUENTIAL_SLACK: u64 = 1 << 20;
+const MAX_FETCHES: usize = 256;
+const SMALL_FILE_BYTES: u64 = 32 << 10;
+const MAX_SMALL_BATCH: usize = 256;
+/// How long write-back may take to record that it has renamed a source file.
+const RENAME_SETTLES: Duration = Duration::from_secs(3);
+
+static ZEROS: [u8; 1 << 20] = [0; 1 << 20];
+
+pub fn push_zeros(out: &mut Vec<Bytes>, mut len: u64) {
+    while len > 0 {
+        let piece = len.min(ZEROS.len() as u64);
+        out.push(Bytes::from_static(&ZEROS[..piece as usize]));
+        len -= piece;
+    }
+}
+
+/// One descriptor's progress through a file.
+#[derive(Default)]
+pub struct Cursor {
+    next: u64,
+    run: u64,
+    fetched_to: u64,
+    announced_to: u64,
+}
+
+/// What to fetch, and what to announce to its holders, on top of one read.
+#[derive(Default)]
+pub struct Ahead {
+    sequential: bool,
+    fetch: Range<u64>,
+    announce: Range<u64>,
+}
+
+impl Cursor {
+    /// Bytes read since the last jump.
+    pub fn consumed(&self) -> u64 {
+        self.run
+    }
+
+    pub fn advance(&mut self, read: &Range<u64>) -> Ahead {
+        let sequential =
+            read.start == 0 || self.run > 0 && read.start.abs_diff(self.next) <= SEQUENTIAL_SLACK.min(self.run);
+        if !sequential || read.start == 0 {
+            *self = Self::default();
+        }
+        (self.next, self.run) = (self.next.max(read.end), self.run + (read.end - read.start));
+        if self.run < CHUNK_BYTES / 2 {
+            return Ahead { sequential, ..Ahead::default() };
+        }
+        let grow = |reached: &mut u64, to: u64| std::mem::replace(reached, to.max(*reached)).max(read.end)..to;
+        let window = (2 * self.run).min(MAX_AHEAD_BYTES);
+        let fetch = grow(&mut self.fetched_to, self.next + window);
+        Ahead { sequential, fetch, announce: grow(&mut self.announced_to, self.next + (2 * window).min(SEGMENT_BYTES)) }
+    }
+}
+
+impl Transfer {
+    /// Appends the bytes of `range` to `out`. Holes, and what lies past the end, are zeros.
+    pub async fn read(
+        self: &Arc<Self>,
+        id: InodeId,
+        inode: &Arc<Inode>,
+        range: Range<u64>,
+        ahead: &Ahead,
+        out: &mut Vec<Bytes>,
+    ) -> Result<()> {
+        let (kept, mut inode, mut failed_at) = (out.len(), inode.clone(), None);
+        loop {
+            let Err(error) = self.read_once(id, &inode, range.clone(), ahead, out).await else { return Ok(()) };
+            out.truncate(kept);
+            inode =
+                Box::pin(self.after_failure(id, &inode, error, *failed_at.get_or_insert_with(Instant::now))).await?;
+        }
+    }
+
+    /// The inode to try again with, if the bytes may have moved since the extents were read.
+    async fn after_failure(&self, id: InodeId, tried: &Inode, error: Error, since: Instant) -> Result<Arc<Inode>> {
+        if error == Error::Fenced || since.elapsed() > crate::cluster::PATIENCE {
+            return Err(error);
+        }
+        if tried.is_data_saved() && !tried.has_source_bytes() {
+            let _ = self.namespace.slots.call(id.slot(), &Repair { inode: id }).await;
+        }
+        let fresh = self.namespace.fresh_inode(id).await?;
+        let maybe_renamed =
+            error == Error::SourceChanged && fresh.attachment().is_some_and(|attachment| attachment.writable);
+        if fresh.body == tried.body {
+            if !maybe_renamed || since.elapsed() > RENAME_SETTLES {
+                tracing::warn!(inode = %id, %error, "cannot read");
+                return Err(if error == Error::Stale { Error::Lost } else { error });
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        Ok(fresh)
+    }
+
+    async fn read_once(
+        self: &Arc<Self>,
+        id: InodeId,
+        inode: &Arc<Inode>,
+        range: Range<u64>,
+        ahead: &Ahead,
+        out: &mut Vec<Bytes>,
+    ) -> Result<()> {
+        let (layout, mut at) = (inode.layout()?, range.start);
+        let way = if ahead.sequential { Way::Tree } else { Way::Direct };
+        let mut started = false;
+        for extent in layout.slice(range.clone()) {
+            push_zeros(out, extent.offset - at);
+            at = extent.end();
+            let segment = layout.segment(extent.segment).ok_or(Error::Stale)?;
+            if let Some(Backing::Inline(bytes)) = segment.backing.as_deref() {
+                let bytes = bytes.get(extent.at as usize..(extent.at + extent.len) as usize).ok_or(Error::Lost)?;
+                self.stats.local_read_bytes.add(extent.len);
+                out.push(Bytes::copy_from_slice(bytes));
+                continue;
+            }
+            for (chunk, within) in extent.chunks(id) {
+                let mut found = self.arrived(chunk);
+                if found.is_none() {
+                    found = self.store.get(chunk).inspect(|_| _ = self.stats.local_read_bytes.add(within.len() as u64));
+                }
+                let found = match found {
+                    Some(found) => found,
+                    None if inode.size <= SMALL_FILE_BYTES => {
+                        Box::pin(self.small_file(inode, chunk, way.clone())).await?
+                    }
+                    None => {
+                        if !std::mem::replace(&mut started, true) {
+                            self.fetch_range(id, inode, extent.offset..range.end, &way);
+                            self.fetch_ahead(id, inode, ahead);
+                        }
+                        self.start_fetch(inode, chunk, way.clone()).await?
+                    }
+                };
+                out.push(found.bytes.get(within).map(|wanted| found.bytes.slice_ref(wanted)).ok_or(Error::Lost)?);
+            }
+        }
+        push_zeros(out, range.end - at);
+        if !started {
+            self.fetch_ahead(id, inode, ahead);
+        }
+        Ok(())
+    }
+
+    /// The chunks of `range` that this node lacks.
+    pub(super) fn missing<'a>(
+        &'a self,
+        id: InodeId,
+        inode: &'a Inode,
+        range: Range<u64>,
+    ) -> impl Iterator<Item = (ChunkId, &'a Segment)> {
+        let layout = inode.layout().ok();
+        let extents = layout
+            .map(|layout| layout.slice(range).filter_map(|extent| Some((extent, layout.segment(extent.segment)?))));
+        let stored =
+            |(_, segment): &(Extent, &Segment)| !matches!(segment.backing.as_deref(), Some(Backing::Inline(_)));
+        let chunks = extents.into_iter().flatten().filter(stored);
+        let chunks =
+            chunks.flat_map(move |(extent, segment)| extent.chunks(id).map(move |(chunk, _)| (chunk, segment)));
+        chunks.filter(|(chunk, _)| !self.store.contains(*chunk))
+    }
+
+    fn fetch_range(self: &Arc<Self>, id: InodeId, inode: &Arc<Inode>, range: Range<u64>, way: &Way) {
+        for (chunk, _) in self.missing(id, inode, range).take_while(|_| self.fetches.count() < MAX_FETCHES) {
+            drop(self.start_fetch(inode, chunk, way.clone()));
+        }
+    }
+
+    fn fetch_ahead(self: &Arc<Self>, id: InodeId, inode: &Arc<Inode>, ahead: &Ahead) {
+        self.fetch_range(id, inode, ahead.fetch.clone(), &Way::Tree);
+        // Readers that enrol early find the trees complete when they get there.
+        for (chunk, segment) in
+            self.missing(id, inode, ahead.announce.clone()).filter(|missing| stripe(missing.0) == missing.0).take(8)
+        {
+            let Some(&source) = sources(chunk, segment, &self.cluster.routing()).first() else { continue };
+            let transfer = self.clone();
+            tokio::spawn(async move {
+                let enrolled = transfer.cluster.attempt(source, &Intend { chunk }, Bytes::new()).await;
+                enrolled.map(|(readers, _)| transfer.swarms.learn(chunk, readers))
+            });
+        }
+    }
+
+    /// When small files are read in the order that they were made, the next ones come along.
+    async fn small_file(self: &Arc<Self>, inode: &Arc<Inode>, chunk: ChunkId, way: Way) -> Result<crate::store::Chunk> {
+        let batch = {
+            let mut scan = self.small_scan.lock();
+            let follows = chunk.inode.0.checked_sub(scan.0.0).is_some_and(|gap| (1..=2).contains(&gap));
+            *scan = (chunk.inode, if follows { (4 * scan.1).clamp(2, MAX_SMALL_BATCH) } else { 0 });
+            scan.1
+        };
+        if batch > 2 {
+            let _ = self.fetch_small_files(inode, chunk, batch).await;
+        }
+        self.chunk(inode, chunk, way).await
+    }
+
+    async fn fetch_small_files(&self, first: &Inode, chunk: ChunkId, count: usize) -> Option<()> {
+        let holder = *first.layout().ok()?.segment(chunk.segment)?.holders.first()?;
+        let (mut chunks, mut inodes) = (Vec::new(), Vec::new());
+        for (id, inode) in self.namespace.cached_after(chunk.inode, count) {
+            let Ok([segment]) = inode.layout().map(|layout| &*layout.segments) else { continue };
+            let chunk = ChunkId { inode: id, segment: segment.id, index: 0 };
+            if segment.len <= SMALL_FILE_BYTES && segment.holders.contains(&holder) && !self.store.contains(chunk) {
+                chunks.push(chunk);
+                inodes.push(inode);
+            }
+        }
+        self.small_scan.lock().0 = chunks.last()?.inode;
+        let (node, request) = (self.cluster.routing().holder(holder)?.id, FetchMany { chunks });
+        let (found, mut bulk) = self.cluster.attempt(node, &request, Bytes::new()).await.ok()?;
+        for ((&chunk, inode), found) in request.chunks.iter().zip(inodes).zip(found) {
+            if let Some((len, sum)) = found.filter(|found| found.0 as usize <= bulk.len()) {
+                self.cache(&inode, chunk, &self.received(bulk.split_to(len as usize), sum).ok()?);
+            }
+        }
+        Some(())
+    }
+}

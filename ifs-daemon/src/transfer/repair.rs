@@ -1,0 +1,241 @@
+//! Keeping each segment on as many live stores as it should be. One routine serves replication, repair after a death,
+//! draining, and loading from a checkpoint; the inode's owner runs it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use ifs_proto::messages::Hold;
+use ifs_proto::{
+    Backing, Body, ChunkId, Error, Inode, InodeId, Layout, OriginUpdate, Result, Routing, Segment, StoreId, Update, mix,
+};
+
+use super::Transfer;
+use super::fetch::Way;
+use crate::namespace::{file_needs_repair, needs_repair, wanted_copies};
+use crate::store::Keep;
+
+const FILES_AT_ONCE: usize = 16;
+const SCAN_BATCH: usize = 4096;
+/// A checkpoint's bytes are loaded only while the pool is less full than this, in percent.
+const LOAD_UP_TO: u64 = 75;
+
+/// A segment that only a checkpoint holds.
+fn is_unloaded(segment: &Segment, routing: &Routing) -> bool {
+    matches!(segment.backing.as_deref(), Some(Backing::Pack(_)))
+        && segment.holders.iter().all(|&store| routing.holder(store).is_none())
+}
+
+impl Transfer {
+    /// The inodes that this node serves and that satisfy `wanted`. Lets other work run meanwhile.
+    pub async fn scan(&self, wanted: impl Fn(&Inode, &Routing) -> bool) -> Vec<(InodeId, Arc<Inode>)> {
+        let (mut found, mut from) = (Vec::new(), Some(InodeId(0)));
+        while let Some(first) = from.take() {
+            {
+                let state = self.namespace.slots.lock();
+                for (&id, inode) in state.table.inodes.range(first..).take(SCAN_BATCH) {
+                    from = Some(InodeId(id.0 + 1));
+                    found.extend(
+                        (wanted(inode, &state.routing) && state.routing.serves(id.slot())).then(|| (id, inode.clone())),
+                    );
+                }
+            }
+            tokio::task::yield_now().await;
+        }
+        found
+    }
+
+    /// Queues every file that the last change of members left short.
+    pub(super) async fn survey(&self) {
+        let short = |inode: &Inode, routing: &Routing| {
+            let unloaded = |layout: &Layout| layout.segments.iter().any(|segment| is_unloaded(segment, routing));
+            file_needs_repair(inode, routing) || inode.layout().is_ok_and(unloaded)
+        };
+        let since = self.cluster.routing().view.since;
+        self.scan(short).await.into_iter().for_each(|(id, _)| self.namespace.chores.repairs.push(id));
+        *self.surveyed.lock() = since;
+    }
+
+    /// The files that may lack copies, or `None` while that is not known.
+    pub fn maybe_short(&self) -> Option<Vec<InodeId>> {
+        let surveyed = *self.surveyed.lock() == self.cluster.routing().view.since;
+        let short = self.short.lock();
+        surveyed.then(|| short.union(&self.namespace.chores.repairs.items()).copied().collect())
+    }
+
+    pub(super) async fn keep_repairing(self: Arc<Self>) {
+        let queue = &self.namespace.chores.repairs;
+        loop {
+            queue.filled().await;
+            // Most files that are synced have been repaired by then, and the shortest-lived are gone.
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            let repair = |id| {
+                let transfer = self.clone();
+                async move {
+                    match transfer.repair(id).await {
+                        Ok(()) | Err(Error::Stale | Error::NotMine) => _ = transfer.short.lock().remove(&id),
+                        // What is lost stays so until the members change or the file does.
+                        Err(Error::Lost) => {}
+                        Err(_) => transfer.repair_later.push(id),
+                    }
+                }
+            };
+            let batch = {
+                let mut short = self.short.lock();
+                let batch = queue.take();
+                short.extend(&batch);
+                batch
+            };
+            stream::iter(batch).map(repair).buffer_unordered(FILES_AT_ONCE).count().await;
+        }
+    }
+
+    pub(super) async fn repair(self: &Arc<Self>, id: InodeId) -> Result<()> {
+        // A pass that is under way may have begun before the caller's bytes were published.
+        let _ = self.repair_once(id).await;
+        self.repair_once(id).await
+    }
+
+    async fn repair_once(self: &Arc<Self>, id: InodeId) -> Result<()> {
+        let transfer = self.clone();
+        let pass = async move {
+            let routing = transfer.cluster.routing();
+            if !routing.serves(id.slot()) {
+                return Err(Error::NotMine);
+            }
+            let inode = transfer.namespace.inode(id).await?;
+            let wanted = wanted_copies(&inode, &routing);
+            let short = |segment: &&Segment| needs_repair(segment, wanted, &routing) || is_unloaded(segment, &routing);
+            let segments = inode.layout()?.segments.iter().filter(short);
+            let repairs: Vec<_> =
+                segments.map(|segment| transfer.repair_segment(id, &inode, segment, wanted)).collect();
+            let outcome: Result<()> =
+                stream::iter(repairs).buffer_unordered(2).collect::<Vec<_>>().await.into_iter().collect();
+            if outcome == Err(Error::Lost) && inode.is_data_saved() {
+                return transfer
+                    .namespace
+                    .update(id, Update::Origin(OriginUpdate::Demote(transfer.new_segment())))
+                    .await
+                    .map(drop);
+            }
+            outcome
+        };
+        self.repairs.join(id, || pass).await
+    }
+
+    async fn repair_segment(&self, id: InodeId, inode: &Inode, segment: &Segment, wanted: usize) -> Result<()> {
+        let routing = self.cluster.routing();
+        let whole = |cached: &[_]| cached.contains(&(segment.id, segment.len));
+        let (mut preferred, any_cached): (Vec<_>, bool) = {
+            let table = &self.namespace.slots.lock().table;
+            let live = || table.cached_of(id).filter(|copy| routing.holder(copy.0).is_some());
+            (live().filter(|copy| whole(copy.1)).map(|copy| copy.0).collect(), live().next().is_some())
+        };
+        if let (true, Some(Backing::Pack(packed))) = (is_unloaded(segment, &routing), segment.backing.as_deref()) {
+            let (usage, capacity) = (
+                *self.cluster.usage.lock(),
+                routing.view.up().map(|member| member.profile.capacity_bytes).sum::<u64>(),
+            );
+            if (usage.own + usage.others).used_bytes + *self.loaded_lately.lock() + segment.len
+                > capacity / 100 * LOAD_UP_TO
+            {
+                return Ok(());
+            }
+            *self.loaded_lately.lock() += segment.len * wanted as u64;
+            preferred.splice(0..0, routing.pick(packed.home.0.into()).map(|heir| heir.store));
+        } else if !any_cached && segment.holders.iter().all(|&store| routing.holder(store).is_none()) {
+            return Err(Error::Lost);
+        }
+        let mut to = self.spread(id, segment, inode, wanted, &preferred).await;
+        let (copies, added): (_, Vec<_>) =
+            (to.len(), to.iter().copied().filter(|store| !segment.holders.contains(store)).collect());
+        if copies < wanted {
+            // A dead store may come back, and a leaving one must stay while it has the only copy.
+            to.extend(
+                segment
+                    .holders
+                    .iter()
+                    .filter(|&&store| !routing.is_up(store) && (copies == 0 || routing.holder(store).is_none())),
+            );
+        }
+        if to != segment.holders.as_slice() {
+            let update = Update::Holders { segment: segment.id, from: segment.holders.to_vec(), to };
+            match self.namespace.update(id, update).await {
+                Err(Error::Stale) => {
+                    self.free_unpublished(id, &[Segment { holders: added.into(), ..segment.clone() }]);
+                    return Ok(());
+                }
+                outcome => drop(outcome?),
+            }
+        }
+        let reachable =
+            copies > 0 || segment.holders.iter().any(|&store| self.cluster.routing().holder(store).is_some());
+        match copies >= wanted || segment.backing.is_some() && !reachable {
+            true => Ok(()),
+            false if reachable => Err(Error::NoSpace),
+            false => Err(Error::Lost),
+        }
+    }
+
+    /// Gets up to `wanted` stores that are up to hold the segment, and returns them.
+    pub(super) async fn spread(
+        &self,
+        id: InodeId,
+        segment: &Segment,
+        inode: &Inode,
+        wanted: usize,
+        preferred: &[StoreId],
+    ) -> Vec<StoreId> {
+        let routing = self.cluster.routing();
+        let mut holders: Vec<_> =
+            segment.holders.iter().copied().filter(|&store| routing.is_up(store)).take(wanted).collect();
+        // A file's segments go to the same nodes, so that a task can still be placed beside all of it.
+        let others = (0..routing.up.len() as u64)
+            .filter_map(|turn| routing.pick((mix(id.0) >> 1) + turn))
+            .map(|member| member.store);
+        let candidates: Vec<_> =
+            preferred.iter().copied().chain(others).filter(|&store| routing.is_up(store)).collect();
+        let hold = Hold { inode: id, segment: segment.clone(), tier: inode.hints().tier };
+        for store in candidates {
+            if holders.len() >= wanted {
+                break;
+            }
+            let Some(member) = routing.holder(store).filter(|_| !holders.contains(&store)) else { continue };
+            match self.cluster.call(member.id, &hold).await {
+                Ok(()) => holders.push(store),
+                Err(Error::NoSpace | Error::Unreachable) => {}
+                Err(_) => break,
+            }
+        }
+        holders
+    }
+
+    pub(super) async fn hold(self: &Arc<Self>, Hold { inode: id, segment, tier }: Hold) -> Result<()> {
+        if self.store.closed.load(std::sync::atomic::Ordering::Relaxed) {
+            return Err(Error::NoSpace);
+        }
+        // The segment may not be published yet, so it is fetched as a file of its own.
+        let whole = ifs_proto::Extent { offset: 0, len: segment.len, segment: segment.id, at: 0 };
+        let mut file = Inode::new(libc::S_IFREG, 0, 0, Body::File(Layout::new(vec![whole], vec![segment.clone()])), 0);
+        file.extra_mut().hints.tier = tier;
+        let file = Arc::new(file);
+        let chunks: Vec<_> = whole.chunks(id).map(|(chunk, _)| chunk).collect();
+        let take = async |chunk: ChunkId| {
+            let found = self.chunk(&file, chunk, Way::Direct).await?;
+            if self.store.keep(chunk, Keep::Held) {
+                Ok(())
+            } else {
+                self.store.put(chunk, &found.bytes, found.sum, Keep::Held, tier)
+            }
+        };
+        let takes: Vec<_> = chunks.iter().copied().map(take).collect();
+        let outcome = stream::iter(takes).buffer_unordered(8).try_collect::<()>().await;
+        let listed =
+            segment.holders.iter().any(|&store| self.cluster.routing().store_of(self.cluster.me()) == Some(store));
+        if outcome.is_err() && !listed {
+            chunks.into_iter().for_each(|chunk| _ = self.store.keep(chunk, Keep::Cached));
+        }
+        self.unannounced.push(id);
+        outcome
+    }
+}

@@ -1,0 +1,155 @@
+//! Giving space back: freeing what no extent names, and checking what a store holds against the records.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
+use ifs_proto::messages::{Free, Hold, Reclaim, Repair};
+use ifs_proto::{Error, Inode, InodeId, OriginUpdate, Result, SegmentId, StoreId, Update};
+use rustc_hash::FxHashMap;
+
+use super::Transfer;
+use crate::namespace::{needs_repair, wanted_copies};
+use crate::store::Keep;
+
+const SCRUB_BATCH: usize = 1024;
+/// How much saved output a node drops at a time when the pool is full.
+const DEMOTE_BYTES: u64 = 256 << 20;
+
+impl Transfer {
+    pub(super) async fn keep_freeing(self: Arc<Self>) {
+        loop {
+            self.namespace.chores.garbage.filled().await;
+            self.free_garbage().await;
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    }
+
+    async fn free_garbage(&self) {
+        let _turn = self.freeing.lock().await;
+        if self.frees_paused.is_on() {
+            return;
+        }
+        let garbage = self.namespace.chores.garbage.take();
+        // If the change that dropped them were lost with this node, the segments would be needed again.
+        if garbage.is_empty() || self.namespace.slots.backed_up().await.is_err() {
+            return;
+        }
+        let mut by_store: FxHashMap<StoreId, Vec<_>> = FxHashMap::default();
+        garbage
+            .into_iter()
+            .for_each(|(store, inode, segment)| by_store.entry(store).or_default().push((inode, segment)));
+        let routing = self.cluster.routing();
+        let frees = by_store.into_iter().filter_map(|(store, segments)| {
+            let node = routing.holder(store)?.id;
+            Some(async move { self.cluster.call(node, &Free { segments }).await })
+        });
+        join_all(frees).await;
+    }
+
+    pub(super) async fn free(self: Arc<Self>, segments: Vec<(InodeId, Option<SegmentId>)>) -> Result<()> {
+        self.recent.lock().clear();
+        tokio::task::spawn_blocking(move || self.store.free(&segments)).await.map_err(Error::failed)
+    }
+
+    /// The last resort of a write that found every store full.
+    pub(super) async fn make_room(&self) {
+        // Nothing is freed while the members change.
+        let steady = self.cluster.until(|now| now.view.phase == ifs_proto::Phase::Steady);
+        let _ = tokio::time::timeout(crate::cluster::PATIENCE / 2, steady).await;
+        // The first round gives leases back, which lets the second free what they kept.
+        for _ in 0..2 {
+            self.cluster.call_all(&Reclaim {}).await;
+        }
+    }
+
+    pub(super) async fn reclaim(&self) {
+        let _ = self.namespace.give_back().await;
+        self.namespace.reap().await;
+        let in_pool = |inode: &Inode| {
+            inode.layout().is_ok_and(|layout| layout.segments.iter().any(|segment| segment.needs_holders()))
+        };
+        let mut saved =
+            self.scan(|inode, _| inode.is_data_saved() && inode.hints().pin != Some(true) && in_pool(inode)).await;
+        saved.sort_unstable_by_key(|(_, inode)| inode.ctime);
+        let mut dropped = 0;
+        for (id, inode) in saved {
+            if dropped < DEMOTE_BYTES
+                && self.namespace.update(id, Update::Origin(OriginUpdate::Demote(self.new_segment()))).await.is_ok()
+            {
+                dropped += inode.size;
+            }
+        }
+        self.free_garbage().await;
+    }
+
+    /// Frees what this store holds for nothing, as a death leaves behind. Returns the inodes that count on the store.
+    pub async fn scrub(&self) -> Result<Vec<InodeId>> {
+        let (mut from, mut relying) = (InodeId(0), Vec::new());
+        loop {
+            let (ids, routing) = (self.store.inodes(from, SCRUB_BATCH), self.cluster.routing());
+            let (Some(&last), Some(me)) = (ids.last(), routing.store_of(routing.me)) else { return Ok(relying) };
+            from = InodeId(last.0 + 1);
+            for (&id, holdings) in ids.iter().zip(self.namespace.whereabouts(&ids).await?) {
+                let Some((inode, _)) = holdings else {
+                    if !self.frees_paused.is_on() {
+                        self.store.free(&[(id, None)]);
+                    }
+                    continue;
+                };
+                for (chunk, _, keep, _) in self.store.chunks_of(id) {
+                    match inode.layout()?.segment(chunk.segment) {
+                        Some(segment) if segment.holders.contains(&me) => {
+                            relying.extend((relying.last() != Some(&id)).then_some(id))
+                        }
+                        // Nobody is about to make this store a holder of a segment that has enough.
+                        Some(segment)
+                            if keep == Keep::Held
+                                && !needs_repair(segment, wanted_copies(&inode, &routing), &routing) =>
+                        {
+                            self.store.keep(chunk, Keep::Cached);
+                            self.unannounced.push(id);
+                        }
+                        None if !routing.view.is_live(chunk.segment.writer()) && !self.frees_paused.is_on() => {
+                            self.store.free(&[(id, Some(chunk.segment))]);
+                        }
+                        _ => {}
+                    }
+                }
+            }
+        }
+    }
+
+    /// Has the owners move every segment off this store, which is draining. Returns whether none was left.
+    pub async fn evacuate(&self) -> Result<bool> {
+        let relying = self.scrub().await?;
+        let repair = async |inode: InodeId| self.namespace.slots.call(inode.slot(), &Repair { inode }).await;
+        let repairs: Vec<_> = relying.iter().copied().map(repair).collect();
+        let outcomes: Vec<_> = stream::iter(repairs).buffer_unordered(32).collect().await;
+        // A file may have lost other segments already, or have fewer copies than it should; neither keeps this node.
+        let full = outcomes.contains(&Err(Error::NoSpace)) && !self.scrub().await?.is_empty();
+        if full { Err(Error::NoSpace) } else { Ok(relying.is_empty()) }
+    }
+
+    /// Fetches again the held chunks that failed their check, or else stops claiming to hold their segments.
+    pub(super) async fn heal(self: Arc<Self>, damaged: BTreeSet<(InodeId, SegmentId)>) {
+        let heal = async |id: InodeId, segment: SegmentId| -> Option<()> {
+            let (inode, me) =
+                (self.namespace.fresh_inode(id).await.ok()?, self.cluster.routing().store_of(self.cluster.me())?);
+            let segment = inode.layout().ok()?.segment(segment).filter(|segment| segment.holders.contains(&me))?;
+            if self.hold(Hold { inode: id, segment: segment.clone(), tier: inode.hints().tier }).await
+                == Err(Error::Lost)
+                && segment.holders.len() == 1
+            {
+                let update = Update::Holders { segment: segment.id, from: segment.holders.to_vec(), to: Vec::new() };
+                self.namespace.update(id, update).await.ok()?;
+            }
+            Some(())
+        };
+        for (id, segment) in damaged {
+            heal(id, segment).await;
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! `stat`, `chmod` and their kin, and `statfs`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ifs_proto::limits::MAX_FILE_BYTES;
+use ifs_proto::{Attributes, Body, Error, Inode, InodeId, Nanos, Result, Step, Update};
+
+use super::Vfs;
+use crate::namespace::{KERNEL_TTL, retry};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Attr {
+    pub id: InodeId,
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub links: u32,
+    pub device: u32,
+    pub size: u64,
+    pub data_bytes: u64,
+    pub atime: Nanos,
+    pub mtime: Nanos,
+    pub ctime: Nanos,
+    /// How long the kernel may keep these, and the name that led to them.
+    pub ttl: Duration,
+    pub name_ttl: Duration,
+    pub(super) watched: bool,
+}
+
+/// Stands for the present in [`Attributes`], which only the pool's clock knows.
+pub const NOW: Nanos = Nanos::MIN;
+
+pub struct Space {
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+    pub inodes: u64,
+}
+
+impl Attr {
+    pub(super) fn of(id: InodeId, inode: &Inode, watched: bool) -> Self {
+        let &Inode { mode, uid, gid, links, size, atime, mtime, ctime, .. } = inode;
+        let device = if let Body::Special { device } = inode.body { device } else { 0 };
+        let (links, size) = if inode.is_dir() { (2 * links, 4096) } else { (links, size) };
+        let (data_bytes, ttl) = (inode.layout().map_or(0, |layout| layout.data_bytes()), Duration::ZERO);
+        Self { id, mode, uid, gid, links, device, size, data_bytes, atime, mtime, ctime, ttl, name_ttl: ttl, watched }
+    }
+}
+
+impl Vfs {
+    /// As this node sees them: with its unpublished writes, and a directory's times from its home.
+    pub(super) async fn attr(&self, id: InodeId) -> Result<Attr> {
+        let file = self.open_file(id);
+        let unpublished = match &file {
+            Some(file) => Some(file.unpublished.lock().await),
+            None => None,
+        };
+        let unpublished = unpublished.as_deref().and_then(Option::as_ref);
+        retry(|| async {
+            let (inode, watched) = self.namespace.see_inode(id).await?;
+            let mut attr = Attr::of(id, &inode, watched);
+            unpublished.into_iter().for_each(|unpublished| unpublished.show(&inode, &mut attr));
+            if let Ok(Some(home)) = inode.home() {
+                let (head, watched) = self.namespace.head(home.head, !home.shards.is_empty()).await?;
+                (attr.mtime, attr.ctime, attr.watched) =
+                    (head.mtime, head.ctime.max(inode.ctime), attr.watched && watched);
+                attr.links = u32::try_from(head.subdirs).unwrap_or(u32::MAX).saturating_add(2);
+            }
+            // As on other file systems, 1 says that the subdirectories have not been counted.
+            if inode.home().is_ok_and(|home| home.is_some_and(|home| !home.shards.is_empty()))
+                || inode.origin().is_some_and(|origin| origin.unlisted)
+            {
+                attr.links = 1;
+            }
+            Ok(attr)
+        })
+        .await
+    }
+
+    pub async fn getattr(&self, id: InodeId) -> Result<Attr> {
+        let begun = self.namespace.tick();
+        let mut attr = self.attr(id).await?;
+        self.vouch(begun, &mut attr, None);
+        Ok(attr)
+    }
+
+    /// The kernel applies the answer whatever it has been told meanwhile, so it may not keep it.
+    pub async fn setattr(&self, id: InodeId, mut set: Attributes, by_handle: bool) -> Result<Attr> {
+        let inode = self.namespace.inode(id).await?;
+        let touch = [set.atime, set.mtime].iter().flatten().all(|&time| time == NOW);
+        self.access.check_change(&inode, &mut set, touch, by_handle)?;
+        if set.size.is_some_and(|size| size > MAX_FILE_BYTES) {
+            return Err(Error::TooBig);
+        }
+        if let Some(file) = self.open_file(id).filter(|_| set.size.is_some() || set.mtime.is_some()) {
+            self.publish(&file).await?;
+        }
+        let now = self.cluster.net.clock.now();
+        [&mut set.atime, &mut set.mtime]
+            .into_iter()
+            .flatten()
+            .filter(|time| **time == NOW)
+            .for_each(|time| *time = now);
+        match set.mtime.filter(|_| inode.is_dir()) {
+            Some(mtime) => retry(|| self.set_directory_time(id, set, mtime)).await?,
+            None => drop(self.change(id, Update::Attributes(set)).await?),
+        }
+        // Kernels walk cached names without asking, so closing a directory takes effect when those have run out.
+        if self.access.is_enforced()
+            && inode.is_dir()
+            && set.mode.is_some_and(|mode| inode.mode & !mode & libc::S_IXUSR != 0)
+        {
+            tokio::time::sleep(KERNEL_TTL + KERNEL_TTL / 20).await;
+        }
+        self.attr(id).await
+    }
+
+    async fn set_directory_time(&self, id: InodeId, set: Attributes, mtime: Nanos) -> Result<()> {
+        let home = self.namespace.inode(id).await?.home()?.cloned().map(Box::new);
+        let mut steps = vec![Step::Update(id, Update::Attributes(set))];
+        steps.extend(home.map(|home| Step::TouchPart { part: home.head, mtime, by_hand: true }));
+        self.namespace.transact(steps).await.map(drop)
+    }
+
+    /// Makes a change that the kernel's pages reflect already, and keeps them if they were current before it.
+    pub(super) async fn change(&self, id: InodeId, update: Update) -> Result<Arc<Inode>> {
+        let found = self.namespace.transact(vec![Step::Update(id, update)]).await?;
+        let Some((inode, earlier)) = found.inode(id).zip(found.earlier_version) else {
+            return self.namespace.inode(id).await;
+        };
+        let mut told = self.told.lock();
+        if told.pages(id) == super::Pages::of(earlier) {
+            told.set_pages(id, super::Pages::of(inode.version));
+        }
+        Ok(inode.clone())
+    }
+
+    pub async fn check_access(&self, id: InodeId, wanted: u32) -> Result<()> {
+        let inode = self.namespace.inode(id).await?;
+        if wanted & super::WRITE != 0 {
+            super::writable(&inode)?;
+        }
+        self.access.check(&inode, wanted)
+    }
+
+    pub fn space(&self) -> Space {
+        let usage = *self.cluster.usage.lock();
+        let total_bytes: u64 = self.cluster.routing().view.up().map(|member| member.profile.capacity_bytes).sum();
+        let used_bytes = usage.others.used_bytes + self.transfer.store.used_bytes();
+        Space {
+            total_bytes,
+            free_bytes: total_bytes.saturating_sub(used_bytes),
+            inodes: (usage.own + usage.others).inodes,
+        }
+    }
+}

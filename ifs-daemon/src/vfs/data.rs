@@ -1,0 +1,187 @@
+//! Reading and writing open files. This node sees its unpublished writes laid over the published bytes.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use bytes::Bytes;
+use ifs_proto::limits::MAX_FILE_BYTES;
+use ifs_proto::{Attributes, Error, Inode, Nanos, Result, Update};
+
+use super::files::{Handle, OpenFile};
+use super::{Attr, Pages, Vfs};
+use crate::transfer::{Ahead, Draft};
+
+/// A draft in this many pieces is published, so that it can be compacted.
+const MAX_DRAFT_EXTENTS: usize = 1 << 16;
+
+pub struct Unpublished {
+    pub draft: Draft,
+    /// Appended records get their offset when they are published, at the file's end as it is then. Several nodes can
+    /// thus append without waiting for each other, and no record is torn.
+    pub append: bool,
+    pub written: Nanos,
+}
+
+impl Unpublished {
+    fn size(&self, inode: &Inode) -> u64 {
+        if self.append { inode.size + self.draft.end() } else { inode.size.max(self.draft.end()) }
+    }
+
+    pub fn show(&self, inode: &Inode, attr: &mut Attr) {
+        attr.size = self.size(inode);
+        attr.data_bytes = attr.size.min(attr.data_bytes + self.draft.stored_bytes());
+        attr.ctime = attr.ctime.max(self.written);
+        if self.written > inode.mtime_set {
+            attr.mtime = self.written;
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Position {
+    At(u64),
+    End,
+}
+
+impl Vfs {
+    pub async fn read(&self, handle: &Handle, offset: u64, len: u64) -> Result<Vec<Bytes>> {
+        self.enter(handle).await?;
+        let (file, mut out) = (handle.file(), Vec::new());
+        let mut guard = file.unpublished.lock().await;
+        if guard.as_ref().is_some_and(|unpublished| unpublished.append) {
+            Box::pin(self.publish_locked(file, &mut guard)).await?;
+        }
+        let guard = Some(guard).filter(|guard| guard.is_some());
+        let (unpublished, inode) = (guard.as_deref().and_then(Option::as_ref), self.namespace.inode(file.id).await?);
+        let end =
+            unpublished.map_or(inode.size, |unpublished| unpublished.size(&inode)).min(offset.saturating_add(len));
+        let (mut at, mut ahead) = (offset, handle.cursor.lock().advance(&(offset..end.max(offset))));
+        while at < end {
+            let own =
+                unpublished.and_then(|unpublished| Some((&unpublished.draft, unpublished.draft.first_in(at..end)?)));
+            let published = at..own.map_or(end, |own| own.1.offset);
+            self.transfer.read(file.id, &inode, published, &std::mem::take::<Ahead>(&mut ahead), &mut out).await?;
+            let Some((draft, extent)) = own else { break };
+            draft.read(extent, &mut out).await?;
+            self.transfer.stats.local_read_bytes.add(extent.len);
+            at = extent.end();
+        }
+        Ok(out)
+    }
+
+    pub async fn write(&self, handle: &Handle, position: Position, data: &[u8], drop_privileges: bool) -> Result<()> {
+        self.enter(handle).await?;
+        let file = handle.file();
+        if matches!(position, Position::At(offset) if offset.saturating_add(data.len() as u64) > MAX_FILE_BYTES) {
+            return Err(Error::TooBig);
+        }
+        let mut guard = file.unpublished.lock().await;
+        let append = matches!(position, Position::End);
+        if guard
+            .as_ref()
+            .is_some_and(|earlier| earlier.append != append || earlier.draft.extent_count() >= MAX_DRAFT_EXTENTS)
+        {
+            Box::pin(self.publish_locked(file, &mut guard)).await?;
+        }
+        let mut written = self.draft(file, &mut guard, position, data, drop_privileges).await;
+        if written == Err(Error::NoSpace) {
+            // Publishing frees what this draft has overwritten.
+            Box::pin(self.publish_locked(file, &mut guard)).await?;
+            written = Box::pin(self.draft(file, &mut guard, position, data, false)).await;
+        }
+        drop(guard);
+        if handle.direct {
+            self.after_direct_write(file, position, data.len() as u64).await?;
+        }
+        written.inspect(|()| _ = self.transfer.stats.written_bytes.add(data.len() as u64))
+    }
+
+    async fn draft(
+        &self,
+        file: &OpenFile,
+        slot: &mut Option<Unpublished>,
+        position: Position,
+        data: &[u8],
+        drop_privileges: bool,
+    ) -> Result<()> {
+        let unpublished = match slot {
+            Some(unpublished) => unpublished,
+            None => {
+                let inode = self.namespace.inode(file.id).await?;
+                if drop_privileges && inode.mode & (libc::S_ISUID | libc::S_ISGID) != 0 {
+                    let dropped = Update::Attributes(Attributes { drop_privileges, ..Attributes::default() });
+                    Box::pin(self.namespace.transact_aside(vec![ifs_proto::Step::Update(file.id, dropped)])).await?;
+                }
+                file.member.store(self.cluster.me().0, SeqCst);
+                let draft = Draft::new(self.transfer.clone(), file.id, inode.hints().clone());
+                slot.insert(Unpublished { draft, append: matches!(position, Position::End), written: 0 })
+            }
+        };
+        unpublished.written = self.cluster.net.clock.now();
+        match position {
+            Position::At(offset) => unpublished.draft.write(offset, data).await,
+            Position::End => {
+                let end = unpublished.draft.end();
+                unpublished.draft.write(end, data).await.inspect_err(|_| unpublished.draft.truncate(end))
+            }
+        }
+    }
+
+    /// The kernel's pages did not see the write.
+    async fn after_direct_write(&self, file: &OpenFile, position: Position, len: u64) -> Result<()> {
+        {
+            let mut told = self.told.lock();
+            if file.cachers.load(SeqCst) == 0 {
+                if told.pages(file.id) != Pages::NONE {
+                    told.set_pages(file.id, Pages::STALE);
+                }
+                return Ok(());
+            }
+        }
+        let (offset, len) = match position {
+            Position::At(offset) => (offset, len),
+            Position::End => (self.namespace.inode(file.id).await?.size.saturating_sub(len), 0),
+        };
+        Box::pin(self.drop_pages(file.id, offset, len)).await;
+        Ok(())
+    }
+
+    /// Checks that the pool has the room, but does not set it aside.
+    pub async fn fallocate(&self, handle: &Handle, offset: u64, len: u64, mode: i32) -> Result<()> {
+        self.enter(handle).await?;
+        let (id, end) =
+            (handle.file().id, offset.checked_add(len).filter(|&end| end <= MAX_FILE_BYTES).ok_or(Error::TooBig)?);
+        let clears = match mode & !libc::FALLOC_FL_KEEP_SIZE {
+            0 => false,
+            libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE => true,
+            _ => return Err(Error::Unsupported),
+        };
+        self.publish(handle.file()).await?;
+        let inode =
+            if clears { self.change(id, Update::Punch(offset..end)).await? } else { self.namespace.inode(id).await? };
+        let filled: u64 = inode.layout()?.slice(offset..end).map(|extent| extent.len).sum();
+        if !clears && len - filled > self.space().free_bytes {
+            return Err(Error::NoSpace);
+        }
+        if mode & libc::FALLOC_FL_KEEP_SIZE == 0 && end > inode.size {
+            self.change(id, Update::Grow(end)).await?;
+        }
+        Ok(())
+    }
+
+    /// `SEEK_DATA`, or else `SEEK_HOLE`.
+    pub async fn seek(&self, handle: &Handle, offset: u64, to_data: bool) -> Result<u64> {
+        self.enter(handle).await?;
+        if handle.file().mappers.load(SeqCst) > 0 {
+            self.drop_pages(handle.file().id, 0, 0).await;
+        }
+        self.publish(handle.file()).await?;
+        let inode = self.namespace.inode(handle.file().id).await?;
+        let layout = inode.layout()?;
+        let found = if to_data {
+            layout.slice(offset..u64::MAX).next().map(|extent| extent.offset)
+        } else {
+            Some(layout.next_hole(offset))
+        };
+        found.filter(|_| offset < inode.size).ok_or(Error::PastEnd)
+    }
+}

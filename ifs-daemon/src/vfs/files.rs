@@ -1,0 +1,329 @@
+//! Opening and closing files, and publishing what was written to them.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+
+use ifs_proto::messages::Repair;
+use ifs_proto::{
+    Attributes, Body, Error, Inode, InodeId, Layout, NodeId, Origin, OriginUpdate, Placement, Result, Update,
+};
+use parking_lot::Mutex;
+
+use super::access::mode_allows;
+use super::data::Unpublished;
+use super::kernel::Naming;
+use super::locks::Holder;
+use super::{Attr, Maker, Pages, READ, SEARCH, Vfs, WRITE};
+use crate::namespace::file_needs_repair;
+use crate::transfer::Cursor;
+
+/// The flag by which the kernel marks an open for `execve`.
+const FOR_EXEC: i32 = 0x20;
+/// Copies of files this large are on record by the time `close` returns; the rest follow within moments.
+const ANNOUNCE_AT_CLOSE_BYTES: u64 = 256 << 10;
+
+/// What all of this node's descriptors of one file share.
+pub struct OpenFile {
+    pub id: InodeId,
+    pub unpublished: tokio::sync::Mutex<Option<Unpublished>>,
+    pub holders: Mutex<Vec<Holder>>,
+    /// The node as which it has unpublished writes or locks; 0 if it has neither.
+    pub member: AtomicU32,
+    /// Writes or locks were lost, so its descriptors give EIO.
+    pub broken: AtomicBool,
+    pub writers: AtomicU32,
+    /// Descriptors that go through the page cache, and those of them that can map it writably.
+    pub cachers: AtomicU32,
+    pub mappers: AtomicU32,
+}
+
+/// Counts as a use of the inode for as long as it lives.
+pub struct Opened {
+    vfs: Arc<Vfs>,
+    pub file: Arc<OpenFile>,
+}
+
+impl Drop for Opened {
+    fn drop(&mut self) {
+        let mut told = self.vfs.told.lock();
+        let Some((_, count)) = told.open.get_mut(&self.file.id) else { return };
+        *count -= 1;
+        if *count == 0 {
+            let last = told.open.remove(&self.file.id);
+            drop(told);
+            drop(last);
+        }
+    }
+}
+
+/// One `open`.
+pub struct Handle {
+    pub(super) opened: Opened,
+    pub(super) writes: bool,
+    /// Bypasses the page cache.
+    pub direct: bool,
+    /// The kernel's pages are current.
+    pub keeps_pages: bool,
+    /// What the pages will show once the kernel has finished this open, which drops them.
+    pages_after: Mutex<Option<Pages>>,
+    pub(super) cursor: Mutex<Cursor>,
+}
+
+impl Handle {
+    pub(super) fn file(&self) -> &OpenFile {
+        &self.opened.file
+    }
+
+    fn counters(&self) -> impl Iterator<Item = &AtomicU32> {
+        let file = self.file();
+        let counts =
+            [(&file.writers, self.writes), (&file.cachers, !self.direct), (&file.mappers, self.writes && !self.direct)];
+        counts.into_iter().filter(|count| count.1).map(|count| count.0)
+    }
+}
+
+impl OpenFile {
+    /// Fails if writes or locks were lost, as they are when the node has been fenced since.
+    pub fn check(&self, me: NodeId) -> Result<()> {
+        if ![0, me.0].contains(&self.member.load(SeqCst)) {
+            self.broken.store(true, SeqCst);
+        }
+        if self.broken.load(SeqCst) { Err(Error::Fenced) } else { Ok(()) }
+    }
+}
+
+fn wanted(flags: i32) -> u32 {
+    let truncates = if flags & libc::O_TRUNC != 0 { WRITE } else { 0 };
+    truncates
+        | match flags & libc::O_ACCMODE {
+            _ if flags & FOR_EXEC != 0 => SEARCH,
+            libc::O_RDONLY => READ,
+            libc::O_WRONLY => WRITE,
+            _ => READ | WRITE,
+        }
+}
+
+impl Vfs {
+    pub(super) fn open_file(&self, id: InodeId) -> Option<Arc<OpenFile>> {
+        let file = self.told.lock().open.get(&id).map(|open| open.0.clone());
+        file.filter(|file| file.check(self.cluster.me()).is_ok())
+    }
+
+    /// Called before the inode is read, so that a recall either finds it open or comes before the read.
+    fn hold_open(self: &Arc<Self>, id: InodeId) -> Opened {
+        let fresh = || {
+            let (unpublished, holders, member, broken, writers, cachers, mappers) = Default::default();
+            Arc::new(OpenFile { id, unpublished, holders, member, broken, writers, cachers, mappers })
+        };
+        let (me, mut told) = (self.cluster.me(), self.told.lock());
+        let (file, count) = told.open.entry(id).or_insert_with(|| (fresh(), 0));
+        *count += 1;
+        let broken = file.check(me).is_err().then(|| std::mem::replace(file, fresh()));
+        let opened = Opened { vfs: self.clone(), file: file.clone() };
+        if broken.is_some() {
+            told.set_pages(id, Pages::STALE);
+        }
+        drop(told);
+        opened
+    }
+
+    pub async fn open(self: &Arc<Self>, id: InodeId, flags: i32, drop_privileges: bool) -> Result<Handle> {
+        let opened = self.hold_open(id);
+        let mut inode = self.namespace.inode(id).await?;
+        inode.layout()?;
+        if wanted(flags) & WRITE != 0 {
+            super::writable(&inode)?;
+        }
+        self.access.check(&inode, wanted(flags))?;
+        if flags & libc::O_ACCMODE != libc::O_RDONLY && inode.origin().is_some() {
+            inode = self.namespace.update(id, Update::Origin(OriginUpdate::Writer(Some(self.cluster.me())))).await?;
+        }
+        if flags & libc::O_TRUNC != 0 {
+            *opened.file.unpublished.lock().await = None;
+            let empty = Attributes { size: Some(0), drop_privileges, ..Attributes::default() };
+            inode = self.change(id, Update::Attributes(empty)).await?;
+        }
+        Ok(self.handle(opened, &inode, flags))
+    }
+
+    pub async fn create(
+        self: &Arc<Self>,
+        dir: InodeId,
+        name: &[u8],
+        maker: Maker,
+        flags: i32,
+    ) -> Result<(Attr, Handle)> {
+        let mut template = self.template(maker, Body::File(Layout::default()));
+        if flags & libc::O_ACCMODE != libc::O_RDONLY {
+            template.extra_mut().origin = Some(Origin { writer: Some(self.cluster.me()), ..Origin::default() });
+        }
+        crate::namespace::retry(|| async {
+            match self.make(dir, name, &template, |id| self.hold_open(id)).await {
+                Ok((attr, inode, opened)) => Ok((attr, self.handle(opened, &inode, flags))),
+                Err(Error::Exists) if flags & libc::O_EXCL == 0 => {
+                    Box::pin(self.open_winner(dir, name, maker, flags)).await
+                }
+                Err(error) => Err(error),
+            }
+        })
+        .await
+    }
+
+    /// Another node made the name after the kernel had found it missing.
+    async fn open_winner(
+        self: &Arc<Self>,
+        dir: InodeId,
+        name: &[u8],
+        maker: Maker,
+        flags: i32,
+    ) -> Result<(Attr, Handle)> {
+        let gone = |error| if error == Error::Stale { Error::Conflict } else { error };
+        let id = self.namespace.lookup(dir, name).await?.ok_or(Error::Conflict)?.inode;
+        let inode = self.namespace.inode(id).await.map_err(gone)?;
+        let permitted = !self.access.kernel_checks
+            || maker.uid == 0
+            || inode.uid == maker.uid && mode_allows(&inode, maker.uid, &[], wanted(flags));
+        if inode.layout().is_err() || !permitted {
+            // The kernel walks the path again, following a link or checking permissions as for any open.
+            return Err(Error::Stale);
+        }
+        let handle = self.open(id, flags, maker.uid != 0).await.map_err(gone)?;
+        let mut attr = Attr { watched: false, ..self.attr(id).await? };
+        self.vouch(self.namespace.tick(), &mut attr, Some(Naming { dir, name, watched: false }));
+        Ok((attr, handle))
+    }
+
+    pub async fn create_unnamed(self: &Arc<Self>, dir: InodeId, maker: Maker, flags: i32) -> Result<(Attr, Handle)> {
+        self.may_change(dir).await?;
+        let slots = &self.namespace.slots;
+        let id = slots.new_number(slots.slot_of(self.cluster.me()));
+        let (opened, template) = (self.hold_open(id), self.template(maker, Body::File(Layout::default())));
+        self.namespace.make_unnamed(dir, id, &template).await?;
+        // The kernel takes one link away from what it is told.
+        let mut attr = Attr { links: 1, watched: false, ..self.attr(id).await? };
+        self.vouch(self.namespace.tick(), &mut attr, Some(Naming { dir, name: b"", watched: false }));
+        Ok((attr, self.handle(opened, &template, flags)))
+    }
+
+    /// Write-only descriptors bypass the page cache: it saves a copy, and an appended record arrives whole.
+    fn handle(&self, opened: Opened, inode: &Inode, flags: i32) -> Handle {
+        let (id, current) = (opened.file.id, Pages::of(inode.version));
+        let alone = opened.file.cachers.load(SeqCst) == 0;
+        let direct = flags & libc::O_ACCMODE == libc::O_WRONLY && (alone || flags & libc::O_APPEND != 0);
+        let mut told = self.told.lock();
+        let keeps_pages = direct || [Pages::NONE, current].contains(&told.pages(id));
+        if keeps_pages && !direct {
+            told.set_pages(id, current);
+        }
+        let (writes, pages_after) =
+            (flags & libc::O_ACCMODE != libc::O_RDONLY, Mutex::new((!keeps_pages).then_some(current)));
+        let handle = Handle { opened, writes, direct, keeps_pages, pages_after, cursor: Mutex::default() };
+        handle.counters().for_each(|count| _ = count.fetch_add(1, SeqCst));
+        drop(told);
+        handle
+    }
+
+    /// Starts every call on a descriptor. Until the first, a second open could not rely on the pages being dropped.
+    pub(super) async fn enter(&self, handle: &Handle) -> Result<()> {
+        if let Some(pages) = handle.pages_after.lock().take() {
+            self.told.lock().set_pages(handle.file().id, pages);
+        }
+        self.cluster.leased().await?;
+        handle.file().check(self.cluster.me())
+    }
+
+    pub(super) async fn publish(&self, file: &OpenFile) -> Result<()> {
+        self.publish_locked(file, &mut *file.unpublished.lock().await).await
+    }
+
+    pub(super) async fn publish_locked(&self, file: &OpenFile, slot: &mut Option<Unpublished>) -> Result<()> {
+        let Some(unpublished) = slot else { return Ok(()) };
+        file.check(self.cluster.me())?;
+        let (layout, append, written) = (unpublished.draft.finish().await?, unpublished.append, unpublished.written);
+        *slot = None;
+        if !layout.extents.is_empty() {
+            let segments = layout.segments.clone();
+            let inode =
+                self.change(file.id, Update::Publish { layout, append, written }).await.inspect_err(|error| {
+                    file.broken.store(true, SeqCst);
+                    self.transfer.free_if_refused(file.id, &segments, error);
+                })?;
+            self.transfer.compact(file.id, &inode);
+        }
+        if file.holders.lock().is_empty() {
+            file.member.store(0, SeqCst);
+        }
+        Ok(())
+    }
+
+    /// Publishes this node's open files; `only_appended` those that others are likely to be following.
+    pub async fn publish_all(&self, only_appended: bool) {
+        let files: Vec<_> = self
+            .told
+            .lock()
+            .open
+            .values()
+            .map(|open| open.0.clone())
+            .filter(|file| file.writers.load(SeqCst) > 0)
+            .collect();
+        for file in files {
+            let mut unpublished = file.unpublished.lock().await;
+            if unpublished.as_ref().is_some_and(|unpublished| unpublished.append || !only_appended) {
+                // A failure shows at the descriptor's next call.
+                let _ = self.publish_locked(&file, &mut unpublished).await;
+            }
+        }
+    }
+
+    /// At every `close`, of a duplicate too.
+    pub async fn flush(&self, handle: &Handle, lock_owner: u64) -> Result<()> {
+        self.enter(handle).await?;
+        let published = if handle.writes { self.publish(handle.file()).await } else { Ok(()) };
+        self.unlock_all(handle, |holder| !holder.flock && holder.owner == lock_owner).await?;
+        if handle.cursor.lock().consumed() >= ANNOUNCE_AT_CLOSE_BYTES && self.transfer.is_unannounced(handle.file().id)
+        {
+            Box::pin(self.transfer.announce()).await;
+        }
+        published
+    }
+
+    pub async fn fsync(&self, handle: &Handle) -> Result<()> {
+        self.enter(handle).await?;
+        self.publish(handle.file()).await?;
+        let id = handle.file().id;
+        if file_needs_repair(&*self.namespace.inode(id).await?, &self.cluster.routing()) {
+            self.namespace.slots.call(id.slot(), &Repair { inode: id }).await?;
+        }
+        self.sync_names().await
+    }
+
+    /// Changes to other nodes' slots were backed up before they were acknowledged.
+    pub async fn sync_names(&self) -> Result<()> {
+        self.cluster.leased().await?;
+        self.namespace.slots.backed_up().await
+    }
+
+    /// After the last close and unmapping of an open. Stores through a mapping may have arrived since the last flush.
+    pub async fn release(&self, handle: &Handle) -> Result<()> {
+        let (file, token) = (handle.file(), super::locks::token(handle));
+        let entered = self.enter(handle).await;
+        let published = if handle.writes && entered.is_ok() { self.publish(file).await } else { entered };
+        let unlocked = self.unlock_all(handle, |holder| holder.handle == token).await;
+        handle.counters().for_each(|count| _ = count.fetch_sub(1, SeqCst));
+        if handle.writes && file.writers.load(SeqCst) == 0 {
+            self.after_writing(file.id).await?;
+        }
+        published.and(unlocked)
+    }
+
+    async fn after_writing(&self, id: InodeId) -> Result<()> {
+        let inode = self.namespace.inode(id).await?;
+        if inode.origin().is_some_and(|origin| origin.writer == Some(self.cluster.me())) {
+            Box::pin(self.namespace.update(id, Update::Origin(OriginUpdate::Writer(None)))).await?;
+        }
+        if inode.hints().placement == Some(Placement::Broadcast) && inode.links > 0 {
+            self.unbroadcast.push(id);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,131 @@
+//! flock and fcntl locks. Giving one up publishes first, and getting one drops pages that are out of date.
+
+use std::pin::pin;
+use std::sync::atomic::Ordering::SeqCst;
+
+use ifs_proto::messages::Blocker;
+use ifs_proto::{Error, Lock, LockMode, Result, Step};
+
+use super::files::Handle;
+use super::{Pages, Vfs};
+
+const WAIT_MS: u64 = 1000;
+/// The kernel tells of a flock's end only after the `close` has returned.
+const CLOSE_LAG_MS: u64 = 20;
+
+/// An owner that may have locks on the file, and the open through which it took them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Holder {
+    pub owner: u64,
+    pub flock: bool,
+    pub handle: usize,
+}
+
+pub fn token(handle: &Handle) -> usize {
+    std::ptr::from_ref(handle).addr()
+}
+
+impl Vfs {
+    async fn blocker(&self, handle: &Handle, wanted: Lock, wait_ms: u64) -> Result<Option<Lock>> {
+        let inode = handle.file().id;
+        self.namespace.slots.call(inode.slot(), &Blocker { inode, wanted, wait_ms }).await
+    }
+
+    pub async fn test_lock(&self, handle: &Handle, wanted: Lock) -> Result<Option<Lock>> {
+        self.enter(handle).await?;
+        let me = self.cluster.me();
+        let blocker = self.blocker(handle, Lock { node: me, ..wanted }, 0).await?;
+        // A process id means nothing on another node.
+        Ok(blocker.map(|lock| Lock { pid: if lock.node == me { lock.pid } else { 0 }, ..lock }))
+    }
+
+    /// Waits for the lock if there is something that can interrupt the wait. `wanted.node` is filled in here.
+    pub async fn lock(
+        &self,
+        handle: &Handle,
+        wanted: Lock,
+        interrupted: Option<impl Future<Output = ()>>,
+    ) -> Result<()> {
+        self.enter(handle).await?;
+        let (file, wanted) = (handle.file(), Lock { node: self.cluster.me(), ..wanted });
+        let holder = Holder { owner: wanted.owner, flock: wanted.flock, handle: token(handle) };
+        let holds = file.holders.lock().iter().any(|held| (held.owner, held.flock) == (holder.owner, holder.flock));
+        if holds && wanted.mode != LockMode::Exclusive && file.mappers.load(SeqCst) > 0 {
+            // This is how stores through a mapping get written back.
+            self.drop_pages(file.id, 0, 0).await;
+        }
+        self.publish(file).await?;
+        if wanted.mode == LockMode::Unlock {
+            return if holds { self.set_lock(handle, wanted).await } else { Ok(()) };
+        }
+        {
+            let mut holders = file.holders.lock();
+            if !holders.contains(&holder) {
+                holders.push(holder);
+            }
+        }
+        file.member.store(wanted.node.0, SeqCst);
+        self.acquire(handle, wanted, interrupted).await?;
+        let current = Pages::of(self.namespace.inode(file.id).await?.version);
+        if ![Pages::NONE, current].contains(&self.told.lock().pages(file.id)) {
+            self.drop_pages(file.id, 0, 0).await;
+            self.told.lock().set_pages(file.id, current);
+        }
+        Ok(())
+    }
+
+    async fn acquire(
+        &self,
+        handle: &Handle,
+        wanted: Lock,
+        interrupted: Option<impl Future<Output = ()>>,
+    ) -> Result<()> {
+        let first = self.set_lock(handle, wanted).await;
+        if first != Err(Error::Locked) {
+            return first;
+        }
+        if wanted.flock {
+            // As on Linux, changing a flock gives the old one up, so that two who upgrade cannot wait for each other.
+            self.set_lock(handle, Lock { mode: LockMode::Unlock, ..wanted }).await?;
+        }
+        let Some(interrupted) = interrupted else {
+            let freed = wanted.flock && self.blocker(handle, wanted, CLOSE_LAG_MS).await?.is_none();
+            return if freed { self.set_lock(handle, wanted).await } else { first };
+        };
+        let mut interrupted = pin!(interrupted);
+        loop {
+            let blocker = tokio::select! {
+                () = &mut interrupted => return Err(Error::Interrupted),
+                blocker = self.blocker(handle, wanted, WAIT_MS) => blocker?,
+            };
+            match if blocker.is_none() { self.set_lock(handle, wanted).await } else { Err(Error::Locked) } {
+                Err(Error::Locked) => handle.file().check(self.cluster.me())?,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn set_lock(&self, handle: &Handle, lock: Lock) -> Result<()> {
+        self.namespace.transact(vec![Step::Lock(handle.file().id, lock)]).await.map(drop)
+    }
+
+    pub(super) async fn unlock_all(&self, handle: &Handle, ending: impl Fn(&Holder) -> bool) -> Result<()> {
+        let file = handle.file();
+        let ended: Vec<_> = file.holders.lock().extract_if(.., |holder| ending(holder)).collect();
+        let mut outcome = Ok(());
+        for Holder { owner, flock, .. } in ended {
+            let unlock = Lock {
+                node: self.cluster.me(),
+                owner,
+                flock,
+                mode: LockMode::Unlock,
+                first: 0,
+                last: u64::MAX,
+                pid: 0,
+            };
+            let published = Box::pin(self.publish(file)).await;
+            outcome = outcome.and(published).and(Box::pin(self.set_lock(handle, unlock)).await);
+        }
+        outcome
+    }
+}

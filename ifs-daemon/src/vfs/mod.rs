@@ -1,0 +1,97 @@
+//! This node's view of the file system: one method per kernel request, usable without a mount.
+//!
+//! A call that needs no other node finishes without ever yielding, so the thread that read the request answers it.
+
+mod access;
+mod attributes;
+mod data;
+mod files;
+mod kernel;
+mod locks;
+mod names;
+mod xattrs;
+
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use ifs_proto::{Error, Inode, InodeId, Result};
+use parking_lot::Mutex;
+
+use crate::cluster::Cluster;
+pub use crate::namespace::RenameMode;
+use crate::namespace::{Namespace, Queue, Watcher};
+use crate::transfer::Transfer;
+use access::{Access, READ, SEARCH, WRITE};
+pub use attributes::{Attr, NOW, Space};
+pub use data::Position;
+pub use files::Handle;
+pub use kernel::Kernel;
+use kernel::{Pages, Told};
+pub use names::{Listing, Maker};
+
+/// How often appended records are published unasked, so that a log can be followed from another node.
+const PUBLISH_APPENDS_EVERY: Duration = Duration::from_secs(2);
+
+pub struct Vfs {
+    cluster: Arc<Cluster>,
+    namespace: Arc<Namespace>,
+    transfer: Arc<Transfer>,
+    access: Access,
+    kernel: OnceLock<Arc<dyn Kernel>>,
+    told: Mutex<Told>,
+    /// Closed files whose hint asks for a copy on every node.
+    unbroadcast: Queue<InodeId>,
+    started: Instant,
+}
+
+impl Vfs {
+    pub(crate) fn start(transfer: Arc<Transfer>, allow_other: bool) -> Arc<Self> {
+        let vfs = Arc::new(Self {
+            cluster: transfer.cluster.clone(),
+            namespace: transfer.namespace.clone(),
+            transfer,
+            access: Access::new(allow_other),
+            kernel: OnceLock::new(),
+            told: Mutex::default(),
+            unbroadcast: Queue::default(),
+            started: Instant::now(),
+        });
+        vfs.namespace.set_watcher(Arc::downgrade(&(vfs.clone() as Arc<dyn Watcher>)));
+        tokio::spawn(vfs.clone().tidy());
+        tokio::spawn(vfs.clone().keep_broadcasting());
+        vfs
+    }
+
+    /// Call it before the kernel's first request is answered.
+    pub fn set_kernel(&self, kernel: Arc<dyn Kernel>) {
+        self.kernel.get_or_init(|| kernel);
+    }
+
+    pub(crate) fn is_mounted(&self) -> bool {
+        self.kernel.get().is_some()
+    }
+
+    async fn tidy(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(PUBLISH_APPENDS_EVERY).await;
+            self.told.lock().shrink();
+            self.publish_all(true).await;
+        }
+    }
+
+    async fn keep_broadcasting(self: Arc<Self>) {
+        loop {
+            self.unbroadcast.filled().await;
+            let files: Vec<_> = self.unbroadcast.take().into_iter().collect();
+            for batch in files.chunks(1024) {
+                if let Err(error) = self.transfer.broadcast(batch.to_vec(), None).await {
+                    tracing::info!(%error, "cannot follow a broadcast hint");
+                }
+            }
+        }
+    }
+}
+
+fn writable(inode: &Inode) -> Result<()> {
+    if inode.attachment().is_some_and(|attachment| !attachment.writable) { Err(Error::ReadOnly) } else { Ok(()) }
+}

@@ -1,0 +1,283 @@
+//! One round of making a target match the mount: directories first, then files in the order that they were changed,
+//! then removals, then directories' modes and times.
+//!
+//! Every step on the target is recorded in the inode before the next, and can be repeated if that record is lost. A
+//! file that is wanted elsewhere is never overwritten or removed; if its name is needed, it is parked under a hidden one.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use ifs_proto::control::Unsaved;
+use ifs_proto::limits::MAX_DEPTH;
+use ifs_proto::{Attachment, Error, Inode, InodeId, OriginUpdate, Place, Result, SavedState, Update};
+
+use super::{Collected, WriteBack, target};
+
+#[derive(Default)]
+pub struct Report {
+    pub failed: BTreeMap<InodeId, Unsaved>,
+    /// Inodes that this round found to be unsaved, for the next.
+    pub adopted: Vec<InodeId>,
+}
+
+pub struct Item {
+    pub inode: Arc<Inode>,
+    pub names: Vec<Place>,
+    pub saved: SavedState,
+    in_use: bool,
+    /// Seen by the first pass, and so before everything that it displaces was collected.
+    early: bool,
+}
+
+impl Item {
+    pub fn stale(&self) -> Vec<Place> {
+        self.saved.names.iter().filter(|name| !self.names.contains(name)).cloned().collect()
+    }
+
+    pub fn missing(&self) -> Vec<Place> {
+        self.names.iter().filter(|name| !self.saved.names.contains(name)).cloned().collect()
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Task {
+    PlaceDirectory,
+    Remove,
+    FinishDirectory,
+}
+
+pub struct Round<'a> {
+    pub(super) write_back: &'a WriteBack,
+    pub(super) attachment: Attachment,
+    pub(super) flushing: bool,
+    pub(super) items: BTreeMap<InodeId, Item>,
+    /// Directories whose entries were changed on the target, and those in which something is left to do.
+    pub(super) touched: BTreeSet<InodeId>,
+    pub(super) unfinished: BTreeSet<InodeId>,
+    pub(super) report: Report,
+    /// Which item the target has under each name.
+    occupants: BTreeMap<Place, InodeId>,
+    root_path: PathBuf,
+}
+
+impl<'a> Round<'a> {
+    pub async fn run(write_back: &'a WriteBack, root: InodeId, flushing: bool) -> Result<Report> {
+        let root_path = write_back.transfer.source_path(&write_back.namespace.inode(root).await?).await?;
+        let (attachment, (items, occupants, touched, unfinished, report)) =
+            (Attachment { root, writable: true }, Default::default());
+        let mut round =
+            Self { write_back, attachment, root_path, flushing, items, occupants, touched, unfinished, report };
+        for displaced in [false, true] {
+            write_back
+                .collect(root, displaced)
+                .await?
+                .into_iter()
+                .for_each(|collected| round.add(collected, !displaced));
+        }
+        let path = round.root_path.clone();
+        match round.on_target(move || Ok(fs::read_dir(path).map(drop)?)).await {
+            Ok(()) => round.reconcile().await?,
+            Err(error) => {
+                for id in round.chosen(|_| true) {
+                    round.fail(id, &error).await;
+                }
+            }
+        }
+        Ok(round.report)
+    }
+
+    fn add(&mut self, Collected { id, inode, in_use }: Collected, early: bool) {
+        let Some(origin) = inode.origin().cloned() else { return };
+        let early = early || self.items.get(&id).is_some_and(|first| first.names == origin.names);
+        self.occupants.extend(origin.saved.names.iter().map(|name| (name.clone(), id)));
+        self.items.insert(id, Item { inode, names: origin.names, saved: origin.saved, in_use, early });
+    }
+
+    /// In the order that they were changed.
+    pub(super) fn chosen(&self, wanted: impl Fn(&Item) -> bool) -> Vec<InodeId> {
+        let mut chosen: Vec<_> =
+            self.items.iter().filter(|item| wanted(item.1)).map(|(&id, item)| (item.inode.ctime, id)).collect();
+        chosen.sort_unstable();
+        chosen.into_iter().map(|chosen| chosen.1).collect()
+    }
+
+    async fn reconcile(&mut self) -> Result<()> {
+        let dirs = self.chosen(|item| item.inode.is_dir() && item.inode.links > 0);
+        self.until_stuck(dirs.clone(), Task::PlaceDirectory).await;
+        self.place_files().await;
+        self.until_stuck(self.chosen(|item| !item.stale().is_empty()), Task::Remove).await;
+        let finished = dirs.into_iter().filter(|id| !self.report.failed.contains_key(id)).collect();
+        self.until_stuck(finished, Task::FinishDirectory).await;
+        for dir in std::mem::take(&mut self.touched) {
+            if let Ok(path) = self.dir_path(dir).await {
+                self.on_target(move || target::sync_directory(&path)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// `Conflict` means that another inode must go first, so the task is tried again while others get done.
+    async fn until_stuck(&mut self, mut ids: Vec<InodeId>, task: Task) {
+        loop {
+            let mut waiting = Vec::new();
+            for &id in &ids {
+                let outcome = match task {
+                    Task::PlaceDirectory => self.place_directory(id).await,
+                    Task::Remove if self.items[&id].inode.is_dir() => self.remove_directory(id).await,
+                    Task::Remove => self.remove_file(id).await,
+                    Task::FinishDirectory => self.finish_directory(id).await,
+                };
+                match outcome {
+                    Ok(()) => {}
+                    Err(Error::Conflict) => waiting.push(id),
+                    Err(error) => self.fail(id, &error).await,
+                }
+            }
+            if waiting.len() == ids.len() {
+                for id in waiting {
+                    self.fail(id, &Error::Conflict).await;
+                }
+                return;
+            }
+            ids = waiting;
+        }
+    }
+
+    pub(super) async fn fail(&mut self, id: InodeId, error: &Error) {
+        let cause = match error {
+            // The file has been removed since it was collected.
+            Error::Stale => return,
+            Error::Conflict => "it keeps changing, or waits for another change that is not saved".into(),
+            error => error.to_string(),
+        };
+        let item = &self.items[&id];
+        let places: Vec<_> = item.names.iter().chain(&item.saved.names).cloned().collect();
+        self.unfinished.extend(places.iter().map(|place| place.dir));
+        let (mut names, mut next) = (Vec::new(), places.into_iter().next());
+        while let Some(place) = next.take().filter(|_| names.len() < MAX_DEPTH) {
+            let dir = self.write_back.namespace.inode(place.dir).await.ok();
+            next = dir.and_then(|dir| {
+                dir.origin().and_then(|origin| origin.names.iter().chain(&origin.saved.names).next().cloned())
+            });
+            names.push(place.name);
+        }
+        let path = names.iter().rev().fold(self.root_path.clone(), |path, name| path.join(OsStr::from_bytes(name)));
+        self.report.failed.entry(id).or_insert(Unsaved { path: path.into(), cause });
+    }
+
+    pub(super) async fn on_target<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        // Another node may have taken the attachment over.
+        self.write_back.cluster.leased().await?;
+        if !self.write_back.cluster.routing().serves(self.attachment.root.slot()) {
+            return Err(Error::NotMine);
+        }
+        self.write_back.transfer.on_global(work).await
+    }
+
+    /// Where the target has the directory now. `Conflict` if it has not got it yet.
+    pub(super) async fn dir_path(&self, dir: InodeId) -> Result<PathBuf> {
+        let path = async { self.write_back.transfer.source_path(&self.write_back.namespace.inode(dir).await?).await };
+        path.await
+            .map_err(|error| if matches!(error, Error::SourceChanged | Error::Stale) { Error::Conflict } else { error })
+    }
+
+    pub(super) async fn path(&self, place: &Place) -> Result<PathBuf> {
+        Ok(self.dir_path(place.dir).await?.join(OsStr::from_bytes(&place.name)))
+    }
+
+    /// Records what the target now has of the inode.
+    pub(super) async fn record(&mut self, id: InodeId, change: impl FnOnce(&mut SavedState)) -> Result<()> {
+        let item = self.items.get_mut(&id).ok_or(Error::Stale)?;
+        let before = item.saved.names.clone();
+        change(&mut item.saved);
+        let after = item.saved.clone();
+        for name in before.iter().filter(|name| !after.names.contains(name)) {
+            self.touched.insert(name.dir);
+            if self.occupants.get(name) == Some(&id) {
+                self.occupants.remove(name);
+            }
+        }
+        self.touched.extend(after.names.iter().filter(|name| !before.contains(name)).map(|name| name.dir));
+        self.occupants.extend(after.names.iter().map(|name| (name.clone(), id)));
+        self.write_back
+            .namespace
+            .update(id, Update::Origin(OriginUpdate::Saved(self.attachment, after)))
+            .await
+            .map(drop)
+    }
+
+    pub(super) async fn forget_name(&mut self, id: Option<InodeId>, place: &Place) -> Result<()> {
+        let Some(id) = id else { return Ok(()) };
+        self.record(id, |saved| saved.names.retain(|name| name != place)).await
+    }
+
+    /// Readies a name for `id`. Returns the item that taking the name will replace, to be recorded afterwards.
+    pub(super) async fn clear(&mut self, place: &Place, id: InodeId) -> Result<Option<InodeId>> {
+        let (path, item) = (self.path(place).await?, &self.items[&id]);
+        let Some(other) = self.occupants.get(place).copied() else {
+            // What is there was put there from outside, unless the mount has moved on since it was looked at.
+            let occupied = self.on_target(move || target::look(&path)).await?.is_some();
+            let moved_on =
+                occupied && (!item.early || self.write_back.namespace.inode(id).await?.ctime != item.inode.ctime);
+            return if moved_on { Err(Error::Conflict) } else { Ok(None) };
+        };
+        let occupant = &self.items[&other];
+        if other == id {
+            return Ok(None);
+        }
+        if occupant.names.contains(place) {
+            return Err(Error::Conflict);
+        }
+        let dispensable = occupant.names.is_empty() || occupant.saved.names.len() > 1;
+        match (occupant.inode.is_dir(), item.inode.is_dir()) {
+            (false, false) if dispensable => self.rescue(other).await.map(|()| Some(other)),
+            // A directory that was removed and made again may still hold files that the mount never saw.
+            (true, true) if dispensable && item.saved.names.is_empty() && !self.has_saved_children(other) => {
+                Ok(Some(other))
+            }
+            _ => {
+                let name = target::temporary_name(other, &format!("old-{:x}", ifs_proto::hash_bytes(&place.name)));
+                self.rename(other, place, &Place { dir: place.dir, name }).await.map(|()| None)
+            }
+        }
+    }
+
+    pub(super) fn has_saved_children(&self, dir: InodeId) -> bool {
+        self.occupants.range(Place { dir, name: Box::default() }..).next().is_some_and(|(place, _)| place.dir == dir)
+    }
+
+    /// Brings a file's bytes into the pool before its last name on the target goes, if anyone can still read them.
+    pub(super) async fn rescue(&self, id: InodeId) -> Result<()> {
+        let item = &self.items[&id];
+        if item.saved.names.len() == 1 && (item.inode.links > 0 || item.in_use) {
+            self.write_back.transfer.copy_up(id, self.write_back.namespace.inode(id).await?).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn rename(&mut self, id: InodeId, from: &Place, to: &Place) -> Result<()> {
+        let (old, new, stamp) = (self.path(from).await?, self.path(to).await?, self.items[&id].saved.stamp);
+        let rename = move || match fs::rename(&old, &new) {
+            // Its new parent is still below it.
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Err(Error::Conflict),
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound && target::look(&old)?.is_none() => {
+                target::is_ours(&new, stamp)
+            }
+            renamed => Ok(renamed.map(|()| true)?),
+        };
+        let arrived = self.on_target(rename).await?;
+        let moved = |saved: &mut SavedState| {
+            saved.names.retain(|name| name != from);
+            saved.names.extend(arrived.then(|| to.clone()));
+        };
+        self.record(id, moved).await?;
+        if arrived || self.items[&id].names.is_empty() { Ok(()) } else { Err(Error::Conflict) }
+    }
+}

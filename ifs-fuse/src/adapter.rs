@@ -1,0 +1,539 @@
+//! One vfs call per kernel request.
+//!
+//! Each call is polled once on the thread that read the request, which finishes it unless it needs another node. Only
+//! then does it move to the runtime.
+
+use std::ffi::OsStr;
+use std::io::IoSlice;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::task::{Context, Waker};
+use std::time::SystemTime;
+
+use fuser::*;
+use ifs_daemon::vfs::{Attr, Handle, Listing, Maker, Position, RenameMode, Vfs};
+use ifs_proto::limits::MAX_NAME_BYTES;
+use ifs_proto::{Attributes, Error, Lock, Name, Result};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use tokio::sync::Notify;
+use tracing::Instrument;
+
+use crate::convert::{self, errno, file_attr, id};
+use crate::pace::Pace;
+
+const MAX_REQUEST_BYTES: u32 = 1 << 20;
+const BLOCK_BYTES: u32 = 4096;
+/// Makes the daemon act as on Linux 4.18, for tests.
+const OLD_KERNEL: &str = "IFS_OLD_KERNEL";
+
+pub struct Adapter {
+    shared: Arc<Shared>,
+    runtime: tokio::runtime::Handle,
+    pace: Arc<Pace>,
+}
+
+struct Shared {
+    vfs: Arc<Vfs>,
+    next_handle: AtomicU64,
+    files: Mutex<FxHashMap<FileHandle, Arc<Handle>>>,
+    listings: Mutex<FxHashMap<FileHandle, Listing>>,
+    lock_waits: Mutex<FxHashMap<RequestId, Arc<Notify>>>,
+}
+
+impl Shared {
+    fn number(&self) -> FileHandle {
+        FileHandle(self.next_handle.fetch_add(1, Relaxed))
+    }
+
+    fn keep(&self, handle: Handle) -> (FileHandle, FopenFlags) {
+        let (number, flags) = (self.number(), convert::open_flags(&handle));
+        self.files.lock().insert(number, Arc::new(handle));
+        (number, flags)
+    }
+
+    fn file(&self, number: FileHandle) -> Result<Arc<Handle>> {
+        self.files.lock().get(&number).cloned().ok_or(Error::BadHandle)
+    }
+
+    fn created(&self, reply: ReplyCreate, (attr, handle): (Attr, Handle)) {
+        let (number, flags) = self.keep(handle);
+        reply.created_with_ttls(&attr.ttl, &attr.name_ttl, &file_attr(&attr), Generation(0), number, flags);
+    }
+}
+
+/// Runs `$call`, with `$fs` as the shared state, and sends its error or passes its value to `$done`.
+macro_rules! answer {
+    ($adapter:ident, $name:literal, $reply:ident, |$fs:ident| $call:expr, $done:expr) => {{
+        let $fs = $adapter.shared.clone();
+        $adapter.run(tracing::debug_span!($name), async move {
+            let outcome: Result<_> = async { $call }.await;
+            tracing::debug!(error = ?outcome.as_ref().err());
+            match outcome {
+                Ok(value) => send($reply, value, $done),
+                Err(error) => $reply.error(errno(&error)),
+            }
+        })
+    }};
+}
+
+fn send<R, T>(reply: R, value: T, done: impl FnOnce(R, T)) {
+    done(reply, value);
+}
+
+fn empty(reply: ReplyEmpty, (): ()) {
+    reply.ok();
+}
+
+fn entry(reply: ReplyEntry, attr: Attr) {
+    reply.entry_with_ttls(&attr.ttl, &attr.name_ttl, &file_attr(&attr), Generation(0));
+}
+
+fn attributes(reply: ReplyAttr, attr: Attr) {
+    reply.attr(&attr.ttl, &file_attr(&attr));
+}
+
+fn xattr(room: u32) -> impl FnOnce(ReplyXattr, Vec<u8>) {
+    move |reply, value| match room {
+        0 => reply.size(value.len() as u32),
+        _ if value.len() > room as usize => reply.error(Errno::ERANGE),
+        _ => reply.data(&value),
+    }
+}
+
+fn owned(name: &OsStr) -> Name {
+    name.as_bytes().into()
+}
+
+fn maker(owner: Owner, mode: u32) -> Maker {
+    Maker { uid: owner.uid, gid: owner.gid, mode }
+}
+
+impl Adapter {
+    pub fn new(vfs: Arc<Vfs>, pace: Arc<Pace>) -> Self {
+        let (next_handle, files, listings, lock_waits) = Default::default();
+        Self {
+            shared: Arc::new(Shared { vfs, next_handle, files, listings, lock_waits }),
+            runtime: tokio::runtime::Handle::current(),
+            pace,
+        }
+    }
+
+    fn run(&self, span: tracing::Span, call: impl Future<Output = ()> + Send + 'static) {
+        let (mut call, _runtime) = (Box::pin(call.instrument(span)), self.runtime.enter());
+        if call.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready() {
+            self.pace.answered();
+        } else {
+            self.runtime.spawn(call);
+        }
+    }
+
+    fn set_lock(&self, request: &Request, fh: FileHandle, lock: Result<Lock>, wait: bool, reply: ReplyEmpty) {
+        let (unique, interrupt) = (request.request_id(), Arc::new(Notify::new()));
+        self.shared.lock_waits.lock().insert(unique, interrupt.clone());
+        let call =
+            async move |fs: &Shared| fs.vfs.lock(&*fs.file(fh)?, lock?, wait.then(|| interrupt.notified())).await;
+        answer!(self, "lock", reply, |fs| (call(&fs).await, fs.lock_waits.lock().remove(&unique)).0, empty);
+    }
+}
+
+impl Filesystem for Adapter {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
+        let needed = InitFlags::FUSE_POSIX_LOCKS
+            | InitFlags::FUSE_FLOCK_LOCKS
+            | InitFlags::FUSE_ATOMIC_O_TRUNC
+            | InitFlags::FUSE_PARALLEL_DIROPS;
+        config
+            .add_capabilities(needed)
+            .map_err(|missing| std::io::Error::other(format!("the kernel lacks {missing:?}")))?;
+        let modern = std::env::var_os(OLD_KERNEL).is_none();
+        for optional in
+            [InitFlags::FUSE_CACHE_SYMLINKS, InitFlags::FUSE_HANDLE_KILLPRIV_V2].into_iter().filter(|_| modern)
+        {
+            let _ = config.add_capabilities(optional);
+        }
+        let _ = config.set_max_write(if modern { MAX_REQUEST_BYTES } else { 128 << 10 });
+        // Reads and closes that wait for other nodes must not use up the kernel's allowance.
+        let _ = config.set_max_background(1024);
+        Ok(())
+    }
+
+    fn interrupt(&self, _: &Request, request: RequestId) -> std::result::Result<(), Errno> {
+        self.shared.lock_waits.lock().get(&request).inspect(|wait| wait.notify_one());
+        Ok(())
+    }
+
+    fn lookup(&self, _: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let name = owned(name);
+        answer!(self, "lookup", reply, |fs| fs.vfs.lookup(id(dir), &name).await, entry);
+    }
+
+    fn forget(&self, _: &Request, inode: INodeNo, lookups: u64) {
+        self.shared.vfs.forget(id(inode), lookups);
+        self.pace.answered();
+    }
+
+    fn batch_forget(&self, _: &Request, inodes: &[Forget]) {
+        inodes.iter().for_each(|forget| self.shared.vfs.forget(id(forget.ino()), forget.nlookup()));
+        self.pace.answered();
+    }
+
+    fn getattr(&self, _: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        answer!(self, "getattr", reply, |fs| fs.vfs.getattr(id(inode)).await, attributes);
+    }
+
+    fn setattr(
+        &self,
+        _: &Request,
+        inode: INodeNo,
+        mode: Option<u32>,
+        uid: Option<u32>,
+        gid: Option<u32>,
+        size: Option<u64>,
+        atime: Option<TimeOrNow>,
+        mtime: Option<TimeOrNow>,
+        _: Option<SystemTime>,
+        fh: Option<FileHandle>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<BsdFileFlags>,
+        drop_privileges: bool,
+        reply: ReplyAttr,
+    ) {
+        let (atime, mtime) = (atime.map(convert::nanos), mtime.map(convert::nanos));
+        let set = Attributes { mode, uid, gid, size, atime, mtime, drop_privileges };
+        answer!(self, "setattr", reply, |fs| fs.vfs.setattr(id(inode), set, fh.is_some()).await, attributes);
+    }
+
+    fn access(&self, _: &Request, inode: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
+        answer!(self, "access", reply, |fs| fs.vfs.check_access(id(inode), mask.bits() as u32).await, empty);
+    }
+
+    fn readlink(&self, _: &Request, inode: INodeNo, reply: ReplyData) {
+        answer!(self, "readlink", reply, |fs| fs.vfs.readlink(id(inode)).await, |reply, target| reply.data(&target));
+    }
+
+    fn mknod(
+        &self,
+        _: &Request,
+        dir: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        _: u32,
+        device: u32,
+        owner: Owner,
+        reply: ReplyEntry,
+    ) {
+        let name = owned(name);
+        answer!(self, "mknod", reply, |fs| fs.vfs.mknod(id(dir), &name, maker(owner, mode), device).await, entry);
+    }
+
+    fn mkdir(
+        &self,
+        request: &Request,
+        dir: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        umask: u32,
+        owner: Owner,
+        reply: ReplyEntry,
+    ) {
+        self.mknod(request, dir, name, libc::S_IFDIR | mode, umask, 0, owner, reply);
+    }
+
+    fn symlink(&self, _: &Request, dir: INodeNo, name: &OsStr, target: &Path, owner: Owner, reply: ReplyEntry) {
+        let (name, target, maker) = (owned(name), owned(target.as_os_str()), maker(owner, libc::S_IFLNK | 0o777));
+        answer!(self, "symlink", reply, |fs| fs.vfs.symlink(id(dir), &name, maker, &target).await, entry);
+    }
+
+    fn link(&self, _: &Request, inode: INodeNo, dir: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let name = owned(name);
+        answer!(self, "link", reply, |fs| fs.vfs.link(id(inode), id(dir), &name).await, entry);
+    }
+
+    fn unlink(&self, _: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let name = owned(name);
+        answer!(self, "unlink", reply, |fs| fs.vfs.remove(id(dir), &name, false).await, empty);
+    }
+
+    fn rmdir(&self, _: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let name = owned(name);
+        answer!(self, "rmdir", reply, |fs| fs.vfs.remove(id(dir), &name, true).await, empty);
+    }
+
+    fn rename(
+        &self,
+        _: &Request,
+        from: INodeNo,
+        old: &OsStr,
+        to: INodeNo,
+        new: &OsStr,
+        flags: RenameFlags,
+        _: Option<Owner>,
+        reply: ReplyEmpty,
+    ) {
+        let mode = match flags.bits() {
+            0 => Ok(RenameMode::Replace),
+            libc::RENAME_NOREPLACE => Ok(RenameMode::NoReplace),
+            libc::RENAME_EXCHANGE => Ok(RenameMode::Exchange),
+            _ => Err(Error::Invalid),
+        };
+        let (old, new) = (owned(old), owned(new));
+        answer!(self, "rename", reply, |fs| fs.vfs.rename((id(from), &old), (id(to), &new), mode?).await, empty);
+    }
+
+    fn open(&self, _: &Request, inode: INodeNo, flags: OpenFlags, drop_privileges: bool, reply: ReplyOpen) {
+        let opened = |reply: ReplyOpen, (number, flags)| reply.opened(number, flags);
+        answer!(self, "open", reply, |fs| Ok(fs.keep(fs.vfs.open(id(inode), flags.0, drop_privileges).await?)), opened);
+    }
+
+    fn create(
+        &self,
+        _: &Request,
+        dir: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        _: u32,
+        flags: i32,
+        _: bool,
+        owner: Owner,
+        reply: ReplyCreate,
+    ) {
+        let (name, maker) = (owned(name), maker(owner, libc::S_IFREG | mode));
+        answer!(self, "create", reply, |fs| fs.vfs.create(id(dir), &name, maker, flags).await, |reply, made| fs
+            .created(reply, made));
+    }
+
+    fn tmpfile(
+        &self,
+        _: &Request,
+        dir: INodeNo,
+        mode: u32,
+        _: u32,
+        flags: i32,
+        _: bool,
+        owner: Owner,
+        reply: ReplyCreate,
+    ) {
+        let maker = maker(owner, libc::S_IFREG | mode);
+        answer!(self, "tmpfile", reply, |fs| fs.vfs.create_unnamed(id(dir), maker, flags).await, |reply, made| fs
+            .created(reply, made));
+    }
+
+    fn read(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        fh: FileHandle,
+        offset: u64,
+        len: u32,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
+        answer!(self, "read", reply, |fs| fs.vfs.read(&*fs.file(fh)?, offset, len.into()).await, |reply, pieces| {
+            match pieces.len() {
+                // More would not fit in one `writev`.
+                0..512 => reply.data_vectored(&pieces.iter().map(|piece| IoSlice::new(piece)).collect::<Vec<_>>()),
+                _ => reply.data(&pieces.concat()),
+            }
+        });
+    }
+
+    fn write(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        fh: FileHandle,
+        offset: u64,
+        data: &[u8],
+        how: WriteFlags,
+        flags: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyWrite,
+    ) {
+        let appends = flags.0 & libc::O_APPEND != 0 && !how.contains(WriteFlags::FUSE_WRITE_CACHE);
+        let (data, len) = (data.to_vec(), data.len() as u32);
+        let call = async move |fs: &Shared| {
+            let handle = fs.file(fh)?;
+            let position = if appends && handle.direct { Position::End } else { Position::At(offset) };
+            fs.vfs.write(&handle, position, &data, how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID)).await
+        };
+        answer!(self, "write", reply, |fs| call(&fs).await, |reply, ()| reply.written(len));
+    }
+
+    fn flush(&self, _: &Request, _: INodeNo, fh: FileHandle, owner: LockOwner, reply: ReplyEmpty) {
+        answer!(self, "flush", reply, |fs| fs.vfs.flush(&*fs.file(fh)?, owner.0).await, empty);
+    }
+
+    fn release(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        fh: FileHandle,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        _: bool,
+        reply: ReplyEmpty,
+    ) {
+        let handle = self.shared.files.lock().remove(&fh).ok_or(Error::BadHandle);
+        answer!(self, "release", reply, |fs| fs.vfs.release(&*handle?).await, empty);
+    }
+
+    fn fsync(&self, _: &Request, _: INodeNo, fh: FileHandle, _: bool, reply: ReplyEmpty) {
+        answer!(self, "fsync", reply, |fs| fs.vfs.fsync(&*fs.file(fh)?).await, empty);
+    }
+
+    fn fallocate(&self, _: &Request, _: INodeNo, fh: FileHandle, offset: u64, len: u64, mode: i32, reply: ReplyEmpty) {
+        answer!(self, "fallocate", reply, |fs| fs.vfs.fallocate(&*fs.file(fh)?, offset, len, mode).await, empty);
+    }
+
+    fn lseek(&self, _: &Request, _: INodeNo, fh: FileHandle, offset: i64, whence: i32, reply: ReplyLseek) {
+        let found = |reply: ReplyLseek, offset: u64| reply.offset(offset as i64);
+        answer!(
+            self,
+            "lseek",
+            reply,
+            |fs| fs.vfs.seek(&*fs.file(fh)?, offset as u64, whence == libc::SEEK_DATA).await,
+            found
+        );
+    }
+
+    fn opendir(&self, _: &Request, inode: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        answer!(self, "opendir", reply, |fs| fs.vfs.opendir(id(inode)).await, |reply, ()| reply
+            .opened(fs.number(), FopenFlags::empty()));
+    }
+
+    fn readdir(&self, _: &Request, inode: INodeNo, fh: FileHandle, offset: u64, reply: ReplyDirectory) {
+        let call = async move |fs: &Shared| {
+            let kept = fs.listings.lock().get(&fh).filter(|_| offset > 0).cloned();
+            let listing = if let Some(kept) = kept { kept } else { fs.vfs.list(id(inode)).await? };
+            fs.listings.lock().insert(fh, listing.clone());
+            Ok(listing)
+        };
+        answer!(self, "readdir", reply, |fs| call(&fs).await, |mut reply, listing: Listing| {
+            let mut rest = listing.get(offset as usize..).unwrap_or_default().iter().zip(offset.saturating_add(1)..);
+            rest.any(|((name, entry), next)| {
+                reply.add(INodeNo(entry.inode.0), next, convert::file_type(entry.kind), OsStr::from_bytes(name))
+            });
+            reply.ok();
+        });
+    }
+
+    fn releasedir(&self, _: &Request, _: INodeNo, fh: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
+        self.shared.listings.lock().remove(&fh);
+        reply.ok();
+    }
+
+    fn fsyncdir(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        answer!(self, "fsyncdir", reply, |fs| fs.vfs.sync_names().await, empty);
+    }
+
+    fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
+        let space = self.shared.vfs.space();
+        let [total, free] = [space.total_bytes, space.free_bytes].map(|bytes| bytes / u64::from(BLOCK_BYTES));
+        let free_inodes = u64::from(u32::MAX);
+        reply.statfs(
+            total,
+            free,
+            free,
+            space.inodes + free_inodes,
+            free_inodes,
+            BLOCK_BYTES,
+            MAX_NAME_BYTES as u32,
+            BLOCK_BYTES,
+        );
+    }
+
+    fn setxattr(
+        &self,
+        request: &Request,
+        inode: INodeNo,
+        name: &OsStr,
+        value: &[u8],
+        flags: i32,
+        _: u32,
+        reply: ReplyEmpty,
+    ) {
+        let (name, value, caller) = (owned(name), value.to_vec(), request.uid().unwrap_or(u32::MAX));
+        answer!(
+            self,
+            "setxattr",
+            reply,
+            |fs| fs.vfs.setxattr(id(inode), caller, &name, Some(&value), flags).await,
+            empty
+        );
+    }
+
+    fn removexattr(&self, request: &Request, inode: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let (name, caller) = (owned(name), request.uid().unwrap_or(u32::MAX));
+        answer!(self, "removexattr", reply, |fs| fs.vfs.setxattr(id(inode), caller, &name, None, 0).await, empty);
+    }
+
+    fn getxattr(&self, _: &Request, inode: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
+        let name = owned(name);
+        answer!(self, "getxattr", reply, |fs| fs.vfs.getxattr(id(inode), &name).await, xattr(room));
+    }
+
+    fn listxattr(&self, _: &Request, inode: INodeNo, room: u32, reply: ReplyXattr) {
+        answer!(self, "listxattr", reply, |fs| fs.vfs.listxattr(id(inode)).await, xattr(room));
+    }
+
+    fn getlk(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        fh: FileHandle,
+        owner: LockOwner,
+        first: u64,
+        last: u64,
+        kind: i32,
+        pid: u32,
+        reply: ReplyLock,
+    ) {
+        let lock = convert::lock(owner, false, (first, last), kind, pid);
+        answer!(
+            self,
+            "getlk",
+            reply,
+            |fs| fs.vfs.test_lock(&*fs.file(fh)?, lock?).await,
+            |reply, blocker| match blocker {
+                Some(lock) => reply.locked(lock.first, lock.last, convert::lock_kind(lock.mode), lock.pid),
+                None => reply.locked(0, 0, libc::F_UNLCK, 0),
+            }
+        );
+    }
+
+    fn setlk(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        fh: FileHandle,
+        owner: LockOwner,
+        first: u64,
+        last: u64,
+        kind: i32,
+        pid: u32,
+        wait: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.set_lock(request, fh, convert::lock(owner, false, (first, last), kind, pid), wait, reply);
+    }
+
+    fn flock(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        fh: FileHandle,
+        owner: LockOwner,
+        kind: i32,
+        pid: u32,
+        wait: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.set_lock(request, fh, convert::lock(owner, true, (0, u64::MAX), kind, pid), wait, reply);
+    }
+}

@@ -1,0 +1,89 @@
+//! Between fuser's types and the vfs's.
+
+use std::time::{Duration, SystemTime};
+
+use fuser::{Errno, FileAttr, FileType, FopenFlags, INodeNo, TimeOrNow};
+use ifs_daemon::vfs::{Attr, Handle, NOW};
+use ifs_proto::limits::CHUNK_BYTES;
+use ifs_proto::{Error, InodeId, Lock, LockMode, Nanos, NodeId, Result};
+
+pub fn id(inode: INodeNo) -> InodeId {
+    InodeId(inode.0)
+}
+
+pub fn errno(error: &Error) -> Errno {
+    if error.errno() == libc::EIO {
+        tracing::info!(%error, "answering EIO");
+    }
+    Errno::from_i32(error.errno())
+}
+
+pub fn file_type(mode: u32) -> FileType {
+    match mode & libc::S_IFMT {
+        libc::S_IFDIR => FileType::Directory,
+        libc::S_IFLNK => FileType::Symlink,
+        libc::S_IFIFO => FileType::NamedPipe,
+        libc::S_IFSOCK => FileType::Socket,
+        libc::S_IFCHR => FileType::CharDevice,
+        libc::S_IFBLK => FileType::BlockDevice,
+        _ => FileType::RegularFile,
+    }
+}
+
+fn system_time(nanos: Nanos) -> SystemTime {
+    let apart = Duration::from_nanos(nanos.unsigned_abs());
+    if nanos < 0 { SystemTime::UNIX_EPOCH - apart } else { SystemTime::UNIX_EPOCH + apart }
+}
+
+/// Times beyond the years 1678 to 2262 are clamped, as other file systems clamp theirs.
+pub fn nanos(time: TimeOrNow) -> Nanos {
+    let TimeOrNow::SpecificTime(time) = time else { return NOW };
+    let clamped = |apart: Duration| Nanos::try_from(apart.as_nanos()).unwrap_or(Nanos::MAX);
+    time.duration_since(SystemTime::UNIX_EPOCH).map_or_else(|before| -clamped(before.duration()), clamped)
+}
+
+pub fn file_attr(attr: &Attr) -> FileAttr {
+    FileAttr {
+        ino: INodeNo(attr.id.0),
+        size: attr.size,
+        blocks: attr.data_bytes.div_ceil(512),
+        atime: system_time(attr.atime),
+        mtime: system_time(attr.mtime),
+        ctime: system_time(attr.ctime),
+        crtime: SystemTime::UNIX_EPOCH,
+        kind: file_type(attr.mode),
+        perm: (attr.mode & 0o7777) as u16,
+        nlink: attr.links,
+        uid: attr.uid,
+        gid: attr.gid,
+        rdev: attr.device,
+        // Programs size their buffers by this.
+        blksize: CHUNK_BYTES as u32,
+        flags: 0,
+    }
+}
+
+pub fn open_flags(handle: &Handle) -> FopenFlags {
+    let mut flags = FopenFlags::empty();
+    flags.set(FopenFlags::FOPEN_DIRECT_IO, handle.direct);
+    flags.set(FopenFlags::FOPEN_KEEP_CACHE, handle.keeps_pages);
+    flags
+}
+
+pub fn lock(owner: fuser::LockOwner, flock: bool, (first, last): (u64, u64), kind: i32, pid: u32) -> Result<Lock> {
+    let mode = match kind {
+        libc::F_RDLCK => LockMode::Shared,
+        libc::F_WRLCK => LockMode::Exclusive,
+        libc::F_UNLCK => LockMode::Unlock,
+        _ => return Err(Error::Invalid),
+    };
+    Ok(Lock { node: NodeId::default(), owner: owner.0, flock, mode, first, last, pid })
+}
+
+pub fn lock_kind(mode: LockMode) -> i32 {
+    match mode {
+        LockMode::Shared => libc::F_RDLCK,
+        LockMode::Exclusive => libc::F_WRLCK,
+        LockMode::Unlock => libc::F_UNLCK,
+    }
+}

@@ -1,0 +1,45 @@
+//! Notifications to the kernel.
+
+use std::ffi::OsStr;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+
+use fuser::INodeNo;
+use ifs_daemon::vfs::Kernel;
+use ifs_proto::InodeId;
+
+/// `FUSE_NOTIFY_INVAL_INODE` in `linux/fuse.h`.
+const INVALIDATE_INODE: i32 = 2;
+
+pub struct Notifier {
+    fuser: fuser::Notifier,
+    device: OwnedFd,
+}
+
+impl Notifier {
+    pub fn new(fuser: fuser::Notifier, device: OwnedFd) -> Self {
+        Self { fuser, device }
+    }
+}
+
+// A notification fails only if the kernel has nothing to drop, or the mount is gone.
+impl Kernel for Notifier {
+    /// Written by hand, since fuser does not pass on whether the kernel had the inode.
+    fn drop_attributes(&self, inode: InodeId) -> bool {
+        let mut message = [0; 40];
+        message[..4].copy_from_slice(&40u32.to_ne_bytes());
+        message[4..8].copy_from_slice(&INVALIDATE_INODE.to_ne_bytes());
+        message[16..24].copy_from_slice(&inode.0.to_ne_bytes());
+        // A negative offset leaves the pages alone.
+        message[24..32].copy_from_slice(&(-1i64).to_ne_bytes());
+        rustix::io::write(&self.device, &message) != Err(rustix::io::Errno::NOENT)
+    }
+
+    fn drop_pages(&self, inode: InodeId, offset: u64, len: u64) {
+        let _ = self.fuser.inval_inode(INodeNo(inode.0), offset as i64, len as i64);
+    }
+
+    fn drop_name(&self, dir: InodeId, name: &[u8]) {
+        let _ = self.fuser.inval_entry(INodeNo(dir.0), OsStr::from_bytes(name));
+    }
+}

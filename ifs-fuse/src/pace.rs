@@ -1,0 +1,37 @@
+//! When FUSE threads sleep. Waking one costs more than most requests, so a thread that has just answered polls briefly
+//! for the next.
+
+use std::os::fd::OwnedFd;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+const POLL_FOR: Duration = Duration::from_micros(60);
+
+pub fn threads() -> usize {
+    std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 8))
+}
+
+#[derive(Default)]
+pub struct Pace {
+    device: OnceLock<OwnedFd>,
+}
+
+impl Pace {
+    pub fn watch(&self, device: OwnedFd) {
+        self.device.get_or_init(|| device);
+    }
+
+    fn has_request(&self) -> bool {
+        let now = Timespec { tv_sec: 0, tv_nsec: 0 };
+        self.device.get().is_none_or(|device| poll(&mut [PollFd::new(device, PollFlags::IN)], Some(&now)) != Ok(0))
+    }
+
+    pub fn answered(&self) {
+        let begun = Instant::now();
+        while !self.has_request() && begun.elapsed() < POLL_FOR {
+            std::thread::yield_now();
+        }
+    }
+}

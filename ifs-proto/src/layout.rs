@@ -1,0 +1,203 @@
+//! A file's extent list: which bytes of which segment stand at each offset. Gaps are holes.
+//!
+//! Extents are sorted, disjoint and not empty. `segments` is sorted, and holds exactly those that an extent names. A
+//! segment belongs to one inode, so it is garbage as soon as it leaves the list.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use crate::limits::CHUNK_BYTES;
+use crate::{ChunkId, InodeId, SegmentId, StoreId};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Extent {
+    pub offset: u64,
+    pub len: u64,
+    pub segment: SegmentId,
+    /// The offset within the segment.
+    pub at: u64,
+}
+
+impl Extent {
+    pub fn end(&self) -> u64 {
+        self.offset + self.len
+    }
+
+    pub fn range(&self) -> Range<u64> {
+        self.offset..self.end()
+    }
+
+    pub fn clip(&self, range: &Range<u64>) -> Option<Self> {
+        let (offset, end) = (self.offset.max(range.start), self.end().min(range.end));
+        (offset < end).then(|| Self { offset, len: end - offset, at: self.at + (offset - self.offset), ..*self })
+    }
+
+    /// Grows by `next` if that continues it in both the file and the segment.
+    pub fn absorb(&mut self, next: &Self) -> bool {
+        let continues = (self.segment, self.end(), self.at + self.len) == (next.segment, next.offset, next.at);
+        if continues {
+            self.len += next.len;
+        }
+        continues
+    }
+
+    /// The chunks that it covers, each with the bytes wanted from it.
+    pub fn chunks(self, inode: InodeId) -> impl Iterator<Item = (ChunkId, Range<usize>)> {
+        let end = self.at + self.len;
+        (self.at / CHUNK_BYTES..end.div_ceil(CHUNK_BYTES)).map(move |index| {
+            let base = index * CHUNK_BYTES;
+            let within = self.at.saturating_sub(base) as usize..(end - base).min(CHUNK_BYTES) as usize;
+            (ChunkId { inode, segment: self.segment, index: index as u32 }, within)
+        })
+    }
+}
+
+/// Bytes that never change once published.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Segment {
+    pub id: SegmentId,
+    pub len: u64,
+    /// Stores that keep all of it until told to free it.
+    pub holders: SmallVec<[StoreId; 4]>,
+    pub backing: Option<Box<Backing>>,
+}
+
+/// Where a segment can be had without a holder.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Backing {
+    Inline(Box<[u8]>),
+    /// The whole file that the inode's origin names.
+    Source,
+    Pack(Packed),
+}
+
+/// A segment in a checkpoint's pack: each chunk in turn, preceded by its BLAKE3 sum.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Packed {
+    pub file: Arc<OsString>,
+    pub offset: u64,
+    /// Segments with the same home go to the same node.
+    pub home: StoreId,
+}
+
+impl Segment {
+    pub fn chunk_count(&self) -> u32 {
+        self.len.div_ceil(CHUNK_BYTES) as u32
+    }
+
+    pub fn chunk_len(&self, index: u32) -> usize {
+        self.len.saturating_sub(u64::from(index) * CHUNK_BYTES).min(CHUNK_BYTES) as usize
+    }
+
+    pub fn is_source(&self) -> bool {
+        matches!(self.backing.as_deref(), Some(Backing::Source))
+    }
+
+    /// Whether it belongs in stores, as opposed to the inode or an attached folder.
+    pub fn needs_holders(&self) -> bool {
+        matches!(self.backing.as_deref(), None | Some(Backing::Pack(_)))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Layout {
+    pub extents: Box<[Extent]>,
+    pub segments: Box<[Segment]>,
+}
+
+impl Layout {
+    /// From sorted, disjoint extents. Joins neighbours, and drops the segments that none names.
+    pub fn new(mut extents: Vec<Extent>, mut segments: Vec<Segment>) -> Self {
+        extents.dedup_by(|next, kept| kept.absorb(next));
+        let mut used: Vec<_> = extents.iter().map(|extent| extent.segment).collect();
+        used.sort_unstable();
+        segments.retain(|segment| used.binary_search(&segment.id).is_ok());
+        segments.sort_by_key(|segment| segment.id);
+        segments.dedup_by_key(|segment| segment.id);
+        Self { extents: extents.into(), segments: segments.into() }
+    }
+
+    /// A file that is one segment with no holder.
+    pub fn backed(id: SegmentId, len: u64, backing: Backing) -> Self {
+        let extent = (len > 0).then_some(Extent { offset: 0, len, segment: id, at: 0 });
+        let segment = Segment { id, len, holders: SmallVec::new(), backing: Some(Box::new(backing)) };
+        Self::new(extent.into_iter().collect(), vec![segment])
+    }
+
+    pub fn segment(&self, id: SegmentId) -> Option<&Segment> {
+        self.position(id).map(|at| &self.segments[at])
+    }
+
+    pub fn segment_mut(&mut self, id: SegmentId) -> Option<&mut Segment> {
+        self.position(id).map(|at| &mut self.segments[at])
+    }
+
+    fn position(&self, id: SegmentId) -> Option<usize> {
+        self.segments.binary_search_by_key(&id, |segment| segment.id).ok()
+    }
+
+    pub fn end(&self) -> u64 {
+        self.extents.last().map_or(0, Extent::end)
+    }
+
+    pub fn data_bytes(&self) -> u64 {
+        self.extents.iter().map(|extent| extent.len).sum()
+    }
+
+    /// How much of each segment the file still shows.
+    pub fn live_bytes(&self) -> BTreeMap<SegmentId, u64> {
+        let mut live = BTreeMap::new();
+        for extent in &self.extents {
+            *live.entry(extent.segment).or_default() += extent.len;
+        }
+        live
+    }
+
+    pub fn slice(&self, range: Range<u64>) -> impl Iterator<Item = Extent> {
+        let first = self.extents.partition_point(|extent| extent.end() <= range.start);
+        self.extents[first..].iter().map_while(move |extent| extent.clip(&range))
+    }
+
+    /// With `newer` laid over it, moved up by `shift`.
+    pub fn overlay(&self, newer: &Self, shift: u64) -> Self {
+        let (mut extents, mut from) = (Vec::new(), 0);
+        for extent in &newer.extents {
+            let extent = Extent { offset: extent.offset + shift, ..*extent };
+            extents.extend(self.slice(from..extent.offset));
+            extents.push(extent);
+            from = extent.end();
+        }
+        extents.extend(self.slice(from..u64::MAX));
+        Self::new(extents, [&*self.segments, &*newer.segments].concat())
+    }
+
+    pub fn punch(&self, hole: Range<u64>) -> Self {
+        Self::new(self.slice(0..hole.start).chain(self.slice(hole.end..u64::MAX)).collect(), self.segments.to_vec())
+    }
+
+    /// Puts `copy` in the place of `originals`, except where those were overwritten since they were copied.
+    pub fn swap(&self, originals: &[Extent], copy: &Self) -> Self {
+        let untouched = originals.iter().flat_map(|original| {
+            self.slice(original.range()).filter(move |now| original.clip(&now.range()) == Some(*now))
+        });
+        let extents = untouched.flat_map(|extent| copy.slice(extent.range())).collect();
+        self.overlay(&Self::new(extents, copy.segments.to_vec()), 0)
+    }
+
+    /// The first offset from `offset` on that is not data.
+    pub fn next_hole(&self, offset: u64) -> u64 {
+        let mut end = offset;
+        for extent in self.slice(offset..u64::MAX) {
+            if extent.offset > end {
+                break;
+            }
+            end = extent.end();
+        }
+        end
+    }
+}

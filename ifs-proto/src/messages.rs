@@ -1,0 +1,225 @@
+//! Requests between daemons, each with the type of its reply.
+
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::*;
+
+pub trait Rpc: Serialize + DeserializeOwned + Send + Sync + 'static {
+    type Reply: Serialize + DeserializeOwned + Send + 'static;
+    /// Unique among requests.
+    const KIND: u32;
+    /// Whether the receiver stops work when the sender gives up. Changes must run to their end.
+    const CANCELLABLE: bool;
+}
+
+/// Declares requests: `Name { field: Type } -> Reply;`, with `, cancellable` before the `;` where that is safe.
+#[macro_export]
+macro_rules! rpc {
+    ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty),* $(,)? } -> $reply:ty $(, $flag:ident)?;)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+        pub struct $name { $(pub $field: $type),* }
+
+        impl $crate::messages::Rpc for $name {
+            type Reply = $reply;
+            const KIND: u32 = $crate::hash_bytes(stringify!($name).as_bytes()) as u32;
+            const CANCELLABLE: bool = !stringify!($($flag)?).is_empty();
+        }
+    )*};
+}
+
+/// Leads every request and reply.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Header {
+    pub kind: u32,
+    pub from: NodeId,
+    pub epoch: Epoch,
+    pub clock: Nanos,
+}
+
+// The member list.
+rpc! {
+    Join { profile: Profile, store: Option<StoreId> } -> FromLeader<Admission>;
+    /// Held until the view changes or the period ends. `done` is the last phase whose work the sender has finished.
+    Heartbeat { known: Epoch, done: Epoch, usage: Usage, hold: bool } -> FromLeader<Option<Renewal>>, cancellable;
+    Propose { motion: Motion } -> FromLeader<View>;
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum FromLeader<T> {
+    Answer(T),
+    /// Ask this node, if one is known.
+    Elsewhere(Option<std::net::SocketAddr>),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Admission {
+    Admitted(NodeId, View),
+    /// `silent` says that the name's member may have died.
+    NameTaken {
+        silent: bool,
+    },
+    Full,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Usage {
+    pub used_bytes: u64,
+    pub inodes: u64,
+}
+
+impl std::ops::Add for Usage {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { used_bytes: self.used_bytes + other.used_bytes, inodes: self.inodes + other.inodes }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Renewal {
+    /// Counts from when the heartbeat was sent.
+    pub lease_ms: u64,
+    pub view: Option<View>,
+    /// All other members together.
+    pub others: Usage,
+}
+
+// Slots and the namespace. A `serial` orders a node's requests, so that a release cannot undo a later lease.
+rpc! {
+    /// A stretch of the sender's log, filtered for the phase that began at `since`.
+    Append { since: Epoch, batch: u64, changes: Vec<Change> } -> ();
+    /// Records for a pool that is starting.
+    Load { changes: Vec<Change> } -> ();
+
+    Read { serial: u64, query: Query } -> Found, cancellable;
+    /// The sender has stopped retrying all its requests below `floor`.
+    Transact { id: RequestId, floor: u64, action: Action } -> Found;
+    /// Whether the request took effect; if it has not yet, it never will.
+    Resolve { id: RequestId, decider: SlotId } -> bool;
+    /// Answered with those inodes that are still in use. `unchanged` leases are taken back ahead of need.
+    Recall { changed: Vec<Leased>, unchanged: Vec<Leased> } -> Vec<InodeId>;
+    Release { serial: u64, leases: Vec<Leased> } -> ();
+    /// The lock that stands in the way, after waiting up to `wait_ms` for it to go.
+    Blocker { inode: InodeId, wanted: Lock, wait_ms: u64 } -> Option<Lock>, cancellable;
+    /// Each inode with what every store has cached of it.
+    Whereabouts { inodes: Vec<InodeId> } -> Vec<Option<Holdings>>;
+}
+
+pub type Holdings = (Arc<Inode>, Vec<(StoreId, Cached)>);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Query {
+    Inode(InodeId),
+    Part {
+        part: PartId,
+        lease: bool,
+    },
+    /// Leases the part only if the name is missing. Also finds the inode, if the same node has it.
+    Entry(PartId, Name),
+    /// Without inodes, the entries are leased only if the part is.
+    List {
+        part: PartId,
+        after: Option<Name>,
+        with_inodes: bool,
+    },
+}
+
+impl Query {
+    pub fn guard(&self) -> Guard {
+        match *self {
+            Self::Inode(inode) => Guard::Inode(inode),
+            Self::Part { part, .. } | Self::Entry(part, _) | Self::List { part, .. } => Guard::Part(part),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Action {
+    /// Checks and applies the steps. As the last of a change across nodes, it `decides` for the prepared ones.
+    Apply {
+        steps: Vec<Step>,
+        decides: bool,
+    },
+    /// Checks steps of one slot, and keeps their effect as an intent.
+    Prepare {
+        steps: Vec<Step>,
+        decider: SlotId,
+        first: bool,
+    },
+    Finish {
+        slot: SlotId,
+        commit: bool,
+        outdated: Vec<Leased>,
+    },
+}
+
+impl Action {
+    /// The slot that records the outcome.
+    pub fn slot(&self) -> SlotId {
+        match self {
+            Self::Apply { steps, .. } | Self::Prepare { steps, .. } => {
+                steps.first().map(|step| step.guard().slot()).unwrap_or_default()
+            }
+            Self::Finish { slot, .. } => *slot,
+        }
+    }
+}
+
+/// Records as they are after a read or change. The inodes and entries are leased to the receiver.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Found {
+    pub inodes: Vec<(InodeId, Arc<Inode>)>,
+    pub entries: Vec<(PartId, Name, Entry)>,
+    /// Each with whether it is leased too.
+    pub parts: Vec<(PartId, Part, bool)>,
+    /// A listing goes on after the last entry.
+    pub more: bool,
+    /// The version that a changed inode had before.
+    pub earlier_version: Option<u64>,
+}
+
+impl Found {
+    pub fn inode(&self, id: InodeId) -> Option<&Arc<Inode>> {
+        self.inodes.iter().find(|found| found.0 == id).map(|found| &found.1)
+    }
+}
+
+// Bytes. Chunks travel after the message, outside the codec.
+rpc! {
+    /// With a `route`, the receiver is a relay and gets the chunk that way. `known` is how many readers of the stripe
+    /// the sender knows of; `None` keeps it out of the trees.
+    Fetch { chunk: ChunkId, route: Option<Vec<NodeId>>, known: Option<u32> } -> Fetched;
+    /// Small chunks in one go: the length and sum of each that the receiver holds.
+    FetchMany { chunks: Vec<ChunkId> } -> Vec<Option<(u32, Sum)>>;
+    /// Announces a reader of the chunk's stripe, and is told the others.
+    Intend { chunk: ChunkId } -> Vec<NodeId>;
+    /// Stores a chunk that is being written. Without a sum, only sets room aside for it.
+    Put { chunk: ChunkId, sum: Option<Sum>, tier: Option<Tier> } -> ();
+    /// `None` frees all the inode's segments.
+    Free { segments: Vec<(InodeId, Option<SegmentId>)> } -> ();
+    /// Fetches the segment and keeps it for good.
+    Hold { inode: InodeId, segment: Segment, tier: Option<Tier> } -> ();
+    /// Brings the file's holders up to its replica count.
+    Repair { inode: InodeId } -> ();
+    /// Frees at once what can be freed.
+    Reclaim {} -> ();
+    /// Applies the file's tier and pin hints to what the receiver has of it.
+    Rehint { inode: InodeId } -> ();
+    /// Caches whole files, in trees over `readers`, or over all nodes. Returns once the copies are on record.
+    Prefetch { inodes: Vec<InodeId>, readers: Option<Vec<NodeId>> } -> (), cancellable;
+    /// Reads an attached directory's entries from its source, unless that has been done.
+    Import { dir: InodeId } -> ();
+}
+
+pub type Sum = [u8; 32];
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Fetched {
+    Chunk(Sum),
+    /// Others are reading too: fetch through them.
+    Readers(Vec<NodeId>),
+}

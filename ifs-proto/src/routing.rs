@@ -1,0 +1,91 @@
+//! What one node works out from a view: who serves each slot, who copies it, and where each store is.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::{Member, NodeId, Phase, Ring, SlotId, Standing, StoreId, View};
+
+#[derive(Debug, Default)]
+pub struct Routing {
+    pub view: View,
+    pub me: NodeId,
+    /// Members that take new data, ascending.
+    pub up: Vec<NodeId>,
+    ring: Arc<Ring>,
+    next_ring: Option<Arc<Ring>>,
+    stores: HashMap<StoreId, NodeId>,
+}
+
+impl Routing {
+    /// Shares the rings of `earlier` where they are the same.
+    pub fn new(view: View, me: NodeId, earlier: &Self) -> Self {
+        let ring_of = |nodes: &[NodeId]| {
+            let known = [Some(&earlier.ring), earlier.next_ring.as_ref()];
+            let same = known.into_iter().flatten().find(|ring| ring.nodes() == nodes);
+            same.cloned().unwrap_or_else(|| Arc::new(Ring::new(nodes.to_vec())))
+        };
+        let up = view.next_ring();
+        Self {
+            ring: ring_of(&view.ring),
+            next_ring: matches!(view.phase, Phase::Moving | Phase::Sealed).then(|| ring_of(&up)),
+            stores: view.live().map(|member| (member.store, member.id)).collect(),
+            up,
+            view,
+            me,
+        }
+    }
+
+    pub fn server(&self, slot: SlotId) -> Option<NodeId> {
+        let owner = self.ring.owner(slot)?;
+        if self.view.replaced.contains(&owner) { self.ring.backup(owner) } else { Some(owner) }
+    }
+
+    pub fn serves(&self, slot: SlotId) -> bool {
+        self.server(slot) == Some(self.me)
+    }
+
+    /// Whether this node is the slot's owner or backup, whatever a move under way comes to.
+    pub fn keeps(&self, slot: SlotId) -> bool {
+        self.ring.keepers(slot).any(|node| node == self.me)
+    }
+
+    /// The live nodes, other than this one, that need each change to the slot.
+    pub fn followers(&self, slot: SlotId) -> SmallVec<[NodeId; 4]> {
+        let backup = self.ring.keepers(slot).filter(|&node| node != self.me && self.view.is_live(node));
+        backup.chain(self.newcomers(slot)).collect()
+    }
+
+    /// The next ring's owner and backup, if they lack the slot's records.
+    pub fn newcomers(&self, slot: SlotId) -> impl Iterator<Item = NodeId> {
+        let next = self.next_ring.iter().flat_map(move |ring| ring.keepers(slot));
+        next.filter(move |&node| self.ring.keepers(slot).all(|keeper| keeper != node))
+    }
+
+    pub fn has_followers(&self) -> bool {
+        self.view.ring.len() > 1 || self.next_ring.is_some()
+    }
+
+    pub fn may_cache(&self) -> bool {
+        matches!(self.view.phase, Phase::Reassert | Phase::Steady)
+    }
+
+    /// The live member that has this store.
+    pub fn holder(&self, store: StoreId) -> Option<&Member> {
+        self.view.member(*self.stores.get(&store)?)
+    }
+
+    pub fn is_up(&self, store: StoreId) -> bool {
+        self.holder(store).is_some_and(|member| member.standing == Standing::Up)
+    }
+
+    pub fn store_of(&self, node: NodeId) -> Option<StoreId> {
+        self.view.member(node).map(|member| member.store)
+    }
+
+    /// The member that all nodes choose for `number`.
+    pub fn pick(&self, number: u64) -> Option<&Member> {
+        self.view.member(self.up[number.checked_rem(self.up.len() as u64)? as usize])
+    }
+}

@@ -1,0 +1,167 @@
+//! The vocabulary of changes. A file call is a list of steps that take effect together or not at all; each step names
+//! what its sender read, and fails with `Conflict` if that no longer holds.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Attachment, Cached, Entry, Extent, Guard, Hints, Home, Inode, InodeId, Layout, Leased, Lock, Name, Nanos, NodeId,
+    Origin, Packed, Part, PartId, Place, SavedState, SegmentId, StoreId,
+};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Step {
+    NewInode(InodeId, Box<Inode>),
+    Update(InodeId, Update),
+    /// Guards a directory move against a racing move of an ancestor.
+    ExpectParent {
+        dir: InodeId,
+        parent: InodeId,
+    },
+    Lock(InodeId, Lock),
+    /// Replaces the record of what a store has cached.
+    Cached(InodeId, StoreId, Cached),
+
+    SetEntry {
+        part: PartId,
+        name: Name,
+        from: Option<InodeId>,
+        to: Option<Entry>,
+    },
+    ExpectEntry {
+        part: PartId,
+        name: Name,
+        inode: InodeId,
+    },
+    NewPart {
+        part: PartId,
+        record: Part,
+        entries: Vec<(Name, Entry)>,
+    },
+    /// Fails unless the part is empty.
+    RemovePart(PartId),
+    /// Drops the entries, which other steps put in new parts. A whole part stays, as the head.
+    SplitPart(PartId),
+    /// `by_hand` sets the time even if it is earlier.
+    TouchPart {
+        part: PartId,
+        mtime: Nanos,
+        by_hand: bool,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Update {
+    Attributes(Attributes),
+    /// Adds a name, removes one, or both. `into` is the attachment of the new name's directory.
+    Relink {
+        from: Option<Place>,
+        to: Option<Place>,
+        into: Option<Attachment>,
+    },
+    SetHome {
+        from: Option<Box<Home>>,
+        to: Option<Box<Home>>,
+    },
+    /// With `append`, the offsets count from the end of the file.
+    Publish {
+        layout: Layout,
+        append: bool,
+        written: Nanos,
+    },
+    Grow(u64),
+    Punch(Range<u64>),
+    /// The same bytes in other segments.
+    Swap {
+        originals: Vec<Extent>,
+        copy: Layout,
+    },
+    Holders {
+        segment: SegmentId,
+        from: Vec<StoreId>,
+        to: Vec<StoreId>,
+    },
+    /// Notes where a committed checkpoint holds segments.
+    Packed(Vec<(SegmentId, Packed)>),
+    /// `flags` as for `setxattr`.
+    Xattr {
+        name: Name,
+        value: Option<Box<[u8]>>,
+        flags: i32,
+    },
+    Hints {
+        from: Hints,
+        to: Hints,
+    },
+    Origin(OriginUpdate),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum OriginUpdate {
+    /// Makes a directory the root of an attachment, with the source's mode, owner and time.
+    Attach {
+        origin: Box<Origin>,
+        mode: u32,
+        owner: (u32, u32),
+        mtime: Nanos,
+    },
+    /// Gives an inode below a directory that was moved in its origin.
+    Adopt {
+        attachment: Attachment,
+        name: Place,
+    },
+    Adopted,
+    Listed,
+    Writer(Option<NodeId>),
+    Saved(Attachment, SavedState),
+    /// Drops the pool's copy of a saved file, which is then read from the global file system as this segment.
+    Demote(SegmentId),
+    /// Forgets that the global file system has this name, which is about to go. Conflicts if the inode is unsaved.
+    Forget(Place),
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Attributes {
+    pub mode: Option<u32>,
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    pub size: Option<u64>,
+    pub atime: Option<Nanos>,
+    pub mtime: Option<Nanos>,
+    /// Clears set-user-id and set-group-id, as a write by an ordinary user does.
+    pub drop_privileges: bool,
+}
+
+impl Step {
+    pub fn guard(&self) -> Guard {
+        match *self {
+            Self::NewInode(inode, _)
+            | Self::Update(inode, _)
+            | Self::ExpectParent { dir: inode, .. }
+            | Self::Lock(inode, _)
+            | Self::Cached(inode, ..) => Guard::Inode(inode),
+            Self::SetEntry { part, .. }
+            | Self::ExpectEntry { part, .. }
+            | Self::NewPart { part, .. }
+            | Self::RemovePart(part)
+            | Self::SplitPart(part)
+            | Self::TouchPart { part, .. } => Guard::Part(part),
+        }
+    }
+
+    /// What caches must drop once the step has taken effect.
+    pub fn outdates(&self) -> impl Iterator<Item = Leased> + use<> {
+        let (record, entry) = match self {
+            Self::Update(inode, _) => (Some(Leased::Inode(*inode)), None),
+            Self::SetEntry { part, name, from, .. } => {
+                (Some(Leased::Part(*part)), from.map(|inode| Leased::Entry(*part, name.clone(), inode)))
+            }
+            Self::RemovePart(part) | Self::SplitPart(part) | Self::TouchPart { part, .. } => {
+                (Some(Leased::Part(*part)), None)
+            }
+            _ => (None, None),
+        };
+        record.into_iter().chain(entry)
+    }
+}

@@ -1,0 +1,230 @@
+//! The member list, as the state machine that Raft replicates.
+//!
+//! Every join, death or drain walks the pool through the same phases. The leader enters the next one when all live
+//! members have done the work of the current one, and any further change starts over from [`Phase::Quiet`]. Until
+//! [`Phase::Reassert`], the old ring's owners and backups keep all their records, so starting over loses nothing.
+
+use std::ffi::OsString;
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::limits::MAX_NODES;
+use crate::{Epoch, NODE_BITS, NodeId, StoreId};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Phase {
+    /// Waiting for the expected nodes.
+    #[default]
+    Forming,
+    /// Members load the root or a checkpoint.
+    Loading,
+    /// Members stop caching, and wait out their kernels' timeouts.
+    Quiet,
+    /// Backups serve dead owners' slots. Records are copied to the next ring's owners and backups.
+    Moving,
+    /// Nothing is served; logs run empty.
+    Sealed,
+    /// The next ring serves. Members tell the new owners which files they have open.
+    Reassert,
+    /// The only phase in which unlinked files are freed.
+    Steady,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Standing {
+    Up,
+    Draining,
+    Down,
+}
+
+/// What a daemon tells of itself when it joins.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Profile {
+    pub name: String,
+    pub address: SocketAddr,
+    pub hostname: String,
+    pub mount: OsString,
+    pub labels: Vec<String>,
+    pub capacity_bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    pub id: NodeId,
+    pub store: StoreId,
+    pub standing: Standing,
+    pub profile: Profile,
+}
+
+impl Member {
+    pub fn is_live(&self) -> bool {
+        self.standing != Standing::Down
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct View {
+    pub epoch: Epoch,
+    pub phase: Phase,
+    /// The epoch in which the phase began.
+    pub since: Epoch,
+    /// By ascending id.
+    pub members: Vec<Member>,
+    /// The nodes that own slots, ascending.
+    pub ring: Vec<NodeId>,
+    /// Dead owners whose backups serve in their place.
+    pub replaced: Vec<NodeId>,
+    pub voters: Vec<NodeId>,
+    pub next_id: NodeId,
+    pub expect: u32,
+    pub replicas: u8,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Motion {
+    /// Ids start at `first_id`, above every id in a restored checkpoint.
+    Found {
+        first_id: NodeId,
+        expect: u32,
+        replicas: u8,
+    },
+    Join {
+        profile: Profile,
+        store: Option<StoreId>,
+    },
+    Died(NodeId),
+    Drain(Vec<NodeId>),
+    /// A drained node that holds nothing any more.
+    Leave(NodeId),
+    Advance {
+        since: Epoch,
+    },
+    Voters(Vec<NodeId>),
+}
+
+impl View {
+    pub fn member(&self, id: NodeId) -> Option<&Member> {
+        self.members.binary_search_by_key(&id, |member| member.id).ok().map(|at| &self.members[at])
+    }
+
+    pub fn is_live(&self, id: NodeId) -> bool {
+        self.member(id).is_some_and(Member::is_live)
+    }
+
+    pub fn live(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter().filter(|member| member.is_live())
+    }
+
+    pub fn up(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter().filter(|member| member.standing == Standing::Up)
+    }
+
+    pub fn named(&self, name: &str) -> Option<&Member> {
+        self.live().find(|member| member.profile.name == name)
+    }
+
+    /// The ring that the pool is heading for.
+    pub fn next_ring(&self) -> Vec<NodeId> {
+        self.up().map(|member| member.id).collect()
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.live().count() < MAX_NODES && self.next_id.0 < 1 << NODE_BITS
+    }
+
+    /// Whether every record still has a live copy without `id`. If not, waiting for the node is the only hope.
+    pub fn survives(&self, id: NodeId) -> bool {
+        let others_up = self.up().any(|member| member.id != id);
+        let Ok(at) = self.ring.binary_search(&id) else { return others_up };
+        let count = self.ring.len();
+        let neighbours = [self.ring[(at + 1) % count], self.ring[(at + count - 1) % count]];
+        others_up && self.phase != Phase::Loading && neighbours.iter().all(|&node| node != id && self.is_live(node))
+    }
+
+    /// A motion that no longer fits changes nothing.
+    pub fn apply(&mut self, motion: Motion) {
+        let mut next = self.clone();
+        next.epoch.0 += 1;
+        if next.carry(motion).is_some() {
+            *self = next;
+        }
+    }
+
+    fn carry(&mut self, motion: Motion) -> Option<()> {
+        match motion {
+            Motion::Found { first_id, expect, replicas } => {
+                self.members.is_empty().then_some(())?;
+                (self.next_id, self.expect, self.replicas) = (first_id, expect, replicas);
+            }
+            Motion::Join { profile, store } => {
+                let clashes = |member: &Member| member.profile.name == profile.name || Some(member.store) == store;
+                (self.has_room() && !self.live().any(clashes)).then_some(())?;
+                self.members.retain(|member| !clashes(member));
+                let id = self.next_id;
+                self.next_id.0 += 1;
+                self.members.push(Member {
+                    id,
+                    store: store.unwrap_or(StoreId(id.0)),
+                    standing: Standing::Up,
+                    profile,
+                });
+                self.start_over();
+            }
+            Motion::Died(id) if self.phase == Phase::Forming => self.members.retain(|member| member.id != id),
+            Motion::Died(id) => {
+                (self.is_live(id) && self.survives(id)).then_some(())?;
+                self.members.iter_mut().find(|member| member.id == id)?.standing = Standing::Down;
+                self.start_over();
+            }
+            Motion::Drain(ids) => {
+                self.up().any(|member| !ids.contains(&member.id)).then_some(())?;
+                for member in self.members.iter_mut().filter(|member| member.is_live() && ids.contains(&member.id)) {
+                    member.standing = Standing::Draining;
+                }
+                self.start_over();
+            }
+            Motion::Leave(id) => {
+                let idle = !self.ring.contains(&id) && !self.voters.contains(&id);
+                (idle && self.member(id)?.standing == Standing::Draining).then_some(())?;
+                self.members.retain(|member| member.id != id);
+            }
+            Motion::Advance { since } => (since == self.since).then(|| self.advance())?,
+            Motion::Voters(voters) => self.voters = voters,
+        }
+        Some(())
+    }
+
+    fn start_over(&mut self) {
+        match self.phase {
+            Phase::Forming if self.members.len() >= self.expect as usize => {
+                self.ring = self.next_ring();
+                self.enter(Phase::Loading);
+            }
+            Phase::Forming | Phase::Loading => {}
+            _ => self.enter(Phase::Quiet),
+        }
+    }
+
+    fn advance(&mut self) {
+        match self.phase {
+            Phase::Forming | Phase::Steady => {}
+            Phase::Loading if self.ring != self.next_ring() => self.enter(Phase::Quiet),
+            Phase::Loading | Phase::Reassert => self.enter(Phase::Steady),
+            Phase::Quiet => {
+                self.replaced = self.ring.iter().copied().filter(|&id| !self.is_live(id)).collect();
+                self.enter(Phase::Moving);
+            }
+            Phase::Moving => self.enter(Phase::Sealed),
+            Phase::Sealed => {
+                self.ring = self.next_ring();
+                self.replaced.clear();
+                self.enter(Phase::Reassert);
+            }
+        }
+    }
+
+    fn enter(&mut self, phase: Phase) {
+        (self.phase, self.since) = (phase, self.epoch);
+    }
+}
