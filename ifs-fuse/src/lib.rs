@@ -34,7 +34,7 @@ async fn run(config: Config) -> Result<()> {
     let (mut terminate, mut interrupt, mut hangup) = (terminate?, interrupt?, hangup?);
     let mut signalled = std::pin::pin!(async {
         tokio::select! {
-            _ = terminate.recv() => {}
+            _ = terminate.recv(), if config.stop_on_sigterm => {}
             _ = interrupt.recv() => {}
             _ = hangup.recv() => {}
         }
@@ -67,6 +67,11 @@ async fn live(
             Fate::Stopped | Fate::Drained => Ok(()),
             Fate::Refused(cause) => bail!("cannot rejoin the pool: {cause}"),
         },
-        ended = mounted.ended() => ended,
+        ended = async {
+            mounted.ended().await?;
+            // Other nodes still need this one's records and bytes.
+            tracing::info!("unmounted from outside; the node stays in the pool");
+            std::future::pending().await
+        } => ended,
     }
 }

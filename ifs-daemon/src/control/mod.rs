@@ -96,8 +96,15 @@ impl Control {
     }
 
     fn identity(&self) -> Identity {
-        let Config { name, mount, pool_dir, launcher, .. } = self.config.clone();
-        Identity { node: name, mount: mount.into(), pool_dir: pool_dir.into(), launcher, pid: std::process::id() }
+        let Config { name, mount, pool_dir, launcher, checkpoint, .. } = self.config.clone();
+        Identity {
+            node: name,
+            mount: mount.into(),
+            pool_dir: pool_dir.into(),
+            launcher,
+            checkpoint: checkpoint.map(Into::into),
+            pid: std::process::id(),
+        }
     }
 
     fn node(&self, name: &str) -> Result<NodeId> {

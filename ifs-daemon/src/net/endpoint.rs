@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use ifs_proto::limits::PROTOCOL_VERSION;
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
-use rustls::crypto::ring::{cipher_suite, default_provider};
+use rustls::crypto::ring::cipher_suite;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 use serde::{Deserialize, Serialize};
 
@@ -46,7 +46,8 @@ pub fn bind(ip: IpAddr, key: &Key) -> Result<quinn::Endpoint> {
 }
 
 fn tls(key: &Key) -> Result<(quinn::ServerConfig, quinn::ClientConfig)> {
-    let mut provider = default_provider();
+    #[allow(deprecated, reason = "deprecated only for lacking post-quantum key exchange; ring is far lighter to build")]
+    let mut provider = rustls::crypto::ring::default_provider();
     provider.cipher_suites = vec![cipher_suite::TLS13_AES_128_GCM_SHA256];
     let provider = Arc::new(provider);
     let chain = vec![CertificateDer::from(key.certificate.clone())];
