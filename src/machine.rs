@@ -59,21 +59,9 @@ pub fn user_dir() -> Result<PathBuf> {
 
 /// The memory that this job may use here: the machine's, or less under a control group or Slurm.
 pub fn memory_bytes() -> u64 {
-    let machine = rustix::system::sysinfo();
-    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let limits = groups.lines().filter_map(|line| {
-        let (root, file, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", group] => ("/sys/fs/cgroup", "memory.max", group),
-            [_, "memory", group] => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", group),
-            _ => return None,
-        };
-        let limit =
-            |dir: &Path| fs::read_to_string(format!("{root}{}/{file}", dir.display())).ok()?.trim().parse().ok();
-        Path::new(group).ancestors().filter_map(limit).min()
-    });
     let slurm_mib = env::var("SLURM_MEM_PER_NODE").ok().and_then(|text| text.parse::<u64>().ok());
     let slurm = slurm_mib.filter(|&mib| mib > 0).map(|mib| mib.saturating_mul(1 << 20));
-    limits.chain(slurm).fold(machine.totalram as u64 * u64::from(machine.mem_unit), u64::min)
+    slurm.into_iter().fold(ifs_daemon::memory().0, u64::min)
 }
 
 pub struct DiskSpace {

@@ -6,6 +6,7 @@ mod launch;
 mod lists;
 mod machine;
 mod namespace;
+mod needs;
 mod output;
 mod pool;
 mod publish;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use ifs_proto::control::Launcher;
+use ifs_proto::load::SlowRule;
 
 /// All paths are absolute.
 #[derive(Clone, Debug)]
@@ -23,6 +24,7 @@ pub struct Config {
     pub allow_other: bool,
     pub labels: Vec<String>,
     pub launcher: Launcher,
+    pub slow: SlowRule,
     /// A checkpoint to start from.
     pub restore: Option<PathBuf>,
     /// Only passed on in `Identity`, so that `ifs down` knows where to save.

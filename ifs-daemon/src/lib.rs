@@ -21,6 +21,7 @@ mod transfer;
 pub mod vfs;
 
 mod collective;
+mod monitor;
 mod write_back;
 
 mod control;
@@ -30,4 +31,5 @@ mod node;
 pub use cluster::Fate;
 pub use config::{Config, TierConfig};
 pub use control::Socket;
+pub use monitor::memory;
 pub use node::Node;

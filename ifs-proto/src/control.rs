@@ -10,6 +10,8 @@ use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
+use crate::load::{Booking, NodeLoad, SlowChange};
+
 pub const FS_TYPE: &str = "fuse.ifs";
 /// The longest line that either side accepts.
 pub const MAX_LINE_BYTES: u64 = 64 << 20;
@@ -25,6 +27,12 @@ pub enum Command {
     Status,
     /// `Vec<Option<Location>>`, in order; `None` for an inode that is gone. Directories are not walked.
     Locate { inodes: Vec<u64> },
+    /// [`Ledger`](crate::load::Ledger), with no network.
+    Bookings,
+    /// `bool`. Adds the bookings, unless the ledger's version has moved on from `seen`.
+    Book { seen: Option<u64>, bookings: Vec<Booking> },
+    /// [`SlowRule`](crate::load::SlowRule), as it stands after the change, which reaches every node.
+    Slow(SlowChange),
     /// `Vec<LostFile>`.
     Lost,
     /// `()`. Shows the absolute path `source` in the empty directory `inode`.
@@ -140,6 +148,7 @@ pub struct NodeReport {
     /// Files among those that have fewer copies than they should.
     pub degraded_files: u64,
     pub inodes: u64,
+    pub load: NodeLoad,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

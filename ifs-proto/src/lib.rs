@@ -4,6 +4,7 @@
 pub mod codec;
 pub mod control;
 pub mod limits;
+pub mod load;
 pub mod messages;
 pub mod multicast;
 

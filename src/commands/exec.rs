@@ -3,22 +3,29 @@
 use std::ffi::{OsStr, OsString};
 use std::net::SocketAddr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 use ifs_client::Client;
 use ifs_proto::control::{Command, Identity, Launcher, NodeState, NodeStatus, PoolStatus};
+use scheduler_hook::Placer;
 
+use crate::needs::Needs;
 use crate::pool::{MountPoints, PoolChoice};
 use crate::ssh;
 use crate::task::{Route, Target, Task};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Run on this node
-    #[arg(long, value_name = "NAME")]
-    node: String,
+    /// A file or directory that the command reads; may be repeated
+    #[arg(long = "input", value_name = "PATH")]
+    inputs: Vec<PathBuf>,
+    /// Run on this node [default: where the command would finish first]
+    #[arg(long, value_name = "NAME", conflicts_with = "require")]
+    node: Option<String>,
+    #[command(flatten)]
+    needs: Needs,
     #[command(flatten)]
     pool: PoolChoice,
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
@@ -26,8 +33,13 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let client = args.pool.connect(&[])?;
-    run_on(client, &args.node, args.command)
+    let client = args.pool.connect(&args.inputs)?;
+    if let Some(node) = &args.node {
+        return run_on(client, node, args.command);
+    }
+    let mut placer = Placer::new(client);
+    let best = placer.book(&args.needs.task(args.inputs).until_finished(), 1)?;
+    run_on(placer.into_client(), &best[0].name, args.command)
 }
 
 /// Runs `argv` on the node of this name, with paths under this machine's mount moved to that node's.

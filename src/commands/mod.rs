@@ -14,8 +14,11 @@ mod internal;
 mod locate;
 mod lost;
 mod manual;
+mod place;
+mod queries;
 mod reduce;
 mod run;
+mod slow;
 mod status;
 mod top;
 mod up;
@@ -66,7 +69,11 @@ enum Command {
     Hint(hint::Args),
     /// Show which nodes hold the bytes of files
     Locate(locate::Args),
-    /// Run a command on a node of the pool
+    /// Pick the node where a task would finish first
+    Place(place::Args),
+    /// Show the nodes' forecasts, and show or change what makes a node slow
+    Slow(slow::Args),
+    /// Run a command on the best node for its inputs, or on the one named
     Exec(exec::Args),
     /// Save the whole pool to the global file system
     Checkpoint(checkpoint::Args),
@@ -80,6 +87,9 @@ enum Command {
     Manual(manual::ManualArgs),
     #[command(subcommand, hide = true)]
     Internal(internal::Args),
+    /// Answer the Python package
+    #[command(hide = true)]
+    Queries(queries::Args),
 }
 
 impl Cli {
@@ -108,6 +118,9 @@ impl Cli {
             Command::Completions(args) => manual::completions(args)?,
             Command::Manual(args) => manual::pages(args)?,
             Command::Internal(args) => return internal::run(args),
+            Command::Place(args) => place::run(args)?,
+            Command::Slow(args) => slow::run(args)?,
+            Command::Queries(args) => queries::run(args)?,
         }
         Ok(ExitCode::SUCCESS)
     }

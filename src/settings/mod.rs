@@ -2,6 +2,7 @@
 
 pub mod folders;
 pub mod network;
+mod slow;
 mod values;
 
 use std::net::IpAddr;
@@ -13,6 +14,7 @@ use ifs_client::Mount;
 use ifs_daemon::{Config, TierConfig};
 use ifs_proto::control::Launcher;
 use serde::{Deserialize, Serialize};
+pub use slow::SlowFlags;
 pub use values::{AbsolutePath, Interval, Size, duration, node_name};
 
 use crate::machine;
@@ -73,6 +75,8 @@ pub struct PoolFlags {
     /// Have a checkpoint done this long from now, or at this UTC time [default: the end of the Slurm job]
     #[arg(long, value_name = "DURATION|TIME", requires = "checkpoint", value_parser = values::deadline)]
     pub deadline: Option<Duration>,
+    #[command(flatten)]
+    pub slow: SlowFlags,
 }
 
 /// What sets one daemon apart from the others of its pool.
@@ -128,6 +132,7 @@ impl PoolFlags {
             launcher: seat.launcher,
             checkpoint: self.checkpoint.as_deref().map(Path::to_owned),
             stop_on_sigterm: true,
+            slow: self.slow.change().applied_to(Default::default()),
             restore: self.restore.as_deref().map(Path::to_owned),
         })
     }

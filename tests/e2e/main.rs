@@ -14,5 +14,6 @@ mod examples;
 mod guards;
 mod launching;
 mod moving;
+mod place;
 mod posix;
 mod queries;

@@ -1,11 +1,12 @@
 //! The commands that the Unix socket takes.
 
 mod drain;
+mod slow;
 mod socket;
 mod status;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use ifs_proto::control::{Answer, Command, Identity, MAX_INODES};
@@ -16,6 +17,7 @@ use tokio::time::{sleep, timeout};
 use crate::Config;
 use crate::cluster::{Cluster, Fate};
 use crate::collective::Spawn;
+use crate::monitor::Monitor;
 use crate::transfer::Transfer;
 use crate::vfs::Vfs;
 use crate::write_back::WriteBack;
@@ -36,6 +38,7 @@ pub struct Control {
     transfer: Arc<Transfer>,
     vfs: Arc<Vfs>,
     write_back: Arc<WriteBack>,
+    monitor: Arc<Monitor>,
     /// Held by each command that is running, so that a daemon that ends can let them answer first.
     commands: tokio::sync::RwLock<()>,
     drains: tokio::sync::RwLock<()>,
@@ -52,8 +55,19 @@ impl Control {
         write_back: Arc<WriteBack>,
     ) -> Arc<Self> {
         let (cluster, (commands, drains, unmounted, drain_trouble)) = (transfer.cluster.clone(), Default::default());
-        let control =
-            Arc::new(Self { config, cluster, transfer, vfs, write_back, commands, drains, unmounted, drain_trouble });
+        let monitor = Monitor::start(&cluster, &transfer.stats, config.slow);
+        let control = Arc::new(Self {
+            config,
+            cluster,
+            transfer,
+            vfs,
+            write_back,
+            monitor,
+            commands,
+            drains,
+            unmounted,
+            drain_trouble,
+        });
         control.cluster.on(&control, |control, _, Stop {}| async move {
             let _running = control.commands.read().await;
             control.cluster.end(Fate::Stopped);
@@ -61,6 +75,7 @@ impl Control {
         });
         control.answer_status();
         control.answer_drain();
+        tokio::spawn(control.clone().drain_when_slow());
         control
     }
 
@@ -77,6 +92,11 @@ impl Control {
             Command::Identify => output.done(self.identity()).await,
             Command::Status => output.done(self.status().await).await,
             Command::Locate { inodes } => output.done(self.transfer.locate(&ids(inodes)?).await?).await,
+            Command::Bookings => output.done(self.monitor.bookings.ledger(Instant::now())).await,
+            Command::Book { seen, bookings } => {
+                output.done(self.monitor.bookings.book(seen, bookings, Instant::now())).await
+            }
+            Command::Slow(change) => output.done(self.monitor.contract.change(change).await?).await,
             Command::Lost => output.done(self.lost().await?).await,
             Command::Attach { source, inode, write_back } => {
                 output.done(self.write_back.attach(source.into(), InodeId(inode), write_back).await?).await

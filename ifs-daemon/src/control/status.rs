@@ -45,6 +45,7 @@ impl Control {
             written_bytes: stats.written_bytes.get(),
             sent_bytes: stats.sent_bytes.get(),
             inodes: self.cluster.usage.lock().own.inodes,
+            load: self.monitor.load(),
             ..NodeReport::default()
         };
         let suspects = self.transfer.maybe_short();
@@ -84,10 +85,12 @@ impl Control {
 
     async fn node_status(&self, member: &Member) -> NodeStatus {
         let report = timeout(REPORT_TIMEOUT, self.cluster.attempt(member.id, &Report {}, Bytes::new())).await;
+        let report = report.ok().and_then(Result::ok).map(|(report, _)| report);
         let profile = member.profile.clone();
         NodeStatus {
             name: profile.name,
             state: match member.standing {
+                Standing::Up if report.as_ref().is_some_and(|report| report.load.slow) => NodeState::Slow,
                 Standing::Up => NodeState::Up,
                 Standing::Draining => NodeState::Draining,
                 Standing::Down => NodeState::Down,
@@ -96,7 +99,7 @@ impl Control {
             hostname: profile.hostname,
             mount: profile.mount,
             labels: profile.labels,
-            report: report.ok().and_then(Result::ok).map(|(report, _)| report),
+            report,
         }
     }
 

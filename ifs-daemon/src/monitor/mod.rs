@@ -1,0 +1,68 @@
+//! What this node can tell a scheduler: forecasts of its load and bandwidth, whether it is slow, and the tasks that
+//! commands here have just placed. It only reads counters, so file calls never wait for it.
+
+mod bookings;
+mod contract;
+mod forecast;
+mod machine;
+mod verdict;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ifs_proto::load::{NodeLoad, SlowRule};
+use parking_lot::Mutex;
+
+use crate::cluster::Cluster;
+use crate::stats::Stats;
+use bookings::Bookings;
+use contract::Contract;
+use forecast::Forecaster;
+use machine::Machine;
+pub use machine::memory;
+
+const SAMPLE_EVERY: Duration = Duration::from_secs(1);
+/// Less than this shows latency rather than bandwidth.
+const MIN_FETCH_SAMPLE_BYTES: u64 = 4 << 20;
+
+pub struct Monitor {
+    pub bookings: Bookings,
+    pub contract: Arc<Contract>,
+    load: Mutex<NodeLoad>,
+}
+
+impl Monitor {
+    pub fn start(cluster: &Arc<Cluster>, stats: &Arc<Stats>, rule: SlowRule) -> Arc<Self> {
+        let machine = Machine::new();
+        let monitor = Arc::new(Self {
+            bookings: Bookings::default(),
+            contract: Contract::start(cluster, stats, rule),
+            load: Mutex::new(NodeLoad { machine: machine.id, cores: machine.cores, ..NodeLoad::default() }),
+        });
+        tokio::spawn(monitor.clone().sample(machine, stats.clone()));
+        monitor
+    }
+
+    pub fn load(&self) -> NodeLoad {
+        let ((memory_bytes, free_memory_bytes), (service_seconds, slow)) = (memory(), self.contract.standing());
+        NodeLoad { memory_bytes, free_memory_bytes, service_seconds, slow, ..self.load.lock().clone() }
+    }
+
+    async fn sample(self: Arc<Self>, mut machine: Machine, stats: Arc<Stats>) {
+        let (mut busy_cores, mut bandwidth) = (Forecaster::default(), Forecaster::default());
+        let (mut counted_bytes, mut counted_nanos) = (0, 0);
+        loop {
+            tokio::time::sleep(SAMPLE_EVERY).await;
+            busy_cores.observe(machine.busy_cores());
+            let bytes = stats.remote_read_bytes.get() - counted_bytes;
+            let nanos = stats.fetching_nanos.get() - counted_nanos;
+            if bytes >= MIN_FETCH_SAMPLE_BYTES && nanos > 0 {
+                bandwidth.observe(bytes as f64 * 1e9 / nanos as f64);
+                (counted_bytes, counted_nanos) = (counted_bytes + bytes, counted_nanos + nanos);
+            }
+            let mut load = self.load.lock();
+            load.busy_cores = busy_cores.forecast().unwrap_or(0.0);
+            load.fetch_bytes_per_second = bandwidth.forecast();
+        }
+    }
+}
