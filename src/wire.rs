@@ -19,5 +19,6 @@ pub fn receive<T: DeserializeOwned>(source: &mut impl BufRead) -> Result<Option<
     if source.read_until(b'\n', &mut line)? == 0 {
         return Ok(None);
     }
-    serde_json::from_slice(&line).context("a garbled message; is ifs the same version on every node?")
+    // Not read as an `Option`, which would take the `null` of a unit struct for the end.
+    serde_json::from_slice(&line).map(Some).context("a garbled message; is ifs the same version on every node?")
 }
