@@ -1,3 +1,5 @@
+import os
+
 import parsl
 from conftest import holders, write
 from parsl import Config, File, ThreadPoolExecutor, bash_app, python_app
@@ -16,7 +18,9 @@ def double(number):
     return 2 * number
 
 
-def test_chains_of_apps_follow_their_files(pool, tmp_path):
+def test_chains_of_apps_follow_their_files(pool, tmp_path, monkeypatch):
+    # The workers import the apps from this module.
+    monkeypatch.setenv("PYTHONPATH", os.path.dirname(__file__))
     placed = ifs.parsl.placed(copy, seconds=0.001, pool=pool)
     nodes = ("n1", "n3")
     for node in nodes:
