@@ -8,8 +8,11 @@ use anyhow::{Context, Result, ensure};
 
 use crate::output;
 
-/// Settings meant for the user's own steps, which would redirect the streams of these or end them early.
-const FOREIGN_SETTINGS: [&str; 9] = [
+/// Settings meant for the user's own steps, which would redirect the streams of these or bind them to cores.
+const FOREIGN_SETTINGS: [&str; 12] = [
+    "SLURM_CPU_BIND",
+    "SLURM_CPU_BIND_LIST",
+    "SLURM_CPU_BIND_TYPE",
     "SLURM_LABELIO",
     "SLURM_STDINMODE",
     "SLURM_STDOUTMODE",
@@ -42,7 +45,7 @@ pub fn time_left() -> Option<Duration> {
 pub fn srun(job: &str, count: usize) -> Command {
     let mut srun = Command::new("srun");
     srun.args([format!("--jobid={job}"), format!("--nodes={count}"), format!("--ntasks={count}")]);
-    srun.args(["--overlap", "--ntasks-per-node=1", "--mem=0", "--cpu-bind=none", "--mpi=none", "--export=ALL"]);
+    srun.args(["--overlap", "--ntasks-per-node=1", "--mem=0", "--mpi=none", "--export=ALL"]);
     srun.args(["--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--chdir=/"]);
     for name in FOREIGN_SETTINGS {
         srun.env_remove(name);
