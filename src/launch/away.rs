@@ -26,6 +26,10 @@ pub fn forget() {
 
 /// If no pool is mounted here but one was started from here, runs this same command on its node.
 pub fn forward(named: Option<&Path>) -> Result<Option<ExitCode>> {
+    // On a node, where a shared TMPDIR shows the same note, the command must not be sent on again.
+    if std::env::var_os("IFS_NODE").is_some() {
+        return Ok(None);
+    }
     let wanted = match Mount::find([""; 0], named) {
         Err(ifs_client::Error::NoPool) => None,
         Err(ifs_client::Error::NotMounted(point)) => Some(point),

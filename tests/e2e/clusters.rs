@@ -66,6 +66,7 @@ fn slurm_from_a_login_node() {
         r#"
         salloc --nodes=3 ifs run --output out -- sh -c 'hostname >out/host'
         same "$(cat out/host)" c1
+        salloc --nodes=2 sh -ec 'srun -N1 -n1 -w c1 --overlap ifs down --mount "$(ifs up)"; timeout 30 ifs status || test $? = 1'
         same "$(salloc --nodes=2 sh -ec 'ifs up >&2; ifs status --names | sort; ifs down' | xargs)" "c1 c2"
         no_mounts
         "#,
