@@ -29,7 +29,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if let Some(status) = away::forward(args.pool.named())? {
         return Ok(status);
     }
-    let status = args.pool.connect(&[])?.status()?;
+    let mut status = args.pool.connect(&[])?.status()?;
+    if !args.json {
+        sort_by_name(&mut status);
+    }
     if args.json {
         output::json(&status)?;
     } else if args.prometheus {
@@ -41,6 +44,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
         output::line(table(&status))?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// With `n2` before `n10`. Nodes join in any order, and scripts deal out work by this list.
+pub fn sort_by_name(status: &mut Status) {
+    status.nodes.sort_by(|a, b| (a.name.len(), &a.name).cmp(&(b.name.len(), &b.name)));
 }
 
 fn table(status: &Status) -> String {

@@ -10,7 +10,7 @@ use ifs_client::{Node, Status};
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 use serde::Serialize;
 
-use super::status::{backlog, node_columns};
+use super::status::{backlog, node_columns, sort_by_name};
 use crate::output::{self, size};
 use crate::pool::PoolChoice;
 use crate::{settings, signals};
@@ -43,7 +43,13 @@ struct Row<'a> {
 
 pub fn run(args: Args) -> Result<()> {
     let mut client = args.pool.connect(&[])?;
-    let (mut before, mut then) = (client.status()?, Instant::now());
+    let mut look = || {
+        client.status().map(|mut status| {
+            sort_by_name(&mut status);
+            status
+        })
+    };
+    let (mut before, mut then) = (look()?, Instant::now());
     let (quit, quitting) = mpsc::channel();
     let on_signal = quit.clone();
     signals::on(&signals::ENDING, move |_| _ = on_signal.send(()))?;
@@ -55,7 +61,7 @@ pub fn run(args: Args) -> Result<()> {
         if quitting.recv_timeout(args.interval).is_ok() {
             break;
         }
-        let status = client.status()?;
+        let status = look()?;
         let rows = rows(&before, &status, std::mem::replace(&mut then, Instant::now()).elapsed());
         match &screen {
             Some(screen) => screen.draw(&view(&status, &rows))?,

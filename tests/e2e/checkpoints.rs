@@ -79,7 +79,7 @@ fn periodic_checkpoints_outlive_the_node_that_made_them() {
         r#"
         for name in n0 n1 n2; do start_daemon $name --expect 3 --checkpoint saved --checkpoint-every 1s; done
         for name in n0 n1 n2; do eventually mounted "$T/$name"; done
-        mapfile -t order < <(ifs status --mount n0 --names)
+        mapfile -t order < <(ifs status --mount n0 --json | grep -oP '"name":"\K[^"]*')
         export IFS_MOUNT=$T/${order[2]}
         eventually test -e saved/manifest.json
         ifs drain "${order[0]}"

@@ -45,7 +45,7 @@ fn up_and_down_leave_nothing() {
     script(
         r#"
         same "$(ifs up --local 3 --mount m --ram ram --ram-size 32MiB --ssd ssd --ssd-size 1% --pool pool)" "$M"
-        same "$(ifs status --mount m --names | sort | xargs)" "n0 n1 n2"
+        same "$(ifs status --mount m --names | xargs)" "n0 n1 n2"
         same "$(stat -c %a pool)" 700
         head -c 3M /dev/urandom >m/file
         cd m; ifs down; cd "$T"

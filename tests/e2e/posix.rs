@@ -16,7 +16,8 @@ END
         on n1 'mkdir "$IFS_MOUNT/t"'
         NO_COLOR=1 pjdfstest -c settings.toml -p "$M/t" -s other >report || true
         grep -A 2 FAILED report >&2 || true
-        tail -n 1 report | tee /dev/stderr | grep -E ' 0 failed, .* (38[4-9]|39[0-9]|4[0-9][0-9]) passed'
+        tail -n 1 report >&2
+        tail -n 1 report | grep -E ' 0 failed, .* (38[4-9]|39[0-9]|4[0-9][0-9]) passed'
         ifs down
         "#,
     );
