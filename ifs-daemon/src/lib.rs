@@ -20,6 +20,7 @@ mod transfer;
 
 pub mod vfs;
 
+pub mod checkpoint;
 mod collective;
 mod monitor;
 mod write_back;

@@ -5,10 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use ifs_proto::{Body, Change, Inode, InodeId, NodeId, Phase, Profile, Result, Routing, Standing};
+use ifs_proto::{Body, Change, Inode, InodeId, Phase, Profile, Result, Routing, Standing};
 use tokio::time::{sleep, timeout};
 
 use crate::Config;
+use crate::checkpoint::Checkpoints;
 use crate::cluster::{self, Cluster, Fate};
 use crate::collective;
 use crate::control::Control;
@@ -30,6 +31,7 @@ pub struct Node {
     config: Config,
     founder: bool,
     transfer: Arc<Transfer>,
+    checkpoints: Arc<Checkpoints>,
 }
 
 impl Node {
@@ -47,12 +49,20 @@ impl Node {
         let transfer = Transfer::start(namespace, Arc::new(store), stats);
         let vfs = Vfs::start(transfer.clone(), config.allow_other);
         collective::start(&transfer.cluster, &config);
-        let control = Control::start(config.clone(), vfs.clone(), transfer.clone(), WriteBack::start(transfer.clone()));
-        Ok(Arc::new(Self { vfs, control, config, founder: found.founder, transfer }))
+        let (write_back, checkpoints) = (WriteBack::start(transfer.clone()), Checkpoints::start(transfer.clone()));
+        let control = Control::start(config.clone(), vfs.clone(), transfer.clone(), write_back, checkpoints.clone());
+        Ok(Arc::new(Self { vfs, control, config, founder: found.founder, transfer, checkpoints }))
     }
 
     /// Returns when the pool serves files.
     pub async fn join(self: &Arc<Self>) -> anyhow::Result<()> {
+        tokio::select! {
+            entered = self.enter() => entered,
+            error = self.checkpoints.restore_failed(self.config.restore.as_deref()) => Err(error),
+        }
+    }
+
+    async fn enter(self: &Arc<Self>) -> anyhow::Result<()> {
         let (config, cluster, store) = (&self.config, &self.transfer.cluster, &self.transfer.store);
         let profile = Profile {
             name: config.name.clone(),
@@ -63,11 +73,8 @@ impl Node {
             capacity_bytes: store.space().iter().map(|tier| tier.size_bytes).sum(),
         };
         if self.founder {
-            anyhow::ensure!(config.restore.is_none(), "this build cannot restore a checkpoint");
-            cluster
-                .found(&profile, NodeId(1), config.expect, config.replicas)
-                .await
-                .context("cannot start the pool")?;
+            let first_id = self.checkpoints.choose(config.restore.as_deref()).await?;
+            cluster.found(&profile, first_id, config.expect, config.replicas).await.context("cannot start the pool")?;
         }
         let formed = async {
             store.set_id(cluster.join(profile, store.earlier_id()).await?)?;
@@ -95,7 +102,7 @@ impl Node {
 
     /// This node's share of the records that the pool starts with.
     async fn load(&self, routing: &Routing) -> anyhow::Result<()> {
-        if routing.view.ring.first() == Some(&routing.me) {
+        if !self.checkpoints.restore(routing).await? && routing.view.ring.first() == Some(&routing.me) {
             let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
             let body = Body::Directory { parent: InodeId::ROOT, home: None };
             let root = Inode::new(libc::S_IFDIR | 0o755, uid, gid, body, self.transfer.cluster.net.clock.now());

@@ -212,6 +212,8 @@ pub struct Exit {
 pub struct Saved {
     pub generation: u64,
     pub files: u64,
+    /// Those of which the pool had lost bytes.
+    pub lost_files: u64,
     pub written_bytes: u64,
     pub seconds: f64,
 }

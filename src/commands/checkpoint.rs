@@ -1,16 +1,30 @@
 //! `ifs checkpoint`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use ifs_daemon::checkpoint::{self, Report};
+use serde_json::json;
 
 use crate::pool::{self, PoolChoice};
 use crate::{output, unattended};
+
+/// Files named on standard error; `--json` lists them all.
+const FILES_SHOWN: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// A folder of the global file system; if it holds a checkpoint, only what changed is saved
     dir: PathBuf,
+    /// With --extract: a new or empty folder
+    #[arg(requires = "extract", conflicts_with = "verify")]
+    target: Option<PathBuf>,
+    /// Check every record and byte of the checkpoint in DIR; needs no pool
+    #[arg(long, conflicts_with = "extract")]
+    verify: bool,
+    /// Write the files of the checkpoint in DIR to TARGET; needs no pool
+    #[arg(long, requires = "target")]
+    extract: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -22,9 +36,21 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    match &args.target {
+        Some(target) => tell(&args, &checkpoint::extract(&args.dir, target)?, "extracted"),
+        None if args.verify => tell(&args, &checkpoint::verify(&args.dir)?, "verified"),
+        None => save(&args),
+    }
+}
+
+fn save(args: &Args) -> Result<()> {
     let mut client = args.pool.connect(&[])?;
     let dir = pool::resolve_outside(&mut client, &args.dir)?;
     let saved = unattended::save(&mut client, &dir)?;
+    if saved.lost_files > 0 {
+        let lost = output::count(saved.lost_files as usize, "file");
+        output::note(format_args!("the checkpoint lacks lost bytes of {lost}; `ifs checkpoint --verify` names them"));
+    }
     match (args.quiet, args.json) {
         (true, _) => Ok(()),
         (_, true) => output::json(&saved),
@@ -35,5 +61,36 @@ pub fn run(args: Args) -> Result<()> {
             output::size(saved.written_bytes),
             saved.seconds
         )),
+    }
+}
+
+fn tell(args: &Args, report: &Report, done: &str) -> Result<()> {
+    let Report { generation, files, bytes, failed, lost, attached } = report;
+    if args.json {
+        let text = |path: &Path| path.to_string_lossy().into_owned();
+        let failed: Vec<_> = failed.iter().map(|(path, cause)| json!({"path": text(path), "cause": cause})).collect();
+        let lost: Vec<_> = lost.iter().map(|path| json!({"path": text(path)})).collect();
+        let attached: Vec<_> =
+            attached.iter().map(|(path, to)| json!({"path": text(path), "source": text(to)})).collect();
+        output::json(&json!({
+            "generation": generation, "files": files, "bytes": bytes, "failed": failed, "lost": lost, "attached": attached
+        }))?;
+    } else {
+        let lost = lost.iter().map(|path| (path, "the pool had lost it before it was saved"));
+        for (path, cause) in failed.iter().map(|(path, cause)| (path, cause.as_str())).chain(lost).take(FILES_SHOWN) {
+            output::note(format_args!("{path:?}: {cause}"));
+        }
+        if !args.quiet {
+            let (files, bytes) = (output::count(*files as usize, "file"), output::size(*bytes));
+            output::line(format_args!("generation {generation}: {files}, {bytes} {done}"))?;
+            for (path, source) in attached {
+                output::line(format_args!("{path:?} is attached: files that {source:?} holds are left there"))?;
+            }
+        }
+    }
+    // A checkpoint that lacks only what the pool had lost is sound, but its extract is not complete.
+    match failed.len() + if args.extract { lost.len() } else { 0 } {
+        0 => Ok(()),
+        count => bail!("{} of {:?} could not be {done}", output::count(count, "file"), args.dir),
     }
 }

@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
 use crate::Config;
+use crate::checkpoint::Checkpoints;
 use crate::cluster::{Cluster, Fate};
 use crate::collective::Spawn;
 use crate::monitor::Monitor;
@@ -38,6 +39,7 @@ pub struct Control {
     transfer: Arc<Transfer>,
     vfs: Arc<Vfs>,
     write_back: Arc<WriteBack>,
+    checkpoints: Arc<Checkpoints>,
     monitor: Arc<Monitor>,
     /// Held by each command that is running, so that a daemon that ends can let them answer first.
     commands: tokio::sync::RwLock<()>,
@@ -53,6 +55,7 @@ impl Control {
         vfs: Arc<Vfs>,
         transfer: Arc<Transfer>,
         write_back: Arc<WriteBack>,
+        checkpoints: Arc<Checkpoints>,
     ) -> Arc<Self> {
         let (cluster, (commands, drains, unmounted, drain_trouble)) = (transfer.cluster.clone(), Default::default());
         let monitor = Monitor::start(&cluster, &transfer.stats, config.slow);
@@ -62,6 +65,7 @@ impl Control {
             transfer,
             vfs,
             write_back,
+            checkpoints,
             monitor,
             commands,
             drains,
@@ -109,7 +113,7 @@ impl Control {
                 let (exit, _) = self.cluster.attempt(self.node(&node)?, &Spawn { program }, Bytes::new()).await?;
                 output.done(exit).await
             }
-            Command::Checkpoint { .. } => Err(Error::Unsupported),
+            Command::Checkpoint { dir } => output.done(self.checkpoints.save(dir).await?).await,
             Command::Drain { nodes } => output.done(self.drain(&nodes).await?).await,
             Command::Stop => output.done(self.stop().await?).await,
         }

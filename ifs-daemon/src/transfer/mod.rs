@@ -29,6 +29,7 @@ use crate::stats::{Counter, Stats};
 use crate::store::{Chunk, Keep, Store};
 pub use copies::lost_bytes;
 pub use draft::Draft;
+pub use fetch::Way;
 use flights::Flights;
 pub use read::{Ahead, Cursor};
 use swarms::Swarms;

@@ -1,0 +1,127 @@
+//! Saving one consistent state of the pool on the global file system, and starting a pool from it.
+//!
+//! The oldest node leads each save through the steps below. Owners write their records, and holders their bytes, all at
+//! once. Afterwards each live segment knows its place in a pack, so the next save skips it and a death does not lose it.
+
+mod extract;
+mod pack;
+mod restore;
+mod save;
+mod share;
+mod stored;
+#[cfg(test)]
+mod tests;
+mod tree;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::sync::Arc;
+
+use ifs_proto::control::Saved;
+use ifs_proto::{Epoch, Error, Inode, InodeId, Packed, Result, Segment, rpc};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use crate::cluster::Cluster;
+use crate::namespace::Namespace;
+use crate::transfer::Transfer;
+pub use extract::extract;
+use share::Share;
+use stored::{Checkpoint, RecordFile, Tag};
+pub use tree::{Report, verify};
+
+// The steps of a save, in order.
+rpc! {
+    SaveCheckpoint { dir: OsString } -> Saved, cancellable;
+    /// Holds back new changes and all frees, and waits until the prepared changes are decided.
+    Freeze { tag: Tag, dir: OsString } -> ();
+    /// Takes the records that the receiver serves in the phase that began at `since`.
+    Cut { tag: Tag, since: Epoch } -> ();
+    /// Lets changes go on. Answered with the bytes that the records need of each pack in the folder.
+    Thaw { tag: Tag } -> BTreeMap<String, u64>;
+    /// Sent throughout, to keep frees held back.
+    KeepShare { tag: Tag } -> ();
+    /// Has the segments packed that are in none of `reused`, then writes the records.
+    WriteShare { tag: Tag, reused: BTreeSet<String> } -> Written, cancellable;
+    /// From an owner to a holder. Answered with each segment's place, or `None` if its bytes are gone.
+    PackSegments { tag: Tag, segments: Vec<ToPack> } -> Vec<Option<Packed>>, cancellable;
+    /// Answered with the pack's name and length, once it is synced.
+    SealPack { tag: Tag } -> (String, u64);
+    /// After the commit: puts the segments' new places on record.
+    RecordPacks { tag: Tag } -> ();
+    /// The packs in the folder, other than `kept`, that the receiver's inodes still need.
+    PacksInUse { dir: OsString, kept: BTreeSet<String> } -> BTreeSet<String>;
+    DropShare { tag: Tag } -> ();
+}
+
+// A restore.
+rpc! {
+    /// For the founder.
+    WhatToRestore {} -> Option<Checkpoint>;
+    RestoreFailed { cause: String } -> ();
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ToPack {
+    inode: InodeId,
+    segment: Segment,
+    /// The whole inode, if the segment is to be read from its attached folder.
+    attached: Option<Arc<Inode>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Written {
+    records: RecordFile,
+    files: u64,
+    lost_files: u64,
+    home_bytes: BTreeMap<u32, u64>,
+}
+
+pub struct Checkpoints {
+    cluster: Arc<Cluster>,
+    namespace: Arc<Namespace>,
+    transfer: Arc<Transfer>,
+    /// Held by the save that this node leads.
+    turn: tokio::sync::Mutex<()>,
+    share: Mutex<Option<Arc<Share>>>,
+    /// What this node founded the pool with.
+    founded_on: Mutex<Option<Checkpoint>>,
+    restore_failure: watch::Sender<Option<String>>,
+}
+
+impl Checkpoints {
+    pub fn start(transfer: Arc<Transfer>) -> Arc<Self> {
+        let (cluster, namespace) = (transfer.cluster.clone(), transfer.namespace.clone());
+        let (turn, share, founded_on, restore_failure) = Default::default();
+        let this = Arc::new(Self { cluster, namespace, transfer, turn, share, founded_on, restore_failure });
+        let cluster = &this.cluster;
+        cluster.on(&this, |this, _, SaveCheckpoint { dir }| async move { this.lead(dir.into()).await });
+        cluster.on(&this, |this, _, Freeze { tag, dir }| this.freeze(tag, dir.into()));
+        cluster.on(&this, |this, _, Cut { tag, since }| async move { this.cut(tag, since).await });
+        cluster.on(&this, |this, _, Thaw { tag }| async move { this.thaw(tag) });
+        cluster.on(&this, |this, _, KeepShare { tag }| async move { this.keep_share(tag) });
+        cluster.on(&this, |this, _, WriteShare { tag, reused }| async move { this.write_share(tag, reused).await });
+        cluster.on(&this, |this, _, PackSegments { tag, segments }| async move { this.pack(tag, segments).await });
+        cluster.on(&this, |this, _, SealPack { tag }| async move { this.seal(tag).await });
+        cluster.on(&this, |this, _, RecordPacks { tag }| async move { this.record_packs(tag).await });
+        cluster.on(&this, |this, _, PacksInUse { dir, kept }| async move { this.packs_in_use(dir.into(), kept).await });
+        cluster.on(&this, |this, _, DropShare { tag }| async move {
+            this.drop_share(tag);
+            Ok(())
+        });
+        cluster.on(&this, |this, _, WhatToRestore {}| async move { Ok(this.founded_on.lock().clone()) });
+        cluster.on(&this, |this, _, RestoreFailed { cause }| async move {
+            this.restore_failure.send_replace(Some(cause));
+            Ok(())
+        });
+        this
+    }
+
+    async fn on_global<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.transfer.on_global(|| work().map_err(Error::failed)).await
+    }
+}

@@ -1,0 +1,134 @@
+//! Starting a pool from a checkpoint: the founder chooses it, and the first members share out its files of records.
+//!
+//! No bytes are read here. Restored segments have no holder, and the transfer layer loads them from their packs.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{anyhow, ensure};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use ifs_proto::{Backing, Body, Change, Error, NodeId, Result, Routing, StoreId};
+use tokio::sync::mpsc;
+use tokio::time::{sleep, timeout};
+
+use super::stored::{Checkpoint, RecordFile, read_records};
+use super::{Checkpoints, RestoreFailed, WhatToRestore};
+
+const FILES_AT_ONCE: usize = 4;
+const BATCH_BYTES: usize = 1 << 20;
+const WATCH_EVERY: Duration = Duration::from_millis(500);
+
+fn cannot_restore(cause: impl std::fmt::Display) -> anyhow::Error {
+    anyhow!("cannot restore: {cause}")
+}
+
+impl Checkpoints {
+    /// Called by the founder. Returns the first node id that the pool may use.
+    pub async fn choose(&self, dir: Option<&Path>) -> anyhow::Result<NodeId> {
+        let Some(dir) = dir else { return Ok(NodeId(1)) };
+        let checkpoint = self.open(dir.into()).await?;
+        self.cluster.net.clock.observe(checkpoint.manifest.time);
+        Ok(NodeId(self.founded_on.lock().insert(checkpoint).manifest.next_node))
+    }
+
+    async fn open(&self, dir: PathBuf) -> anyhow::Result<Checkpoint> {
+        self.on_global(move || Checkpoint::open(&dir)).await.map_err(cannot_restore)
+    }
+
+    /// Loads this node's share of the founder's checkpoint. Returns whether there is one.
+    pub async fn restore(&self, routing: &Routing) -> anyhow::Result<bool> {
+        let ring = &routing.view.ring;
+        let Some(checkpoint) = self.cluster.call(ring[0], &WhatToRestore {}).await? else { return Ok(false) };
+        let plan = Arc::new((heirs(&checkpoint.manifest.home_bytes, ring.len()), checkpoint));
+        let mine = plan.1.manifest.records.iter().zip(ring.iter().cycle()).filter(|share| *share.1 == routing.me);
+        let loads: Vec<_> = mine.map(|(file, _)| self.load(plan.clone(), file.clone())).collect();
+        if let Err(error) = stream::iter(loads).buffer_unordered(FILES_AT_ONCE).try_collect::<()>().await {
+            // A node that was told of a failure first has already gone, and is not the cause.
+            let cause = self.restore_failure.borrow().clone().unwrap_or_else(|| error.to_string());
+            let (cluster, failed) = (self.cluster.clone(), RestoreFailed { cause: cause.clone() });
+            let others = routing.view.live().filter(|member| member.id != routing.me);
+            let tell = futures_util::future::join_all(others.map(|member| cluster.call(member.id, &failed)));
+            let _ = timeout(2 * WATCH_EVERY, tell).await;
+            return Err(cannot_restore(cause));
+        }
+        Ok(true)
+    }
+
+    async fn load(&self, plan: Arc<(Vec<StoreId>, Checkpoint)>, file: RecordFile) -> Result<()> {
+        let (sender, mut batches) = mpsc::channel(2);
+        let read = self.on_global(move || {
+            let ((heirs, checkpoint), mut batch, mut bytes) = (&*plan, Vec::new(), 0);
+            read_records(checkpoint, &file, |mut record| {
+                adopt(&mut record, heirs, checkpoint)?;
+                bytes += record.weight();
+                batch.push(record);
+                if bytes >= BATCH_BYTES {
+                    bytes = 0;
+                    sender.blocking_send(std::mem::take(&mut batch))?;
+                }
+                Ok(())
+            })?;
+            Ok(sender.blocking_send(batch)?)
+        });
+        let send = async {
+            while let Some(batch) = batches.recv().await {
+                self.namespace.slots.load(batch).await?;
+            }
+            Ok::<_, Error>(())
+        };
+        tokio::try_join!(send, read).map(drop)
+    }
+
+    /// Ends, while the pool is starting, if another node finds that the checkpoint cannot be restored.
+    pub async fn restore_failed(&self, dir: Option<&Path>) -> anyhow::Error {
+        loop {
+            sleep(WATCH_EVERY).await;
+            if let Some(cause) = self.restore_failure.borrow().as_ref() {
+                return cannot_restore(cause);
+            }
+            // A founder that refuses its checkpoint goes before it has admitted anyone.
+            let Some(dir) = dir.filter(|_| self.cluster.me() == NodeId::default()) else { continue };
+            let (pool_dir, pool) = (self.cluster.pool_dir.clone(), self.cluster.pool);
+            let contacts = self.on_global(move || pool_dir.contacts()).await;
+            let ended = contacts.is_ok_and(|found| found.is_none_or(|found| found.pool != pool || found.are_vacant()));
+            if ended && let Err(error) = self.open(dir.into()).await {
+                return error;
+            }
+        }
+    }
+}
+
+/// Makes a record fit for this pool.
+fn adopt(record: &mut Change, heirs: &[StoreId], checkpoint: &Checkpoint) -> anyhow::Result<()> {
+    let Change::Inode(_, Some(inode)) = record else { return Ok(()) };
+    // Write-back would change, with this user's rights, whatever the checkpoint's author chose.
+    let trusted = checkpoint.owner == rustix::process::geteuid().as_raw();
+    let writes_back = inode.attachment().is_some_and(|attachment| attachment.writable);
+    ensure!(trusted || !writes_back, "{:?} is another user's, and has a write-back folder attached", checkpoint.dir);
+    if let Body::File(layout) = &mut Arc::make_mut(inode).body {
+        for segment in &mut layout.segments {
+            if let Some(Backing::Pack(packed)) = segment.backing.as_deref_mut() {
+                packed.home = heirs[packed.home.0 as usize];
+            }
+        }
+    }
+    Ok(())
+}
+
+/// For each old node, the number of the new one that takes its bytes: the largest first, each to the emptiest.
+pub(super) fn heirs(home_bytes: &[u64], nodes: usize) -> Vec<StoreId> {
+    let mut homes: Vec<_> = home_bytes.iter().copied().enumerate().collect();
+    homes.sort_by_key(|home| Reverse(home.1));
+    let mut loads: BinaryHeap<_> = (0..nodes as u32).map(|node| Reverse((0u64, node))).collect();
+    let mut heirs = vec![StoreId::default(); homes.len()];
+    for (home, bytes) in homes {
+        if let Some(mut emptiest) = loads.peek_mut() {
+            let Reverse((load, node)) = &mut *emptiest;
+            (heirs[home], *load) = (StoreId(*node), load.saturating_add(bytes));
+        }
+    }
+    heirs
+}
