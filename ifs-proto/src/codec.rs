@@ -1,13 +1,18 @@
 //! The only place that knows the wire encoding.
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use std::cell::Cell;
+
+use serde::de::{DeserializeOwned, Error as _};
+use serde::{Deserialize, Deserializer, Serialize};
+use smallvec::{Array, SmallVec};
 
 use crate::limits::MAX_MESSAGE_BYTES;
 use crate::{Error, Result};
 
 /// bincode counts integers at their full width, which is at most eight times their size on the wire.
-const DECODED_BYTES: usize = 8 * MAX_MESSAGE_BYTES;
+const WIDENING: usize = 8;
+/// bincode allocates a string at the length that it claims, up to the limit, so short input gets a low one.
+const SHORT_BYTES: usize = 1 << 20;
 
 pub fn encode_into<T: Serialize>(value: &T, out: &mut Vec<u8>) -> Result<()> {
     bincode::serde::encode_into_std_write(value, out, bincode::config::standard()).map_err(Error::failed)?;
@@ -25,10 +30,33 @@ pub fn encode<T: Serialize>(value: &T) -> Result<Vec<u8>> {
 
 /// Returns the value and how many bytes it took.
 pub fn decode_prefix<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, usize)> {
-    let config = bincode::config::standard().with_limit::<DECODED_BYTES>();
-    bincode::serde::decode_from_slice(bytes, config).map_err(Error::failed)
+    let config = bincode::config::standard();
+    let decoded = if bytes.len() <= SHORT_BYTES {
+        bincode::serde::decode_from_slice(bytes, config.with_limit::<{ WIDENING * SHORT_BYTES }>())
+    } else {
+        bincode::serde::decode_from_slice(bytes, config.with_limit::<{ WIDENING * MAX_MESSAGE_BYTES }>())
+    };
+    decoded.map_err(Error::failed)
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     Ok(decode_prefix(bytes)?.0)
+}
+
+/// Unlike `SmallVec`'s own decoder, this does not allocate whatever length the input claims.
+pub(crate) fn small_list<'de, D: Deserializer<'de>, A: Array<Item: Deserialize<'de> + Copy>>(
+    input: D,
+) -> Result<SmallVec<A>, D::Error> {
+    Ok(SmallVec::from_slice(&Vec::deserialize(input)?))
+}
+
+/// For a field whose type can hold the field again, which no real record does and which would overflow the stack.
+pub(crate) fn unnested<'de, D: Deserializer<'de>, T: Deserialize<'de>>(input: D) -> Result<T, D::Error> {
+    thread_local!(static INSIDE: Cell<bool> = const { Cell::new(false) });
+    if INSIDE.replace(true) {
+        return Err(D::Error::custom("a record holds another of its kind"));
+    }
+    let value = T::deserialize(input);
+    INSIDE.set(false);
+    value
 }

@@ -63,6 +63,7 @@ pub struct Segment {
     pub id: SegmentId,
     pub len: u64,
     /// Stores that keep all of it until told to free it.
+    #[serde(deserialize_with = "crate::codec::small_list")]
     pub holders: SmallVec<[StoreId; 4]>,
     pub backing: Option<Box<Backing>>,
 }

@@ -43,6 +43,7 @@ pub type Cached = Vec<(SegmentId, u64)>;
 /// One slot's share of a change across nodes, checked and waiting for the decision.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Intent {
+    #[serde(deserialize_with = "crate::codec::unnested")]
     pub changes: Vec<Change>,
     /// No one else reads or changes these meanwhile.
     pub guards: Vec<Guard>,
