@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
@@ -11,7 +12,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use ifs_proto::limits::{MAX_NODES, PROTOCOL_VERSION};
 use ifs_proto::messages::{Admission, FromLeader, Heartbeat, Join, Rpc};
-use ifs_proto::{Error, Motion, NodeId, Profile, Result, Standing, StoreId, rpc};
+use ifs_proto::{Error, Motion, NodeId, Profile, Result, StoreId, rpc};
 use openraft::BasicNode;
 use tokio::time::{sleep, timeout};
 
@@ -157,9 +158,7 @@ impl Cluster {
                     }
                     self.extend_lease(sent + Duration::from_millis(renewal.lease_ms));
                 }
-                Ok(None) if routing.view.member(routing.me).is_none_or(|me| me.standing == Standing::Draining) => {
-                    return self.depart();
-                }
+                Ok(None) if self.leaving.load(Ordering::SeqCst) => return self.depart(),
                 Ok(None) => {
                     tracing::warn!("the pool took this node for dead; rejoining");
                     if let Err(error) = self.enter(&profile, Some(store)).await {

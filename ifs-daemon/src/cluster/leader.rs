@@ -191,7 +191,10 @@ impl Leader {
         match reign.as_mut().filter(|reign| reign.term == term && reign.confirmed.elapsed() < CONFIRMED_FOR) {
             Some(reign) => reign.confirmed = confirmed,
             None => {
-                let (members, condemned, total) = Default::default();
+                // A death that was proposed before the quorum was lost may still be agreed.
+                let earlier = reign.take().filter(|reign| reign.term == term);
+                let (condemned, (members, total)) =
+                    (earlier.map(|reign| reign.condemned).unwrap_or_default(), Default::default());
                 *reign = Some(Reign { term, confirmed, members, condemned, total });
             }
         }
@@ -229,13 +232,15 @@ impl Leader {
         let reign = reign.as_mut()?;
         reign.members.retain(|&id, _| view.is_live(id) || id >= view.next_id);
         reign.total = reign.members.values().fold(Usage::default(), |sum, heard| sum + heard.usage);
-        reign.condemned.clear();
+        reign.condemned.retain(|&id| view.is_live(id) && view.survives(id));
         let mut all_done = true;
         for member in view.live() {
             let unheard = || Heard { at: Instant::now(), done: None, usage: Usage::default() };
             let heard = reign.members.entry(member.id).or_insert_with(unheard);
             let expired = reign.confirmed.saturating_duration_since(heard.at) > LEASE + DEATH_MARGIN;
-            if expired && (view.phase == Phase::Forming || view.survives(member.id)) {
+            if reign.condemned.contains(&member.id)
+                || expired && (view.phase == Phase::Forming || view.survives(member.id))
+            {
                 reign.condemned.insert(member.id);
                 return Some(Motion::Died(member.id));
             }

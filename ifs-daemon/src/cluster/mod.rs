@@ -9,7 +9,7 @@ mod raft;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -58,6 +58,8 @@ pub struct Cluster {
     lease_end_nanos: AtomicU64,
     done: watch::Sender<Epoch>,
     fate: watch::Sender<Option<Fate>>,
+    /// Set once nothing depends on this node. Until then, one that is off the member list was taken for dead.
+    leaving: AtomicBool,
     leader: Arc<Leader>,
     presumed_leader: Mutex<SocketAddr>,
     unanswering: Mutex<Option<(SocketAddr, Instant)>>,
@@ -80,6 +82,7 @@ impl Cluster {
             lease_end_nanos: AtomicU64::new(0),
             done: watch::Sender::default(),
             fate: watch::Sender::default(),
+            leaving: AtomicBool::new(false),
         });
         tokio::spawn(cluster.clone().follow_folder());
         cluster
@@ -177,6 +180,7 @@ impl Cluster {
     /// Takes this node, which has been drained, off the member list.
     pub async fn leave(&self) -> Result<()> {
         let me = self.me();
+        self.leaving.store(true, Ordering::SeqCst);
         match self.propose(Motion::Leave(me)).await {
             Ok(view) if view.is_live(me) => return Err(Error::Conflict),
             // An earlier attempt got through.

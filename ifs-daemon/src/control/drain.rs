@@ -48,9 +48,9 @@ impl Control {
                 None => troubled_since = None,
             }
         }
-        let routing = self.cluster.routing();
-        match nodes.iter().find(|&&node| routing.view.member(node).is_some()) {
-            Some(&dead) => Err(self.cluster.blame(dead, Error::failed("died before it was drained; see `ifs lost`"))),
+        // One that has rejoined is on the list under a new id.
+        match self.cluster.routing().view.members.iter().find(|member| names.contains(&member.profile.name)) {
+            Some(dead) => Err(self.cluster.blame(dead.id, Error::failed("died before it was drained; see `ifs lost`"))),
             None => Ok(()),
         }
     }

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use ifs_proto::{Inode, InodeId, Part, PartId, Role, Routing, Segment, SegmentId, Step, StoreId};
+use ifs_proto::{Inode, InodeId, NodeId, Part, PartId, Role, Routing, Segment, SegmentId, Step, StoreId};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::slots::{State, Table};
+use crate::slots::State;
 
 /// A part with this many entries splits when several nodes are busy in it; past the upper bound, moving them all would
 /// stop the directory for too long.
@@ -56,8 +56,8 @@ impl<T: Ord> Queue<T> {
 
 #[derive(Default)]
 pub struct Chores {
-    /// Bytes that no extent names any more. `None` is all of the inode's.
-    pub garbage: Queue<(StoreId, InodeId, Option<SegmentId>)>,
+    /// Bytes that no extent names any more, each with who this node was when it found so. `None` is all of the inode's.
+    pub garbage: Queue<(NodeId, StoreId, InodeId, Option<SegmentId>)>,
     /// Files that may lack copies.
     pub repairs: Queue<InodeId>,
     /// Roots of attachments that have something to save.
@@ -98,7 +98,10 @@ impl Chores {
             let cachers = kept.is_none().then(|| state.table.cached_of(id)).into_iter().flatten();
             let cachers =
                 cachers.filter(|(_, cached)| cached.iter().any(|copy| copy.0 == segment.id)).map(|cached| cached.0);
-            dropped.chain(cachers).for_each(|store| self.garbage.push((store, id, after.map(|_| segment.id))));
+            // A store that is away checks what it holds when it returns.
+            for store in dropped.chain(cachers).filter(|&store| state.routing.holder(store).is_some()) {
+                self.garbage.push((state.routing.me, store, id, after.map(|_| segment.id)));
+            }
         }
         let Some(inode) = after else { return };
         if inode.links == 0 {
@@ -121,14 +124,14 @@ impl Chores {
     }
 
     /// A store may report copies of what was freed while it was fetching them.
-    pub(super) fn note_dead_copies(&self, table: &Table, steps: &[Step]) {
+    pub(super) fn note_dead_copies(&self, state: &State, steps: &[Step]) {
         for step in steps {
             let Step::Cached(id, store, cached) = step else { continue };
-            let layout = table.inodes.get(id).and_then(|inode| inode.layout().ok());
+            let layout = state.table.inodes.get(id).and_then(|inode| inode.layout().ok());
             for &(segment, _) in
                 cached.iter().filter(|copy| layout.is_none_or(|layout| layout.segment(copy.0).is_none()))
             {
-                self.garbage.push((*store, *id, Some(segment)));
+                self.garbage.push((state.routing.me, *store, *id, Some(segment)));
             }
         }
     }

@@ -70,8 +70,9 @@ impl Leases {
     pub fn follow(&mut self, routing: &Routing) {
         match routing.view.phase {
             Phase::Moving | Phase::Sealed if !self.suspended => *self = Self { suspended: true, ..Self::default() },
-            Phase::Reassert | Phase::Steady => self.suspended = false,
-            _ => {}
+            Phase::Moving | Phase::Sealed => {}
+            // Others may be caching in a `Reassert` that this node has skipped.
+            _ => self.suspended = false,
         }
     }
 

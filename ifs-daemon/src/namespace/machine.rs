@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use ifs_proto::limits::MAX_LOCKS_PER_FILE;
-use ifs_proto::{Change, Entry, Error, Inode, InodeId, Lock, Name, Nanos, Part, PartId, Result, Role, Step, View};
+use ifs_proto::{
+    Change, Entry, Error, Inode, InodeId, Lock, Name, Nanos, Part, PartId, Result, Role, Step, StoreId, Update, View,
+};
 
 use super::update;
 use crate::slots::Table;
@@ -39,7 +41,10 @@ impl Draft<'_> {
         let now = self.now;
         match step {
             Step::NewInode(id, inode) => self.inodes.push((*id, Inode::clone(inode))),
-            Step::Update(id, change) => update::apply(self.inode(*id)?, change, now)?,
+            Step::Update(id, change) => {
+                check_new_holders(change, view)?;
+                update::apply(self.inode(*id)?, change, now)?;
+            }
             Step::ExpectParent { dir, parent } => {
                 expect(self.table.inodes.get(dir).is_some_and(|dir| dir.parent() == Ok(*parent)))?;
             }
@@ -132,6 +137,36 @@ impl Draft<'_> {
     }
 }
 
+/// Making a copy can outlast its store's drain or death, and good bytes must not give way to such a copy.
+fn check_new_holders(update: &Update, view: &View) -> Result<()> {
+    let is_up = |store: &StoreId| view.up().any(|member| member.store == *store);
+    let all_up = match update {
+        Update::Swap { copy, .. } => copy.segments.iter().flat_map(|segment| &segment.holders).all(is_up),
+        Update::Holders { from, to, .. } => to.iter().filter(|store| !from.contains(store)).all(is_up),
+        _ => true,
+    };
+    if all_up { Ok(()) } else { Err(Error::NoSpace) }
+}
+
 pub(super) fn expect(holds: bool) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::Conflict) }
+}
+
+#[cfg(test)]
+mod tests {
+    use ifs_proto::{Backing, Body, Layout, SegmentId};
+
+    use super::*;
+
+    #[test]
+    fn a_copy_on_a_store_that_has_left_replaces_nothing() {
+        let (id, mut table) = (InodeId(2), Table::default());
+        let [layout, mut copy] = [1, 2].map(|segment| Layout::backed(SegmentId(segment), 9, Backing::Source));
+        copy.segments[0].holders.push(StoreId(7));
+        let swap = Update::Swap { originals: layout.extents.to_vec(), copy };
+        table.apply(&Change::Inode(id, Some(Arc::new(Inode::new(libc::S_IFREG, 0, 0, Body::File(layout), 0)))));
+        for update in [swap, Update::Holders { segment: SegmentId(1), from: Vec::new(), to: vec![StoreId(7)] }] {
+            assert_eq!(run(&table, &View::default(), 1, &[Step::Update(id, update)]), Err(Error::NoSpace));
+        }
+    }
 }

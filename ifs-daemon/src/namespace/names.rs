@@ -165,6 +165,7 @@ impl Namespace {
                 (Some(_), RenameMode::NoReplace) => return Err(Error::Exists),
                 (None, RenameMode::Exchange) => return Err(Error::NotFound),
                 (Some(target), _) if target == moved => return Ok(()),
+                (Some(target), RenameMode::Replace) if target.inode == from.0 => return Err(Error::NotEmpty),
                 _ => {}
             }
             let (old_part, new_part) = (self.part_at(&old, &mut steps)?, self.part_at(&new, &mut steps)?);

@@ -152,6 +152,10 @@ impl Namespace {
             Action::Apply { steps, decides } => (steps, !decides),
             Action::Prepare { steps, first, .. } => (steps, *first),
         };
+        // The request may have been waiting since before its sender, and so its sender's locks, were given up.
+        if !state.routing.view.is_live(id.node) {
+            return Err(Error::Fenced);
+        }
         let outdated = || steps.iter().flat_map(Step::outdates).collect();
         let mut record = Vec::new();
         if let Some(floor) = floor {
@@ -182,7 +186,7 @@ impl Namespace {
             (Ok(changes), _) => {
                 record.extend(changes);
                 record.extend(floor.map(|_| Change::Outcome(id, slot, Some(true))));
-                self.chores.note_dead_copies(&state.table, steps);
+                self.chores.note_dead_copies(state, steps);
                 (self.take_effect(state, id, record), outdated())
             }
             (Err(error), _) => {

@@ -36,9 +36,12 @@ impl Namespace {
     pub async fn transact(&self, steps: Vec<Step>) -> Result<Found> {
         let action = Action::Apply { steps, decides: false };
         let Action::Apply { steps, .. } = &action else { unreachable!() };
-        let mut begun = None;
+        let (mut begun, me) = (None, self.cluster.me());
         loop {
             let routing = self.cluster.routing();
+            if routing.me != me {
+                return Err(Error::Fenced);
+            }
             let server = routing.server(action.slot());
             let elsewhere =
                 |step: &Step| step.guard().slot() != action.slot() && routing.server(step.guard().slot()) != server;

@@ -126,7 +126,10 @@ impl Transfer {
         });
         cluster.on(self, |this, _, Free { segments }| this.free(segments));
         cluster.on(self, |this, _, hold| async move { this.hold(hold).await });
-        cluster.on(self, |this, _, Repair { inode }| async move { this.repair(inode).await });
+        cluster.on(self, |this, _, Repair { inode }| async move {
+            this.repair(inode).await?;
+            this.namespace.slots.backed_up().await
+        });
         cluster.on(self, |this, _, Reclaim {}| async move {
             this.reclaim().await;
             Ok(())

@@ -35,18 +35,28 @@ impl Transfer {
         let garbage = self.namespace.chores.garbage.take();
         // If the change that dropped them were lost with this node, the segments would be needed again.
         if garbage.is_empty() || self.namespace.slots.backed_up().await.is_err() {
-            return;
+            return garbage.into_iter().for_each(|item| self.namespace.chores.garbage.push(item));
         }
         let mut by_store: FxHashMap<StoreId, Vec<_>> = FxHashMap::default();
-        garbage
-            .into_iter()
-            .for_each(|(store, inode, segment)| by_store.entry(store).or_default().push((inode, segment)));
         let routing = self.cluster.routing();
+        // The changes from before this node was fenced may have been lost.
+        for (_, store, inode, segment) in garbage.into_iter().filter(|item| item.0 == routing.me) {
+            if !segment.is_some_and(|segment| self.is_holder(store, inode, segment)) {
+                by_store.entry(store).or_default().push((inode, segment));
+            }
+        }
         let frees = by_store.into_iter().filter_map(|(store, segments)| {
             let node = routing.holder(store)?.id;
             Some(async move { self.cluster.call(node, &Free { segments }).await })
         });
         join_all(frees).await;
+    }
+
+    /// A store that was one holder too many may have been made a holder again.
+    fn is_holder(&self, store: StoreId, inode: InodeId, segment: SegmentId) -> bool {
+        let state = self.namespace.slots.lock();
+        let segment = state.table.inodes.get(&inode).and_then(|inode| inode.layout().ok()?.segment(segment));
+        segment.is_some_and(|segment| segment.holders.contains(&store))
     }
 
     pub(super) async fn free(self: Arc<Self>, segments: Vec<(InodeId, Option<SegmentId>)>) -> Result<()> {

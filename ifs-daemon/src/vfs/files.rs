@@ -27,7 +27,7 @@ pub struct OpenFile {
     pub id: InodeId,
     pub unpublished: tokio::sync::Mutex<Option<Unpublished>>,
     pub holders: Mutex<Vec<Holder>>,
-    /// The node as which it has unpublished writes or locks; 0 if it has neither.
+    /// The node as which it was written or locked, or 0. Published writes too may be lost with a node that is fenced.
     pub member: AtomicU32,
     /// Writes or locks were lost, so its descriptors give EIO.
     pub broken: AtomicBool,
@@ -250,9 +250,6 @@ impl Vfs {
                 })?;
             self.transfer.compact(file.id, &inode);
         }
-        if file.holders.lock().is_empty() {
-            file.member.store(0, SeqCst);
-        }
         Ok(())
     }
 
@@ -294,7 +291,8 @@ impl Vfs {
         if file_needs_repair(&*self.namespace.inode(id).await?, &self.cluster.routing()) {
             self.namespace.slots.call(id.slot(), &Repair { inode: id }).await?;
         }
-        self.sync_names().await
+        self.sync_names().await?;
+        handle.file().check(self.cluster.me())
     }
 
     /// Changes to other nodes' slots were backed up before they were acknowledged.
@@ -311,6 +309,9 @@ impl Vfs {
         let unlocked = self.unlock_all(handle, |holder| holder.handle == token).await;
         handle.counters().for_each(|count| _ = count.fetch_sub(1, SeqCst));
         if handle.writes && file.writers.load(SeqCst) == 0 {
+            if file.unpublished.try_lock().is_ok_and(|draft| draft.is_none() && file.holders.lock().is_empty()) {
+                file.member.store(0, SeqCst);
+            }
             self.after_writing(file.id).await?;
         }
         published.and(unlocked)

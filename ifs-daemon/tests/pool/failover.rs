@@ -1,0 +1,130 @@
+//! Deaths and damage: what survives, what gives EIO, and what is repaired.
+
+use std::fs;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use ifs_daemon::vfs::{Position, RenameMode};
+use ifs_proto::{Error, LockMode, Result};
+
+use crate::harness::{Daemon, MIB, Pool, eventually, noise, together};
+
+#[track_caller]
+fn gives_eio<T>(outcome: Result<T>) {
+    assert_eq!(outcome.err().map(|error| error.errno()), Some(libc::EIO));
+}
+
+/// Flips a byte in every chunk of the node's store.
+fn corrupt(node: &Daemon) {
+    let folder = fs::read_dir(&node.store).unwrap().next().unwrap().unwrap().path();
+    for entry in fs::read_dir(folder).unwrap().map(Result::unwrap) {
+        if entry.file_name().to_string_lossy().starts_with("cells") {
+            let (file, bytes) = (fs::File::options().write(true).open(entry.path()), fs::read(entry.path()).unwrap());
+            let file = file.unwrap();
+            (9..bytes.len()).step_by(128 << 10).for_each(|at| file.write_all_at(&[!bytes[at]], at as u64).unwrap());
+        }
+    }
+}
+
+#[test]
+fn the_leader_dies_right_after_an_fsync_and_then_the_next_node_does() {
+    let pool = Pool::with(4, 2, 64 * MIB);
+    pool.nodes[0].settle();
+    let (survivor, mut written) = (&pool.nodes[3], Vec::new());
+    for victim in &pool.nodes[..2] {
+        victim.mkdir(&victim.name).unwrap();
+        let locked = victim.open(format!("{}/lock", victim.name), libc::O_CREAT | libc::O_RDWR).unwrap();
+        [true, false].map(|flock| locked.lock(flock, LockMode::Exclusive, false).unwrap());
+        let waiter = survivor.open(format!("{}/lock", victim.name), libc::O_RDWR).unwrap();
+        assert_eq!(waiter.lock(false, LockMode::Shared, false), Err(Error::Locked));
+        for len in [9, 5000, 9 * MIB] {
+            written.push((format!("{}/{len}", victim.name), noise(written.len() as u64, len)));
+            written.last().map(|(path, bytes)| victim.write_synced(path, bytes)).unwrap().unwrap();
+        }
+        victim.kill();
+        [true, false].map(|flock| waiter.lock(flock, LockMode::Exclusive, true).unwrap());
+        survivor.settle();
+    }
+    for (path, bytes) in &written {
+        assert!(bytes.len() < 64 || survivor.holders(path) == ["n2", "n3"]);
+        survivor.expect(path, bytes);
+    }
+}
+
+#[test]
+fn only_files_without_the_replicas_hint_are_lost_and_they_can_be_made_again() {
+    let (pool, bytes) = (Pool::new(3), noise(0, MIB));
+    let (survivor, victim) = (&pool.nodes[0], &pool.nodes[1]);
+    survivor.mkdir("dear").unwrap();
+    survivor.hint("dear", "replicas", "2");
+    ["dear/file", "hinted-later", "rewritten", "removed"].map(|path| victim.write(path, &bytes).unwrap());
+    survivor.hint("hinted-later", "replicas", "2");
+    survivor.settle();
+    assert_eq!([survivor.holders("dear/file").len(), survivor.holders("removed").len()], [2, 1]);
+    victim.run(victim.node.vfs.sync_names()).unwrap();
+    victim.kill();
+    gives_eio(survivor.read("removed"));
+    assert_eq!(survivor.lost(), ["removed", "rewritten"].map(Path::new));
+    ["dear/file", "hinted-later"].map(|path| survivor.expect(path, &bytes));
+    survivor.remove("removed", false).unwrap();
+    survivor.write("rewritten", &bytes).unwrap();
+    assert!(survivor.lost().is_empty());
+    survivor.settle();
+}
+
+#[test]
+fn without_a_majority_calls_give_eio_within_30_seconds() {
+    let pool = Pool::new(3);
+    let survivor = &pool.nodes[0];
+    for node in &pool.nodes {
+        node.mkdir(&node.name).unwrap();
+        node.write(format!("{}/file", node.name), &noise(0, MIB)).unwrap();
+    }
+    let open = survivor.open("n0/file", libc::O_RDWR).unwrap();
+    pool.nodes[1..].iter().for_each(|node| node.kill());
+    let begun = Instant::now();
+    together(0..5, |call| match call {
+        0 => gives_eio(survivor.read("n1/file")),
+        1 => gives_eio(survivor.mkdir("n2/dir")),
+        2 => gives_eio(survivor.rename("n0/file", "n1/moved", RenameMode::Replace)),
+        3 => gives_eio(survivor.list("n2")),
+        _ => gives_eio(open.write(Position::At(0), b"new").and_then(|()| open.sync())),
+    });
+    assert!(begun.elapsed() < Duration::from_secs(30), "{:?}", begun.elapsed());
+}
+
+#[test]
+fn a_corrupt_chunk_is_read_from_another_holder_and_mended() {
+    let (pool, bytes) = (Pool::with(2, 2, 64 * MIB), noise(0, MIB));
+    pool.nodes[0].write_synced("file", &bytes).unwrap();
+    for node in &pool.nodes {
+        corrupt(node);
+        node.expect("file", &bytes);
+        eventually("both copies are whole", || node.used_bytes() == 2 * MIB);
+    }
+}
+
+#[test]
+fn a_corrupt_only_copy_gives_eio_and_is_listed_as_lost() {
+    let pool = Pool::new(2);
+    pool.nodes[0].write("file", &noise(0, MIB)).unwrap();
+    corrupt(&pool.nodes[0]);
+    pool.nodes.iter().rev().for_each(|node| gives_eio(node.read("file")));
+    eventually("it is listed", || pool.nodes[1].lost() == [Path::new("file")]);
+    pool.nodes[1].remove("file", false).unwrap();
+    eventually("it is freed", || pool.nodes[1].used_bytes() == 0);
+}
+
+#[test]
+fn fsync_fails_if_there_is_no_room_for_the_second_copy() {
+    let pool = Pool::with(2, 2, 4 * MIB);
+    pool.nodes[1].mkdir("cheap").unwrap();
+    pool.nodes[1].hint("cheap", "replicas", "1");
+    pool.nodes[1].write("cheap/ballast", &noise(0, 3 * MIB)).unwrap();
+    assert_eq!(pool.nodes[0].write_synced("file", &noise(1, 2 * MIB)), Err(Error::NoSpace));
+    assert!(pool.nodes[0].status().degraded > 0);
+    pool.nodes[1].remove("cheap/ballast", false).unwrap();
+    pool.nodes[0].settle();
+    assert_eq!(pool.nodes[0].holders("file"), ["n0", "n1"]);
+}

@@ -1,0 +1,187 @@
+//! Nodes with a runtime each, so that one can be killed, and their commands.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Barrier};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use ifs_daemon::{Config, Node, Socket, TierConfig};
+use ifs_proto::control::{Answer, Command, Launcher, LostFile, PoolStatus};
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use tempfile::TempDir;
+use tokio::runtime::{Builder, Handle, Runtime};
+
+pub const MIB: usize = 1 << 20;
+const WORKERS: usize = 2;
+const DEADLINE: Duration = Duration::from_secs(60);
+
+/// `IFS_TEST_SEED`, or the same on every run. Printed, so that a failure shows it.
+pub fn seed() -> u64 {
+    let seed = std::env::var("IFS_TEST_SEED").map_or(1, |seed| seed.parse().expect("IFS_TEST_SEED is a number"));
+    println!("IFS_TEST_SEED={seed}");
+    seed
+}
+
+pub fn noise(seed: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    blake3::Hasher::new().update(&seed.to_le_bytes()).finalize_xof().fill(&mut bytes);
+    bytes
+}
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let begun = Instant::now();
+    while !holds() {
+        assert!(begun.elapsed() < DEADLINE, "not within {DEADLINE:?}: {what}");
+        thread::sleep(Duration::from_millis(50));
+    }
+}
+
+/// Runs `work` for each item at once.
+pub fn together<I: Send, T: Send>(items: impl IntoIterator<Item = I>, work: impl Fn(I) -> T + Sync) -> Vec<T> {
+    thread::scope(|scope| {
+        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| work(item))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+pub struct Daemon {
+    pub name: String,
+    pub node: Arc<Node>,
+    pub store: PathBuf,
+    socket: Socket,
+    handle: Handle,
+    runtime: Mutex<Option<Runtime>>,
+}
+
+impl Daemon {
+    #[track_caller]
+    pub fn run<T>(&self, call: impl Future<Output = T>) -> T {
+        self.handle.block_on(async { tokio::time::timeout(DEADLINE, call).await }).expect("a call hangs")
+    }
+
+    /// To the others the node falls silent, as when its host dies.
+    pub fn kill(&self) {
+        drop(self.runtime.lock().take());
+    }
+
+    /// Stops the node's threads until the guard is dropped.
+    pub fn pause(&self) -> impl Sized {
+        let gate = Arc::new(tokio::sync::RwLock::new(()));
+        let closed = gate.clone().try_write_owned().unwrap();
+        let stopped = Arc::new(Barrier::new(WORKERS + 1));
+        for _ in 0..WORKERS {
+            let (gate, stopped) = (gate.clone(), stopped.clone());
+            self.handle.spawn(async move {
+                stopped.wait();
+                while gate.try_read().is_err() {
+                    thread::sleep(Duration::from_millis(20));
+                }
+            });
+        }
+        stopped.wait();
+        closed
+    }
+
+    pub fn command<T: DeserializeOwned>(&self, command: Command) -> Result<T, String> {
+        let mut stream = UnixStream::connect(&self.socket.path).unwrap();
+        stream.set_read_timeout(Some(DEADLINE)).unwrap();
+        writeln!(stream, "{}", serde_json::to_string(&command).unwrap()).unwrap();
+        let mut answers = BufReader::new(stream).lines().map(|line| serde_json::from_str(&line.unwrap()).unwrap());
+        let outcome = answers.find_map(|answer| match answer {
+            Answer::Progress { .. } => None,
+            Answer::Done(value) => Some(Ok(value)),
+            Answer::Failed(cause) => Some(Err(cause)),
+        });
+        outcome.expect("no answer")
+    }
+
+    pub fn status(&self) -> PoolStatus {
+        self.command(Command::Status).unwrap()
+    }
+
+    pub fn used_bytes(&self) -> usize {
+        self.status().nodes.into_iter().filter_map(|node| node.report).map(|node| node.ram.used_bytes as usize).sum()
+    }
+
+    pub fn lost(&self) -> Vec<PathBuf> {
+        self.command::<Vec<LostFile>>(Command::Lost).unwrap().into_iter().map(|file| file.path.into()).collect()
+    }
+
+    #[track_caller]
+    pub fn settle(&self) {
+        eventually("nothing is degraded", || self.status().degraded == 0);
+    }
+
+    /// Ends the daemons as their processes would end, and removes their stores.
+    pub fn drain(&self, leaving: &[&Arc<Daemon>]) -> Result<(), String> {
+        self.command::<()>(Command::Drain { nodes: leaving.iter().map(|node| node.name.clone()).collect() })?;
+        for daemon in leaving {
+            assert_eq!(daemon.run(daemon.node.fate()), ifs_daemon::Fate::Drained);
+            daemon.run(daemon.node.stop());
+            daemon.kill();
+        }
+        Ok(())
+    }
+}
+
+pub struct Pool {
+    /// The first founded the pool, and leads it.
+    pub nodes: Vec<Arc<Daemon>>,
+    replicas: u8,
+    ram_bytes: usize,
+    dir: TempDir,
+}
+
+impl Pool {
+    pub fn new(count: usize) -> Self {
+        Self::with(count, 1, 128 * MIB)
+    }
+
+    pub fn with(count: usize, replicas: u8, ram_bytes: usize) -> Self {
+        let mut pool = Self { nodes: Vec::new(), replicas, ram_bytes, dir: TempDir::new().unwrap() };
+        let opened: Vec<_> = (0..count).map(|number| pool.open(&format!("n{number}"), count)).collect();
+        together(&opened, |daemon| daemon.run(daemon.node.join()).unwrap());
+        pool.nodes = opened;
+        pool
+    }
+
+    pub fn join(&self, name: &str) -> Arc<Daemon> {
+        let daemon = self.open(name, 1);
+        daemon.run(daemon.node.join()).unwrap();
+        daemon
+    }
+
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    fn open(&self, name: &str, expect: usize) -> Arc<Daemon> {
+        let config = Config {
+            pool_dir: self.path("pool"),
+            mount: self.path("mount"),
+            name: name.into(),
+            listen: [127, 0, 0, 1].into(),
+            expect: expect as u32,
+            join_timeout: DEADLINE,
+            ram: TierConfig { dir: self.path(name), size_bytes: self.ram_bytes as u64 },
+            ssd: None,
+            replicas: self.replicas,
+            allow_other: false,
+            labels: Vec::new(),
+            launcher: Launcher::Local,
+            restore: None,
+            checkpoint: None,
+            stop_on_sigterm: true,
+            slow: Default::default(),
+        };
+        let runtime = Builder::new_multi_thread().worker_threads(WORKERS).enable_all().build().unwrap();
+        let node = runtime.block_on(Node::open(config)).unwrap();
+        let socket = runtime.block_on(async { Socket::listen(node.control.clone()) }).unwrap();
+        let (handle, runtime) = (runtime.handle().clone(), Mutex::new(Some(runtime)));
+        Arc::new(Daemon { name: name.into(), node, store: self.path(name), socket, handle, runtime })
+    }
+}
