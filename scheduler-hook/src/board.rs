@@ -57,6 +57,8 @@ struct Node {
     bytes_per_second: f64,
     /// Busy cores that no booking explains.
     background: f64,
+    /// Whether no other daemon runs on its cores.
+    alone: bool,
     queue: Queue,
 }
 
@@ -87,6 +89,7 @@ impl Board {
                 load: member.report.as_ref().map(|report| report.load.clone()).unwrap_or_default(),
                 bytes_per_second: rate(member).unwrap_or(usual_rate),
                 background: 0.0,
+                alone: true,
                 queue: Queue::default(),
             };
             if let Some(&at) = self.index.get(&member.name) {
@@ -130,6 +133,7 @@ impl Board {
         for node in &mut self.nodes {
             let unexplained = |(daemons, busy, booked): &(f64, f64, f64)| (busy / daemons - booked).max(0.0) / daemons;
             node.background = machines.get(&node.load.machine).map_or(0.0, unexplained);
+            node.alone = machines.get(&node.load.machine).is_none_or(|&(daemons, ..)| daemons < 2.0);
         }
     }
 
@@ -244,7 +248,9 @@ impl Node {
     }
 
     fn replan(&mut self, now: f64) {
-        self.queue.replan((self.cores() - self.background).round() as usize, now);
+        // Moving a task to another daemon on the same cores would escape none of their load.
+        let taken = if self.alone { self.background } else { 0.0 };
+        self.queue.replan((self.cores() - taken).round() as usize, now);
     }
 
     fn fetch_seconds(&self, need: &Need) -> f64 {

@@ -97,6 +97,12 @@ fn noise_between_daemons_on_one_machine_does_not_count() {
 }
 
 #[test]
+fn a_busy_shared_machine_does_not_drive_tasks_from_their_data() {
+    let mut board = board(4, |_, _, load| (load.machine, load.busy_cores) = (7, 30.0));
+    assert_eq!(tally(&mut board, &task(10.0), 100 * MB, 2), [2, 0, 0, 0]);
+}
+
+#[test]
 fn bookings_of_other_commands_count_once_and_until_replaced() {
     let mut board = board(2, |at, _, load| load.busy_cores = [2.0, 0.0][at]);
     let booking = (Booking { node: "n0".into(), cores: 2, seconds: 30.0, pid: Some(1) }, 10.0);
