@@ -26,6 +26,11 @@ pub fn run_page(name: &str, prepare: &str) {
 }
 
 #[test]
+fn checkpoints() {
+    run_page("checkpoints.md", "");
+}
+
+#[test]
 fn commands() {
     run_page("commands.md", "");
 }

@@ -17,3 +17,4 @@ mod moving;
 mod place;
 mod posix;
 mod queries;
+mod restoring;
