@@ -46,7 +46,7 @@ impl Node {
         let store = Store::open(&config, pool, stats.clone())
             .inspect_err(|_| _ = found.founder && pool_dir.end(pool).is_ok())?;
         let namespace = Namespace::start(Slots::start(Cluster::new(net, pool_dir, found.contacts)));
-        let transfer = Transfer::start(namespace, Arc::new(store), stats);
+        let transfer = Transfer::start(namespace, Arc::new(store), stats, config.allow_other);
         let vfs = Vfs::start(transfer.clone(), config.allow_other);
         collective::start(&transfer.cluster, &config);
         let (write_back, checkpoints) = (WriteBack::start(transfer.clone()), Checkpoints::start(transfer.clone()));

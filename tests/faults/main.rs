@@ -38,6 +38,8 @@ fn the_contract_holds_under_faults() {
     }
     let (seed, mut faults, network) = (setting("IFS_TEST_SEED").unwrap_or(1), Fault::ALL.to_vec(), Network::new());
     println!("IFS_TEST_SEED={seed}");
+    faults.retain(|fault| env::var("IFS_FAULT").ok().is_none_or(|only| only == format!("{fault:?}")));
+    assert!(!faults.is_empty(), "IFS_FAULT names none of {:?}", Fault::ALL);
     if network.is_none() {
         skip("the partition in the fault test", "root and ip");
         faults.retain(|&fault| fault != Fault::Partition);

@@ -116,8 +116,10 @@ impl Transfer {
         let lens: Vec<_> = indexes.clone().map(|index| segment.chunk_len(index)).collect();
         match segment.backing.map(|backing| *backing) {
             Some(Backing::Source) => {
-                let (path, origin) =
-                    (self.source_path(inode).await?, inode.origin().cloned().ok_or(Error::SourceChanged)?);
+                let (path, origin) = (
+                    self.anchor(self.source_path(inode).await?).await?,
+                    inode.origin().cloned().ok_or(Error::SourceChanged)?,
+                );
                 self.on_global(move || read_source(&path, &origin, u64::from(indexes.start) * CHUNK_BYTES, &lens)).await
             }
             Some(Backing::Pack(packed)) => self.on_global(move || read_pack(&packed, indexes.start, &lens)).await,
@@ -127,9 +129,10 @@ impl Transfer {
 
     /// `with_xattrs` costs a further call per entry.
     pub async fn list_source(&self, path: PathBuf, with_xattrs: bool) -> Result<Vec<Listed>> {
+        let path = self.anchor_dir(path).await?;
         self.on_global(move || {
             let mut listing = Vec::new();
-            for entry in fs::read_dir(path)? {
+            for entry in fs::read_dir(&path)? {
                 let (entry, name) = entry.map(|entry| (entry.path(), entry.file_name()))?;
                 let info = match fs::symlink_metadata(&entry) {
                     Err(error) if error.kind() == std::io::ErrorKind::NotFound => continue,

@@ -2,6 +2,7 @@
 //!
 //! Published bytes never change, so a copy is never out of date; it can only be unwanted.
 
+mod anchor;
 mod compact;
 mod copies;
 mod draft;
@@ -27,6 +28,7 @@ use crate::cluster::Cluster;
 use crate::namespace::{Namespace, Pause, Queue};
 use crate::stats::{Counter, Stats};
 use crate::store::{Chunk, Keep, Store};
+pub use anchor::Anchored;
 pub use copies::lost_bytes;
 pub use draft::Draft;
 pub use fetch::Way;
@@ -54,6 +56,7 @@ pub struct Transfer {
     /// The last small file fetched, and how many came with it.
     small_scan: Mutex<(InodeId, usize)>,
     global_turns: Arc<Semaphore>,
+    guards_paths: bool,
     imports: Flights<InodeId, ()>,
 
     segments_made: Counter,
@@ -73,7 +76,7 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    pub fn start(namespace: Arc<Namespace>, store: Arc<Store>, stats: Arc<Stats>) -> Arc<Self> {
+    pub fn start(namespace: Arc<Namespace>, store: Arc<Store>, stats: Arc<Stats>, allow_other: bool) -> Arc<Self> {
         let transfer = Arc::new(Self {
             cluster: namespace.cluster.clone(),
             namespace,
@@ -87,6 +90,7 @@ impl Transfer {
             fetching: Mutex::new((0, Instant::now())),
             small_scan: Mutex::default(),
             global_turns: Arc::new(Semaphore::new(GLOBAL_CALLS)),
+            guards_paths: allow_other,
             imports: Flights::default(),
             segments_made: Counter::default(),
             spilled_to: Mutex::default(),

@@ -1,5 +1,7 @@
 //! A round's work on everything but directories.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use futures_util::{StreamExt, stream};
@@ -8,6 +10,7 @@ use ifs_proto::{Error, InodeId, Nanos, NodeId, Place, Result, SavedState, Stamp}
 use super::round::{Item, Round};
 use super::stage::{Stage, best_writer};
 use super::target;
+use crate::transfer::Anchored;
 
 /// Files being written at once, over all nodes.
 const WRITERS: usize = 32;
@@ -34,7 +37,8 @@ impl Round<'_> {
                 continue;
             }
             let rewrite = item.saved.names.is_empty() || item.saved.version != item.inode.version;
-            let path = self.path(&Place { dir: item.names[0].dir, name: target::temporary_name(id, "new") }).await;
+            let name = target::temporary_name(id, "new");
+            let path = self.plain_path(item.names[0].dir).await.map(|dir| dir.join(OsStr::from_bytes(&name)));
             jobs.push((
                 id,
                 best_writer(&item.inode, &self.write_back.cluster.routing()),
@@ -65,7 +69,7 @@ impl Round<'_> {
     }
 
     async fn publish(&mut self, id: InodeId, staged: PathBuf, state: SavedState) -> Result<()> {
-        let stamp = state.stamp;
+        let (stamp, staged) = (state.stamp, self.write_back.transfer.anchor(staged).await?);
         let published = self.name_staged(id, &staged, state).await;
         if let Err(error) = &published {
             // If the inode is gone, the names that it was just given have nothing to remove them later.
@@ -78,11 +82,11 @@ impl Round<'_> {
     }
 
     /// Gives the staged file all the inode's names, and removes those that it has given up.
-    async fn name_staged(&mut self, id: InodeId, staged: &std::path::Path, state: SavedState) -> Result<()> {
+    async fn name_staged(&mut self, id: InodeId, staged: &Anchored, state: SavedState) -> Result<()> {
         let names = self.items[&id].names.clone();
         for (at, place) in names.iter().enumerate().rev() {
             let replaced = self.clear(place, id).await?;
-            let (staged, to) = (staged.to_owned(), self.path(place).await?);
+            let (staged, to) = (staged.clone(), self.path(place).await?);
             self.on_target(
                 move || if at == 0 { Ok(std::fs::rename(staged, to)?) } else { target::link(id, &staged, &to) },
             )

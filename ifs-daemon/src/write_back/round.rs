@@ -16,6 +16,7 @@ use ifs_proto::limits::MAX_DEPTH;
 use ifs_proto::{Attachment, Error, Inode, InodeId, OriginUpdate, Place, Result, SavedState, Update};
 
 use super::{Collected, WriteBack, target};
+use crate::transfer::Anchored;
 
 #[derive(Default)]
 pub struct Report {
@@ -182,14 +183,18 @@ impl<'a> Round<'a> {
     }
 
     /// Where the target has the directory now. `Conflict` if it has not got it yet.
-    pub(super) async fn dir_path(&self, dir: InodeId) -> Result<PathBuf> {
+    pub(super) async fn plain_path(&self, dir: InodeId) -> Result<PathBuf> {
         let path = async { self.write_back.transfer.source_path(&self.write_back.namespace.inode(dir).await?).await };
         path.await
             .map_err(|error| if matches!(error, Error::SourceChanged | Error::Stale) { Error::Conflict } else { error })
     }
 
-    pub(super) async fn path(&self, place: &Place) -> Result<PathBuf> {
-        Ok(self.dir_path(place.dir).await?.join(OsStr::from_bytes(&place.name)))
+    pub(super) async fn dir_path(&self, dir: InodeId) -> Result<Anchored> {
+        self.write_back.transfer.anchor(self.plain_path(dir).await?).await
+    }
+
+    pub(super) async fn path(&self, place: &Place) -> Result<Anchored> {
+        self.write_back.transfer.anchor(self.plain_path(place.dir).await?.join(OsStr::from_bytes(&place.name))).await
     }
 
     /// Records what the target now has of the inode.
@@ -206,11 +211,10 @@ impl<'a> Round<'a> {
         }
         self.touched.extend(after.names.iter().filter(|name| !before.contains(name)).map(|name| name.dir));
         self.occupants.extend(after.names.iter().map(|name| (name.clone(), id)));
-        self.write_back
-            .namespace
-            .update(id, Update::Origin(OriginUpdate::Saved(self.attachment, after)))
-            .await
-            .map(drop)
+        let namespace = &self.write_back.namespace;
+        namespace.update(id, Update::Origin(OriginUpdate::Saved(self.attachment, after))).await?;
+        // Only the last step is safe to repeat, so no earlier record may be lost with this node.
+        namespace.slots.backed_up().await
     }
 
     pub(super) async fn forget_name(&mut self, id: Option<InodeId>, place: &Place) -> Result<()> {

@@ -2,13 +2,12 @@
 
 use std::ffi::OsString;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use ifs_proto::{Error, Inode, InodeId, NodeId, Result, Routing, SavedState, rpc};
 
 use super::{WriteBack, target};
-use crate::transfer::Cursor;
+use crate::transfer::{Anchored, Cursor};
 
 const WRITE_BYTES: u64 = 4 << 20;
 
@@ -34,7 +33,7 @@ impl WriteBack {
     pub(super) async fn stage(&self, Stage { inode: id, path }: Stage) -> Result<SavedState> {
         // The file that this one replaces may be where some of its bytes come from.
         let inode = self.transfer.copy_up(id, self.namespace.fresh_inode(id).await?).await?;
-        let path = PathBuf::from(path);
+        let path = self.transfer.anchor(path.into()).await?;
         let staged = self.write(id, &inode, path.clone()).await;
         if staged.is_err() {
             self.transfer.on_global(move || target::remove_file(&path)).await.ok();
@@ -42,7 +41,7 @@ impl WriteBack {
         staged
     }
 
-    async fn write(&self, id: InodeId, inode: &Arc<Inode>, path: PathBuf) -> Result<SavedState> {
+    async fn write(&self, id: InodeId, inode: &Arc<Inode>, path: Anchored) -> Result<SavedState> {
         let (made, template) = (path.clone(), inode.clone());
         let file = self.transfer.on_global(move || target::create(&made, &template)).await?.map(Arc::new);
         if let Some(file) = &file {

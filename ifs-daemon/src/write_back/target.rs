@@ -10,6 +10,7 @@ use std::path::Path;
 use ifs_proto::{Body, Error, Inode, InodeId, Name, Nanos, Result, Stamp};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags};
 
+use crate::transfer::Anchored;
 use crate::transfer::global::{TEMPORARY_PREFIX, stamp, user_xattrs};
 
 /// `role` keeps a file's new bytes apart from its old ones, which may be waiting in the same directory.
@@ -41,7 +42,7 @@ pub fn make_directory(path: &Path) -> Result<Stamp> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)?;
     let info = fs::symlink_metadata(path)?;
     if info.mode() & 0o700 != 0o700 && info.uid() == rustix::process::geteuid().as_raw() {
-        fs::set_permissions(path, Permissions::from_mode(info.mode() | 0o700))?;
+        fs::set_permissions(Anchored::exactly(path)?, Permissions::from_mode(info.mode() | 0o700))?;
     }
     Ok(stamp(&info))
 }
@@ -97,7 +98,7 @@ pub fn set_attributes(path: &Path, inode: &Inode, mtime: Nanos) -> Result<Stamp>
         // A program that another user made must not run with this user's rights.
         let foreign = inode.uid != info.uid() || inode.uid != me && inode.gid != info.gid();
         let mode = inode.mode & if foreign && !info.is_dir() { 0o1777 } else { 0o7777 };
-        fs::set_permissions(path, Permissions::from_mode(mode))?;
+        fs::set_permissions(Anchored::exactly(path)?, Permissions::from_mode(mode))?;
     }
     let time =
         |nanos: Nanos| Timespec { tv_sec: nanos.div_euclid(1_000_000_000), tv_nsec: nanos.rem_euclid(1_000_000_000) };
@@ -118,7 +119,12 @@ pub fn link(id: InodeId, from: &Path, to: &Path) -> Result<()> {
 }
 
 pub fn sync_directory(path: &Path) -> Result<()> {
-    match File::open(path).and_then(|dir| dir.sync_all()) {
+    match File::options()
+        .read(true)
+        .custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW)
+        .open(path)
+        .and_then(|dir| dir.sync_all())
+    {
         Err(error)
             if !matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EACCES | libc::ENOENT | libc::ENOSYS)) =>
         {

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use ifs_daemon::vfs::{Position, RenameMode};
+use ifs_proto::control::NodeState;
 use ifs_proto::{Error, LockMode, Result};
 
 use crate::harness::{Daemon, MIB, Pool, eventually, noise, together};
@@ -74,7 +75,7 @@ fn only_files_without_the_replicas_hint_are_lost_and_they_can_be_made_again() {
 }
 
 #[test]
-fn without_a_majority_calls_give_eio_within_30_seconds() {
+fn without_a_majority_calls_give_eio_within_30_seconds_and_the_pool_resumes_with_one() {
     let pool = Pool::new(3);
     let survivor = &pool.nodes[0];
     for node in &pool.nodes {
@@ -82,7 +83,7 @@ fn without_a_majority_calls_give_eio_within_30_seconds() {
         node.write(format!("{}/file", node.name), &noise(0, MIB)).unwrap();
     }
     let open = survivor.open("n0/file", libc::O_RDWR).unwrap();
-    pool.nodes[1..].iter().for_each(|node| node.kill());
+    let paused: Vec<_> = pool.nodes[1..].iter().map(|node| node.pause()).collect();
     let begun = Instant::now();
     together(0..5, |call| match call {
         0 => gives_eio(survivor.read("n1/file")),
@@ -92,6 +93,11 @@ fn without_a_majority_calls_give_eio_within_30_seconds() {
         _ => gives_eio(open.write(Position::At(0), b"new").and_then(|()| open.sync())),
     });
     assert!(begun.elapsed() < Duration::from_secs(30), "{:?}", begun.elapsed());
+    drop(paused);
+    eventually("the pool serves again", || survivor.read("n1/file") == Ok(noise(0, MIB)));
+    survivor.settle();
+    // The rename that failed is done or undone.
+    eventually("the file has one name", || survivor.stat("n0/file").is_ok() != survivor.stat("n1/moved").is_ok());
 }
 
 #[test]
@@ -127,4 +133,23 @@ fn fsync_fails_if_there_is_no_room_for_the_second_copy() {
     pool.nodes[1].remove("cheap/ballast", false).unwrap();
     pool.nodes[0].settle();
     assert_eq!(pool.nodes[0].holders("file"), ["n0", "n1"]);
+}
+
+#[test]
+fn a_node_dies_while_another_is_drained() {
+    let pool = Pool::with(4, 2, 64 * MIB);
+    for (number, node) in (0..).zip(&pool.nodes) {
+        node.mkdir(&node.name).unwrap();
+        node.write_synced(format!("{}/file", node.name), &noise(number, MIB)).unwrap();
+    }
+    let [victim, leaving, survivor, _] = &pool.nodes[..] else { unreachable!() };
+    survivor.settle();
+    std::thread::scope(|scope| {
+        let drain = scope.spawn(|| survivor.drain(&[leaving]).unwrap());
+        let is_draining = || survivor.status().nodes.iter().any(|node| node.state == NodeState::Draining);
+        eventually("the drain has begun", || drain.is_finished() || is_draining());
+        victim.kill();
+    });
+    (0..4).for_each(|number| survivor.expect(format!("n{number}/file"), &noise(number, MIB)));
+    survivor.settle();
 }

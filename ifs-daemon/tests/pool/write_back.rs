@@ -1,12 +1,15 @@
 //! After a flush the target is what the mount shows, and files that the mount never saw are intact.
 
 use std::fs;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use ifs_proto::control::{Command, Unsaved};
+use ifs_proto::{NodeId, Ring};
 
-use crate::harness::{Daemon, MIB, Pool, noise, seed};
+use crate::harness::{Daemon, MIB, Pool, eventually, noise, seed};
 use crate::model::{Model, Tree, assert_same, local_tree};
 
 fn attach(pool: &Pool, name: &str, model: &Model) {
@@ -118,4 +121,57 @@ fn saved_files_give_way_when_the_pool_is_full() {
         assert!(flush(&pool.nodes[0]).is_empty());
     }
     (0..8).for_each(|number| pool.nodes[1].expect(format!("out/{number}"), &noise(number, 3 * MIB)));
+}
+
+#[test]
+fn flushes_go_on_while_every_node_is_replaced() {
+    let mut pool = Pool::new(2);
+    let mut model = Model::new(seed(), pool.path("reference"), &["out"]);
+    attach(&pool, "out", &model);
+    for number in 0..2 {
+        let (old, new) = (pool.nodes.remove(0), pool.join(&format!("new{number}")));
+        pool.nodes.push(new.clone());
+        std::thread::scope(|scope| {
+            let drain = scope.spawn(|| new.drain(&[&old]).unwrap());
+            while !drain.is_finished() {
+                steps(&pool, &mut model, 30);
+                flush_and_compare(&pool, "out", &mut model);
+            }
+        });
+    }
+    model.check(&pool.nodes[0]);
+}
+
+#[test]
+fn a_flush_outlasts_the_death_of_the_node_that_runs_it() {
+    let mut pool = Pool::with(3, 2, 128 * MIB);
+    let mut model = Model::new(seed(), pool.path("reference"), &["out"]);
+    attach(&pool, "out", &model);
+    steps(&pool, &mut model, 300);
+    let (root, ring) = (pool.nodes[0].stat("out").unwrap().id, Ring::new((1..=3).map(NodeId).collect()));
+    // The founder has the first id, and made the folder in a slot of its own.
+    assert_eq!(ring.owner(root.slot()), Some(NodeId(1)));
+    let victim = pool.nodes.remove(0);
+    victim.settle();
+    victim.run(victim.node.vfs.sync_names()).unwrap();
+    let entries =
+        || fs::read_dir(pool.path("out")).unwrap().map(|entry| entry.unwrap().file_name()).collect::<Vec<_>>();
+    for number in 0..20 {
+        pool.nodes[0].write_synced(format!("out/last{number}"), &noise(number, 5000)).unwrap();
+        let mut file = fs::File::options()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o600)
+            .open(model.reference.join(format!("out/last{number}")))
+            .unwrap();
+        file.write_all(&noise(number, 5000)).unwrap();
+    }
+    let before = entries();
+    std::thread::scope(|scope| {
+        scope.spawn(|| flush(&pool.nodes[0]));
+        eventually("the round has begun", || entries() != before || pool.path("out/last0").exists());
+        victim.kill();
+    });
+    flush_and_compare(&pool, "out", &mut model);
 }
