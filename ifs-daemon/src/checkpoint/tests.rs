@@ -321,7 +321,7 @@ proptest! {
     #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
     #[test]
-    fn damage_is_named_and_never_gives_wrong_bytes(file in 0..3usize, at: Index, bit in 0..8, truncate: bool) {
+    fn damage_is_named_and_never_gives_wrong_bytes(file in 0..3usize, at: Index, bit in 0..8u8, truncate: bool) {
         let (site, name) = (Site::fixture(), &file_names()[file]);
         site.edit(name, |bytes| {
             // The manifest is whole without its last newline.
