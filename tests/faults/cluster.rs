@@ -1,12 +1,12 @@
 //! The daemons, and what the test is doing to each.
 
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{env, thread};
 
 use ifs_client::{Client, Mount, NodeState, Status};
 use rustix::process::{Pid, Signal};
@@ -14,9 +14,27 @@ use tempfile::TempDir;
 
 use crate::network::Network;
 
-const IFS: &str = env!("CARGO_BIN_EXE_ifs");
-pub const SEATS: usize = 5;
-const FOUNDERS: usize = 4;
+/// The program under test.
+fn program() -> PathBuf {
+    let named = env::var_os("IFS_BIN").unwrap_or(env!("CARGO_BIN_EXE_ifs").into());
+    fs::canonicalize(named).expect("IFS_BIN must be the path of ifs")
+}
+
+/// Runs a command that must succeed, and gives its output.
+#[track_caller]
+pub fn succeed(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let [out, err] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(output.status.success(), "{command:?} ended with {}\n{out}{err}", output.status);
+    out.into()
+}
+
+/// The `ifs` command with a deadline, for the pool at `seat`.
+pub fn ifs(seat: &Seat) -> Command {
+    let mut command = Command::new("timeout");
+    command.arg("60").arg(program()).env("IFS_MOUNT", &seat.mount);
+    command
+}
 
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
@@ -64,19 +82,21 @@ pub struct Seat {
 pub struct Cluster {
     pub seats: Arc<Vec<Seat>>,
     pub network: Option<Network>,
+    founders: usize,
     /// In the order of joining.
     daemons: Vec<(usize, Child)>,
     dir: TempDir,
 }
 
 impl Cluster {
-    pub fn start(network: Option<Network>) -> Self {
+    pub fn start(seats: usize, founders: usize, network: Option<Network>) -> Self {
         let dir = tempfile::Builder::new().prefix("ifs-faults").tempdir().unwrap();
         let seat =
             |seat| Seat { mount: dir.path().canonicalize().unwrap().join(format!("n{seat}")), ..Seat::default() };
-        let mut cluster = Self { seats: Arc::new((0..SEATS).map(seat).collect()), network, daemons: Vec::new(), dir };
+        let seats = Arc::new((0..seats).map(seat).collect());
+        let mut cluster = Self { seats, network, founders, daemons: Vec::new(), dir };
         cluster.seats.iter().for_each(|seat| seat.absent.set(true));
-        (0..FOUNDERS).for_each(|seat| cluster.spawn(seat));
+        (0..founders).for_each(|seat| cluster.spawn(seat));
         cluster.settle();
         cluster
     }
@@ -87,19 +107,27 @@ impl Cluster {
 
     pub fn spawn(&mut self, seat: usize) {
         let (mut command, address) = match &self.network {
-            Some(network) => (network.command(seat, IFS), Network::address(seat)),
-            None => (Command::new(IFS), "127.0.0.1".into()),
+            Some(network) => (network.command(seat, &program()), Network::address(seat)),
+            None => (Command::new(program()), "127.0.0.1".into()),
         };
         let log = File::options().create(true).append(true).open(self.log(seat)).unwrap();
         command.current_dir(&self.dir).env("IFS_LOG", "info").stdout(log.try_clone().unwrap()).stderr(log);
         command.args(["daemon", "--pool", "pool", "--ram", "ram", "--ram-size", "256MiB", "--replicas", "2"]);
-        command.args(["--name", &format!("n{seat}"), "--listen", &address, "--expect", &FOUNDERS.to_string()]);
+        command.args(["--name", &format!("n{seat}"), "--listen", &address, "--expect", &self.founders.to_string()]);
         self.daemons.push((seat, command.arg("--mount").arg(&self.seats[seat].mount).spawn().unwrap()));
     }
 
+    /// A folder outside the pool.
+    pub fn dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    pub fn pid(&self, seat: usize) -> Pid {
+        Pid::from_child(&self.daemons.iter().find(|daemon| daemon.0 == seat).unwrap().1)
+    }
+
     pub fn signal(&self, seat: usize, signal: Signal) {
-        let (_, daemon) = self.daemons.iter().find(|daemon| daemon.0 == seat).unwrap();
-        rustix::process::kill_process(Pid::from_child(daemon), signal).unwrap();
+        rustix::process::kill_process(self.pid(seat), signal).unwrap();
     }
 
     pub fn reap(&mut self, seat: usize) -> ExitStatus {
@@ -109,10 +137,7 @@ impl Cluster {
     }
 
     pub fn drain(&self, seat: usize, asked: usize) {
-        let mut command = Command::new("timeout");
-        command.args(["60", IFS, "drain", &format!("n{seat}"), "--mount"]).arg(&self.seats[asked].mount);
-        let output = command.output().unwrap();
-        assert!(output.status.success(), "{output:?}");
+        succeed(ifs(&self.seats[asked]).args(["drain", &format!("n{seat}")]));
     }
 
     /// How often the pool has taken the seat's daemon for dead while it lived.

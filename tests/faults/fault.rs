@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use rustix::process::Signal;
 
-use crate::cluster::{Cluster, SEATS, eventually};
+use crate::cluster::{Cluster, eventually};
 use crate::doomed::Doomed;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,10 +25,12 @@ impl Fault {
     pub const ALL: [Self; 6] =
         [Self::Kill, Self::Bounce, Self::ShortPause, Self::LongPause, Self::Partition, Self::JoinAndDrain];
 
-    pub fn strike(self, cluster: &mut Cluster, random: &mut Rng) {
+    /// Strikes a member that is not `spared`.
+    pub fn strike(self, cluster: &mut Cluster, spared: &[usize], random: &mut Rng) {
         let (members, seats, begun) = (cluster.members(), cluster.seats.clone(), Instant::now());
+        let exposed: Vec<_> = members.iter().copied().filter(|seat| !spared.contains(seat)).collect();
         // The oldest member is the likeliest to lead.
-        let victim = members[if random.u8(..3) == 0 { 0 } else { random.usize(..members.len()) }];
+        let victim = exposed[if random.u8(..3) == 0 { 0 } else { random.usize(..exposed.len()) }];
         let rejoins = |cluster: &Cluster| Vec::from_iter(members.iter().map(|&seat| cluster.rejoins(seat)));
         let (seat, mut wanted_rejoins) = (&seats[victim], rejoins(cluster));
         // Mending comes in any phase of the failover.
@@ -69,7 +71,7 @@ impl Fault {
             }
             Self::JoinAndDrain => {
                 let (joins_first, asked) = (random.bool(), random.choice(members.clone()).unwrap());
-                let newcomer = (0..SEATS).find(|seat| !members.contains(seat)).unwrap();
+                let newcomer = (0..seats.len()).find(|seat| !members.contains(seat)).unwrap();
                 if joins_first {
                     cluster.spawn(newcomer);
                     sleep(linger);

@@ -1,24 +1,29 @@
 //! Random work through real mounts, under kills, pauses, partitions, joins and drains, checked against the contract.
-//! `docs/testing.md` says how to run it for longer.
+//! `docs/testing.md` says how to run these tests for longer.
 //!
-//! It is a binary of its own because a process that starts while files are open on a paused mount waits for that mount.
+//! A process that starts while files are open on a paused mount waits for that mount. So they are a binary of their
+//! own, and take turns.
 
 mod cluster;
+mod crew;
 mod doomed;
 mod fault;
 mod network;
+mod soak;
+mod usage;
 mod work;
 
+use std::env;
 use std::io::Write;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
-use cluster::{Cluster, SEATS, eventually};
+use cluster::Cluster;
+use crew::Crew;
 use fastrand::Rng;
 use fault::Fault;
 use network::Network;
+use parking_lot::Mutex;
 use work::History;
 
 fn setting(name: &str) -> Option<u64> {
@@ -31,39 +36,48 @@ fn skip(what: &str, need: &str) {
     writeln!(std::io::stderr(), "SKIPPED {what}: it needs {need}").unwrap();
 }
 
+/// Gives `test` its seeded generator, and the time that the variable `seconds` asks for.
+fn run(what: &str, seconds: &str, test: fn(Rng, Duration)) {
+    static TURN: Mutex<()> = Mutex::new(());
+    if std::fs::File::options().read(true).write(true).open("/dev/fuse").is_err() {
+        return skip(what, "/dev/fuse");
+    }
+    let (_turn, seed) = (TURN.lock(), setting("IFS_TEST_SEED").unwrap_or(1));
+    println!("IFS_TEST_SEED={seed}");
+    test(Rng::with_seed(seed), Duration::from_secs(setting(seconds).unwrap_or(0)));
+}
+
+#[test]
+fn a_soak_loses_nothing_and_nothing_grows() {
+    run("the soak", "IFS_SOAK_SECONDS", soak::soak);
+}
+
 #[test]
 fn the_contract_holds_under_faults() {
-    if std::fs::File::options().read(true).write(true).open("/dev/fuse").is_err() {
-        return skip("the fault test", "/dev/fuse");
-    }
-    let (seed, mut faults, network) = (setting("IFS_TEST_SEED").unwrap_or(1), Fault::ALL.to_vec(), Network::new());
-    println!("IFS_TEST_SEED={seed}");
+    run("the fault test", "IFS_FAULT_SECONDS", strike_with_every_fault);
+}
+
+fn strike_with_every_fault(mut random: Rng, wanted: Duration) {
+    const SEATS: usize = 5;
+    let (mut faults, network) = (Fault::ALL.to_vec(), Network::new(SEATS));
     faults.retain(|fault| env::var("IFS_FAULT").ok().is_none_or(|only| only == format!("{fault:?}")));
     assert!(!faults.is_empty(), "IFS_FAULT names none of {:?}", Fault::ALL);
     if network.is_none() {
         skip("the partition in the fault test", "root and ip");
         faults.retain(|&fault| fault != Fault::Partition);
     }
-    let (mut random, mut cluster) = (Rng::with_seed(seed), Cluster::start(network));
-    let history = Arc::new(History::new(cluster.seats.clone()));
-    let stop = Arc::new(AtomicBool::new(false));
-    let start_worker = |seat| {
-        let (history, stop, mut random) = (history.clone(), stop.clone(), random.fork());
-        thread::spawn(move || {
-            while !stop.load(SeqCst) {
-                history.step(seat, &mut random);
-                thread::sleep(Duration::from_millis(random.u64(..30)));
-            }
-        })
-    };
-    let workers: Vec<_> = (0..SEATS).chain(0..SEATS).map(start_worker).collect();
-
-    let (begun, wanted) = (Instant::now(), Duration::from_secs(setting("IFS_FAULT_SECONDS").unwrap_or(0)));
+    let (mut cluster, mut crew) = (Cluster::start(SEATS, SEATS - 1, network), Crew::default());
+    let history = Arc::new(History::new(cluster.seats.clone(), ".", 1 << 20));
+    for seat in (0..SEATS).chain(0..SEATS) {
+        let history = history.clone();
+        crew.add(Duration::from_millis(30), random.fork(), move |random| history.step(seat, random));
+    }
+    let begun = Instant::now();
     loop {
         random.shuffle(&mut faults);
         for fault in &faults {
             history.await_progress();
-            fault.strike(&mut cluster, &mut random);
+            fault.strike(&mut cluster, &[], &mut random);
             history.assert_clean();
         }
         if begun.elapsed() >= wanted {
@@ -71,9 +85,7 @@ fn the_contract_holds_under_faults() {
         }
     }
     history.await_progress();
-    stop.store(true, SeqCst);
-    eventually("every call returns", || workers.iter().all(|worker| worker.is_finished()));
-    workers.into_iter().for_each(|worker| worker.join().unwrap());
+    crew.finish();
     cluster.members().into_iter().for_each(|seat| history.audit(seat));
     history.assert_clean();
 }

@@ -1,9 +1,8 @@
 //! A network namespace per node, joined by a switch in another. None has a way out, and all end with the test.
 
 use std::io::{BufRead, BufReader, Write};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
-
-use crate::cluster::SEATS;
 
 /// A shell that keeps a namespace alive, and runs commands in it.
 struct Host(Child);
@@ -35,10 +34,10 @@ pub struct Network {
 
 impl Network {
     /// `None` where this user cannot make namespaces.
-    pub fn new() -> Option<Self> {
+    pub fn new(seats: usize) -> Option<Self> {
         let (mut switch, mut hosts) = (Host::new()?, Vec::new());
         switch.run("ip link add switch up type bridge")?;
-        for seat in 0..SEATS {
+        for seat in 0..seats {
             let mut host = Host::new()?;
             switch
                 .run(&format!("ip link add n{seat} master switch up type veth peer name eth0 netns {}", host.0.id()))?;
@@ -52,9 +51,9 @@ impl Network {
         format!("10.99.0.{}", seat + 1)
     }
 
-    pub fn command(&self, seat: usize, program: &str) -> Command {
+    pub fn command(&self, seat: usize, program: &Path) -> Command {
         let mut command = Command::new("nsenter");
-        command.args(["--net", "--target", &self.hosts[seat].0.id().to_string(), program]);
+        command.args(["--net", "--target", &self.hosts[seat].0.id().to_string()]).arg(program);
         command
     }
 

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{Error, ErrorKind, Result, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
@@ -15,9 +15,11 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use parking_lot::Mutex;
 
-use crate::cluster::{SEATS, Seat, eventually};
+use crate::cluster::{Seat, eventually};
 
-const REGISTERS: usize = 4;
+const REGISTERS: usize = 5;
+/// The register that is large.
+const STREAM: usize = REGISTERS - 1;
 const SHELVES: usize = 4;
 const TOKENS: usize = 8;
 const OUTPUTS: usize = 24;
@@ -76,8 +78,11 @@ struct Call {
 #[derive(Default)]
 pub struct History {
     seats: Arc<Vec<Seat>>,
+    /// Where in the mount the work is done.
+    folder: &'static str,
+    stream_bytes: usize,
     numbers: AtomicU64,
-    steps: [AtomicU64; SEATS],
+    steps: Vec<AtomicU64>,
     violations: Mutex<Vec<String>>,
     registers: [Register; REGISTERS],
     outputs: [Mutex<Option<Output>>; OUTPUTS],
@@ -88,18 +93,27 @@ pub struct History {
 }
 
 impl History {
-    pub fn new(seats: Arc<Vec<Seat>>) -> Self {
+    pub fn new(seats: Arc<Vec<Seat>>, folder: &'static str, stream_bytes: usize) -> Self {
+        let steps = seats.iter().map(|_| AtomicU64::new(0)).collect();
+        let history = Self { seats, folder, stream_bytes, steps, numbers: AtomicU64::new(1), ..Self::default() };
         // Each shelf gets its home on the node that first fills it.
         for shelf in 0..SHELVES {
-            let path = seats[shelf].mount.join(format!("shelf{shelf}"));
+            let path = history.shelf(history.call(shelf), shelf);
             fs::create_dir_all(path.join(format!("token{shelf}"))).unwrap();
             File::create(path.join(format!("token{}", SHELVES + shelf))).unwrap();
-            for name in [format!("register{shelf}"), "counter".into(), "log".into()] {
-                fs::write(path.join(&name), if name.starts_with('r') { file_content(0) } else { Vec::new() }).unwrap();
+            let registers = (shelf..REGISTERS).step_by(SHELVES);
+            let registers = registers.map(|index| (format!("register{index}"), history.version(index, 0)));
+            for (name, bytes) in registers.chain(["counter", "log"].map(|name| (name.into(), Vec::new()))) {
+                fs::write(path.join(&name), bytes).unwrap();
                 sync(&path.join(name)).unwrap();
             }
         }
-        Self { seats, numbers: AtomicU64::new(1), ..Self::default() }
+        history
+    }
+
+    /// The steps that have succeeded.
+    pub fn steps(&self) -> u64 {
+        self.steps.iter().map(|steps| steps.load(SeqCst)).sum()
     }
 
     pub fn assert_clean(&self) {
@@ -109,15 +123,17 @@ impl History {
 
     /// Waits until every node that should serve has done some more work.
     pub fn await_progress(&self) {
-        let before = self.steps.each_ref().map(|steps| steps.load(SeqCst));
+        let before: Vec<_> = self.steps.iter().map(|steps| steps.load(SeqCst)).collect();
         eventually("the work goes on", || {
             self.assert_clean();
-            (0..SEATS).all(|seat| self.seats[seat].absent.holds() || self.steps[seat].load(SeqCst) > before[seat] + 40)
+            (0..before.len())
+                .all(|seat| self.seats[seat].absent.holds() || self.steps[seat].load(SeqCst) > before[seat] + 40)
         });
     }
 
     pub fn step(&self, seat: usize, random: &mut Rng) {
-        let (register, output) = (random.usize(..REGISTERS), random.usize(..OUTPUTS));
+        let register = if random.u8(..40) == 0 { STREAM } else { random.usize(..STREAM) };
+        let output = random.usize(..OUTPUTS);
         match random.u8(..16) {
             0..2 => self.judge(seat, "replace", |call| self.replace(call, register)),
             2..4 => self.judge(seat, "read a register", |call| self.read_register(call, register)),
@@ -138,10 +154,34 @@ impl History {
         self.judge(seat, "audit", |call| self.audit_log(call));
     }
 
+    /// After an audit: empties the log and removes what failed calls left, so that the files do not grow.
+    pub fn sweep(&self, seat: usize) {
+        self.judge(seat, "sweep", |call| {
+            File::create(self.shelf(call, 1).join("log"))?.sync_all()?;
+            self.appended.lock().clear();
+            let numbers = self.outputs.iter().filter_map(|output| Some(output.lock().as_ref()?.number));
+            let outputs: Vec<_> = numbers.map(|number| format!("output{number}")).collect();
+            for shelf in (0..SHELVES).map(|shelf| self.shelf(call, shelf)) {
+                for entry in fs::read_dir(&shelf)? {
+                    let name = entry?.file_name().to_string_lossy().into_owned();
+                    if name.starts_with("new") || name.starts_with("output") && !outputs.contains(&name) {
+                        fs::remove_file(shelf.join(name))?;
+                    }
+                }
+                sync(&shelf)?;
+            }
+            Ok(())
+        });
+    }
+
+    fn call(&self, seat: usize) -> Call {
+        Call { seat, dying: self.seats[seat].dying.mark(), returning: self.seats[seat].returning.mark() }
+    }
+
     fn judge(&self, seat: usize, what: &str, work: impl FnOnce(Call) -> Result<()>) {
         let (spells, begun) = (&self.seats[seat], Instant::now());
         let absent = spells.absent.mark();
-        let violation = match work(Call { seat, dying: spells.dying.mark(), returning: spells.returning.mark() }) {
+        let violation = match work(self.call(seat)) {
             _ if begun.elapsed() > Duration::from_secs(30) => format!("took {:?}", begun.elapsed()),
             Ok(()) => {
                 self.steps[seat].fetch_add(1, SeqCst);
@@ -150,11 +190,15 @@ impl History {
             Err(error) if error.raw_os_error().is_some() && spells.absent.held_since(absent) => return,
             Err(error) => error.to_string(),
         };
-        self.violations.lock().push(format!("n{seat}: {what}: {violation}"));
+        self.violations.lock().push(format!("n{seat}: {what} in {}: {violation}", self.folder));
     }
 
-    fn shelf(&self, call: Call, number: usize) -> std::path::PathBuf {
-        self.seats[call.seat].mount.join(format!("shelf{}", number % SHELVES))
+    fn shelf(&self, call: Call, number: usize) -> PathBuf {
+        self.seats[call.seat].mount.join(format!("{}/shelf{}", self.folder, number % SHELVES))
+    }
+
+    fn version(&self, register: usize, number: u64) -> Vec<u8> {
+        if register == STREAM { content(number, self.stream_bytes) } else { file_content(number) }
     }
 
     fn may_have_died(&self, call: Call) -> bool {
@@ -172,7 +216,7 @@ impl History {
         let version = self.numbers.fetch_add(1, SeqCst);
         let new = dir.join(format!("new{version}"));
         let mut file = File::create_new(&new)?;
-        file.write_all(&file_content(version)).and_then(|()| file.sync_all())?;
+        file.write_all(&self.version(index, version)).and_then(|()| file.sync_all())?;
         register.doubtful.lock().insert(version);
         fs::rename(new, dir.join(format!("register{index}")))?;
         if self.sync_names(call, &dir)? {
@@ -187,7 +231,9 @@ impl History {
         let synced = register.synced.load(SeqCst);
         let bytes = fs::read(path)?;
         let version = number_in(&bytes);
-        promise(bytes == file_content(version), || format!("version {version} has {} wrong bytes", bytes.len()))?;
+        promise(bytes == self.version(index, version), || {
+            format!("version {version} has {} wrong bytes", bytes.len())
+        })?;
         let current = version >= synced || register.doubtful.lock().contains(&version);
         promise(current, || format!("version {version} was read after {synced} was synced"))
     }
