@@ -74,6 +74,14 @@ pub fn with_other_users(script: &str) {
     sandbox.run(&["unshare", "--mount", "--pid", "--kill-child", "--mount-proc"], &format!("{setup}\n{script}"));
 }
 
+/// Runs `script` with mounts, processes and a loopback network of its own, which end with it. Needs root.
+pub fn isolated(script: &str) {
+    // The mount table begins as a copy, with the pools of other tests in it.
+    let setup = "umount --all --lazy --no-canonicalize --types fuse.ifs; ip link set lo up";
+    let wrapper = ["unshare", "--net", "--mount", "--pid", "--kill-child", "--mount-proc"];
+    Sandbox::new().run(&wrapper, &format!("{setup}\n{script}"));
+}
+
 /// Runs `script` on the head of a three-node cluster with Slurm or ssh. Needs root.
 pub fn on_cluster(service: &str, script: &str) {
     Sandbox::new().run(&[&format!("{ROOT}/tests/e2e/cluster.sh"), service], script);

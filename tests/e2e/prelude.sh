@@ -61,7 +61,11 @@ mount_of() { ifs exec --node "$1" -- printenv IFS_MOUNT; }
 # The nodes that hold some of a file.
 holders() { ifs locate --json "$1" | grep -oE '"n[0-9]+"' | tr -d '"' | xargs; }
 
-# start_daemon NAME [FLAG...]: on loopback, mounted at $T/NAME, in the background.
+# start_daemon NAME [FLAG...]: on loopback, mounted at $T/NAME, in the background. POOL and RAM move its folders.
 start_daemon() {
-    ifs daemon --pool "$T/pool" --mount "$T/$1" --name "$1" --listen 127.0.0.1 --ram "$T/ram" --ram-size 64MiB "${@:2}" &
+    ifs daemon --pool "${POOL:-$T/pool}" --mount "$T/$1" --name "$1" --listen 127.0.0.1 \
+        --ram "${RAM:-$T/ram}" --ram-size 64MiB "${@:2}" &
 }
+
+# coherent MOUNT MOUNT MOUNT: the promises that span nodes hold.
+coherent() { python3 "$ROOT/tests/e2e/programs/coherence.py" "$@"; }
