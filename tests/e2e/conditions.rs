@@ -8,7 +8,7 @@ fn with_three_daemons(body: &str) {
     isolated(&format!(
         r#"
         export IFS_MOUNT=$T/a
-        trap 'tail -n 20 "$T"/?.log >&2' EXIT
+        trap 'tail -n 10 "$T"/?.log >&2' EXIT
         start() {{ IFS_LOG=info start_daemon "$@" --expect 3 2>"$1.log"; }}
         ready() {{ for node in a b c; do eventually mounted "$T/$node"; done; }}
         {body}
@@ -147,7 +147,8 @@ fn a_global_file_system_that_hangs_holds_up_only_the_calls_that_need_it() {
         eventually test -d global/data
         for node in a b c; do POOL=$T/global/pool start $node; done; ready
         ifs attach global/data a/in; ifs attach --write-back global/results a/out; ifs attach healthy a/other
-        cmp {a/in,disk/data}/warm
+        # Creating a file needs its folder's listing, once.
+        ls a/out; cmp {a/in,disk/data}/warm
 
         kill -STOP $server
         waiting=()

@@ -118,7 +118,9 @@ fn hdf5_is_written_by_all_nodes_and_locked_across_them() {
         on n1 'h5repack -f GZIP=1 table.h5 packed.h5'
         on n2 'h5dump --noindex --width=1 --output=cells packed.h5'
         grep -oE '[0-9]+' cells | cmp - <(seq 0 59999)
-        exits 1 flock table.h5 ifs exec --node n2 -- h5dump --enable-error-stack table.h5; says 'unable to lock'
+        read=(ifs exec --node n2 -- h5dump --filedriver=sec2 --header table.h5)
+        exits 1 flock table.h5 "${read[@]}"; says 'unable to open'
+        "${read[@]}"
         "#,
     );
 }
