@@ -5,11 +5,37 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # On a cluster every node must see this folder.
 tools=${IFS_TOOLS:-$root/target/tools}
 
-# Puts the ifs package, with the extra $1, in a virtual environment, and that on PATH.
-install_engine() {
+# Puts a virtual environment on PATH.
+use_venv() {
     [ -x "$tools/venv/bin/pip" ] || python3 -m venv "$tools/venv"
-    "$tools/venv/bin/pip" install --quiet --disable-pip-version-check "$root/scheduler-hook/python[$1]"
     PATH=$tools/venv/bin:$PATH
+}
+
+# Installs the ifs package there, with the extra $1. uv is quicker, if you have it.
+install_engine() {
+    use_venv
+    local install=(pip install --disable-pip-version-check)
+    if command -v uv >/dev/null; then
+        install=(uv pip install --python "$tools/venv" --reinstall-package ifs-scheduler-hook)
+        # uv leaves compiling to the first use. Without the result, every task would spend seconds on it.
+        unset PYTHONDONTWRITEBYTECODE
+    fi
+    "${install[@]}" --quiet "$root/scheduler-hook/python[$1]"
+}
+
+# Puts mpicc and mpirun on PATH: this machine's, else Open MPI from conda-forge.
+install_mpi() {
+    # Open MPI wants to be told twice before it runs as root.
+    [ "$(id -u)" != 0 ] || export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+    ! command -v mpicc >/dev/null || return 0
+    if [ ! -x "$tools/mpi/bin/mpicc" ]; then
+        local conda
+        conda=$(command -v micromamba mamba conda | head -n 1) || true
+        [ -n "$conda" ] || { echo "this needs mpicc and mpirun, or conda to install them" >&2; exit 1; }
+        "$conda" create --quiet --yes --prefix "$tools/mpi" --override-channels --channel conda-forge openmpi
+    fi
+    PATH=$tools/mpi/bin:$PATH
+    export OMPI_CC=cc
 }
 
 # Sets IFS_BIN, unless it is set, to the ifs on PATH or else to one built here.

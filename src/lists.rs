@@ -14,10 +14,17 @@ const MAX_LIST_BYTES: u64 = 256 << 20;
 pub struct PathList {
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
-    /// Read more paths from FILE, one a line; - is standard input
+    #[command(flatten)]
+    list: ListFile,
+}
+
+/// The rest of a list that is too long for the command line.
+#[derive(clap::Args)]
+pub struct ListFile {
+    /// Read more of the list from FILE, one a line; - is standard input
     #[arg(long, value_name = "FILE")]
     from: Option<PathBuf>,
-    /// Paths in FILE end with NUL, and are taken exactly as written
+    /// Entries in FILE end with NUL, and are taken exactly as written
     #[arg(short = '0', long, requires = "from")]
     null: bool,
 }
@@ -30,16 +37,23 @@ impl PathList {
     }
 
     pub fn is_given(&self) -> bool {
-        !self.paths.is_empty() || self.from.is_some()
+        !self.paths.is_empty() || self.list.from.is_some()
     }
 
-    pub fn read(mut self) -> Result<Vec<PathBuf>> {
-        let Some(file) = &self.from else { return Ok(self.paths) };
+    pub fn read(self) -> Result<Vec<PathBuf>> {
+        self.list.after(self.paths)
+    }
+}
+
+impl ListFile {
+    /// `paths`, and then the file's entries.
+    pub fn after(&self, mut paths: Vec<PathBuf>) -> Result<Vec<PathBuf>> {
+        let Some(file) = &self.from else { return Ok(paths) };
         let bytes = read_list(file)?;
         let path = |name| PathBuf::from(OsStr::from_bytes(name));
         if self.null {
-            self.paths.extend(bytes.split(|&byte| byte == 0).filter(|name| !name.is_empty()).map(path));
-            return Ok(self.paths);
+            paths.extend(bytes.split(|&byte| byte == 0).filter(|name| !name.is_empty()).map(path));
+            return Ok(paths);
         }
         ensure!(!bytes.contains(&0), "{file:?} holds NUL bytes: add -0, or save it as UTF-8");
         // Spaces around a name are stray unless a file really has them.
@@ -47,8 +61,8 @@ impl PathList {
             trimmed if trimmed != line && path(line).symlink_metadata().is_err() => trimmed,
             _ => line,
         };
-        self.paths.extend(lines(&bytes).map(|(_, line)| path(meant(line))));
-        Ok(self.paths)
+        paths.extend(lines(&bytes).map(|(_, line)| path(meant(line))));
+        Ok(paths)
     }
 }
 

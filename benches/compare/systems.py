@@ -11,7 +11,9 @@ Word = str | Path | int
 
 
 def call(*words: Word, feed: str = "") -> str:
-    done = subprocess.run([str(word) for word in words], input=feed, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(
+        [str(word) for word in words], input=feed, capture_output=True, text=True, timeout=300, check=False
+    )
     if done.returncode:
         raise RuntimeError(f"{words}: {done.stdout}{done.stderr}")
     return done.stdout
@@ -59,11 +61,42 @@ class System:
         for node in range(len(self.mounts)):
             port, space = f"p{bridge}{node}", f"{self.root.name}-{node}"
             call("ip", "netns", "add", space)
-            call("ip", "link", "add", port, "up", "mtu", 9000, "master", f"b{bridge}", "type", "veth", "peer", "eth0", "netns", space)
+            call(
+                "ip",
+                "link",
+                "add",
+                port,
+                "up",
+                "mtu",
+                9000,
+                "master",
+                f"b{bridge}",
+                "type",
+                "veth",
+                "peer",
+                "eth0",
+                "netns",
+                space,
+            )
             steps = f"link set lo up\nlink set eth0 up mtu 9000\naddress add {self.ip(node)}/24 dev eth0\n"
             call(*self.on(node), "ip", "-batch", "-", feed=steps)
             for enter, link in [([], port), (self.on(node), "eth0")] if mbit else []:
-                call(*enter, "tc", "qdisc", "add", "dev", link, "root", "tbf", "rate", f"{mbit}mbit", "burst", "128kb", "latency", "50ms")
+                call(
+                    *enter,
+                    "tc",
+                    "qdisc",
+                    "add",
+                    "dev",
+                    link,
+                    "root",
+                    "tbf",
+                    "rate",
+                    f"{mbit}mbit",
+                    "burst",
+                    "128kb",
+                    "latency",
+                    "50ms",
+                )
 
     @staticmethod
     def ip(node: int) -> str:
@@ -99,7 +132,7 @@ class System:
         # Servers that detached are known by their network.
         for node in range(len(self.mounts)):
             for pid in call("ip", "netns", "pids", f"{self.root.name}-{node}").split():
-                subprocess.run(["kill", "-KILL", pid], capture_output=True)
+                subprocess.run(["kill", "-KILL", pid], capture_output=True, check=False)
 
 
 class Bindfs(System):
@@ -137,9 +170,13 @@ class MooseFS(System):
         for node, mount in enumerate(self.mounts):
             disks = self.root / f"disks{node}"
             disks.write_text(f"{self.folder(f'chunks{node}')}\n")
-            config = self.configure(f"server{node}", HDD_CONF_FILENAME=disks, MASTER_HOST=master, BIND_HOST=self.ip(node), HDD_TEST_SPEED=0)
+            config = self.configure(
+                f"server{node}", HDD_CONF_FILENAME=disks, MASTER_HOST=master, BIND_HOST=self.ip(node), HDD_TEST_SPEED=0
+            )
             self.serve(node, "mfschunkserver", "-f", "-c", config)
-            self.serve(node, "mfsmount", "-f", "-H", master, "-B", self.ip(node), "-o", "mfsnice=0,mfsdirentrycacheto=0", mount)
+            self.serve(
+                node, "mfsmount", "-f", "-H", master, "-B", self.ip(node), "-o", "mfsnice=0,mfsdirentrycacheto=0", mount
+            )
             self.listening(node, 9422)
         eventually("MooseFS is mounted", self.mounts[0].is_mount)
         call(*self.on(0), "mfssetgoal", 1, self.mounts[0])
@@ -150,12 +187,21 @@ class GlusterFS(System):
     """One distributed volume, without the caches that serve stale names, sizes or data."""
 
     def gluster(self, *words: Word) -> str:
-        return call(*self.on(0), "gluster", "--mode=script", f"--glusterd-sock={self.root}/0.sock", "--log-file=/dev/null", *words)
+        return call(
+            *self.on(0),
+            "gluster",
+            "--mode=script",
+            f"--glusterd-sock={self.root}/0.sock",
+            "--log-file=/dev/null",
+            *words,
+        )
 
     def start(self) -> None:
         nodes = range(len(self.mounts))
         for node in nodes:
-            options: dict[str, Word] = {f"{kind}-directory": self.folder(f"{kind}{node}") for kind in ("working", "run", "logging")}
+            options: dict[str, Word] = {
+                f"{kind}-directory": self.folder(f"{kind}{node}") for kind in ("working", "run", "logging")
+            }
             options |= {"glusterd-sockfile": self.root / f"{node}.sock", "transport.socket.bind-address": self.ip(node)}
             flags = [f"--xlator-option=management.{key}={value}" for key, value in options.items()]
             self.serve(node, "glusterd", "-N", "-p", self.root / f"{node}.pid", "-l", "/dev/null", *flags)
@@ -167,10 +213,20 @@ class GlusterFS(System):
         for cache in ("flush-behind", "stat-prefetch", "quick-read"):
             self.gluster("volume", "set", "bench", f"performance.{cache}", "off")
         self.gluster("volume", "start", "bench")
-        eventually("the bricks are up", lambda: self.gluster("volume", "status", "--xml").count("<status>1<") == len(nodes))
+        eventually(
+            "the bricks are up", lambda: self.gluster("volume", "status", "--xml").count("<status>1<") == len(nodes)
+        )
         for node, mount in enumerate(self.mounts):
             coherent = ["--entry-timeout=0", "--fopen-keep-cache=off"]
-            self.serve(node, "glusterfs", "-N", "-l", "/dev/null", "-s", self.ip(node), "--volfile-id=bench", *coherent, mount)
+            self.serve(
+                node, "glusterfs", "-N", "-l", "/dev/null", "-s", self.ip(node), "--volfile-id=bench", *coherent, mount
+            )
 
 
-SYSTEMS: dict[str, type[System]] = {"ifs": Ifs, "MooseFS": MooseFS, "GlusterFS": GlusterFS, "bindfs": Bindfs, "tmpfs": System}
+SYSTEMS: dict[str, type[System]] = {
+    "ifs": Ifs,
+    "MooseFS": MooseFS,
+    "GlusterFS": GlusterFS,
+    "bindfs": Bindfs,
+    "tmpfs": System,
+}

@@ -99,7 +99,11 @@ def reduce(system: System, at: list[Path]) -> Rows:
         (at[number % len(at)] / f"part{number}").write_text("".join(random.sample(keys, 10_000)))
     parts, union = sorted(at[0].glob("part*")), at[0] / "union"
     tree = [os.environ["IFS_BIN"], "reduce", "--commutative", "--output", union, *parts, "--"]
-    words = [*tree, "sort", "-u", "-o", "{output}", "{inputs}"] if isinstance(system, Ifs) else ["sort", "-u", "-o", union, *parts]
+    words = (
+        [*tree, "sort", "-u", "-o", "{output}", "{inputs}"]
+        if isinstance(system, Ifs)
+        else ["sort", "-u", "-o", union, *parts]
+    )
     yield timed("Union of 64 files from 16 nodes", lambda: call("env", "LC_ALL=C", *words))  # type: ignore[arg-type]
 
 

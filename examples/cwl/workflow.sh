@@ -3,9 +3,6 @@
 set -euo pipefail
 here=$(dirname "$0")
 
-# Open MPI wants to be told twice before it runs as root.
-[ "$(id -u)" != 0 ] || export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
-
 parts=()
 for node in $(python -c 'import ifs; print(*(node.name for node in ifs.Pool().nodes()[-2:]))'); do
     ifs exec --node "$node" -- shuf --input-range 1-1000000 --output "part.$node"

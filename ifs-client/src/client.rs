@@ -128,7 +128,7 @@ impl Client {
             match serde_json::from_slice(&line)? {
                 Answer::Progress { done_bytes, total_bytes } => progress(done_bytes, total_bytes),
                 Answer::Done(value) => return Ok(Ok(value)),
-                Answer::Failed(reason) => return Ok(Err(Error::Refused(reason))),
+                Answer::Failed(reason) => return Ok(Err(Error::Refused { reason })),
             }
         }
     }

@@ -12,10 +12,15 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     /// Nothing named a pool, and there is none in the usual places.
     #[error("no pool found: give a path inside one, --mount or IFS_MOUNT, or start one with `ifs up`")]
+    #[non_exhaustive]
     NoPool,
     /// The mount point that was named is not a pool's.
-    #[error("no pool is mounted at {0:?}")]
-    NotMounted(PathBuf),
+    #[error("no pool is mounted at {mount:?}")]
+    #[non_exhaustive]
+    NotMounted {
+        /// As it was named.
+        mount: PathBuf,
+    },
     /// The daemon is dead, silent, or not this user's.
     #[error("cannot reach the daemon of {mount:?}: {cause}")]
     #[non_exhaustive]
@@ -25,9 +30,13 @@ pub enum Error {
         /// What the socket said.
         cause: io::Error,
     },
-    /// The daemon answered with this reason.
-    #[error("{0}")]
-    Refused(String),
+    /// The daemon could not or would not do it.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    Refused {
+        /// For people; the wording may change.
+        reason: String,
+    },
     /// A file could not be examined.
     #[error("{path:?}: {cause}")]
     #[non_exhaustive]

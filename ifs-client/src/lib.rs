@@ -15,12 +15,17 @@
 //! }
 //! # Ok::<(), ifs_client::Error>(())
 //! ```
+//!
+//! What this documentation shows keeps working, with later releases of the crate and of the daemon. Hidden items serve
+//! the `ifs` command, and may change.
 #![deny(missing_docs)]
 
 mod client;
 mod error;
 mod locate;
 mod mount;
+#[cfg(test)]
+mod released;
 mod status;
 
 pub use client::Client;

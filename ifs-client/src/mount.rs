@@ -36,7 +36,7 @@ impl Mount {
             return plain
                 .and_then(|path| holder(&mounts, &path))
                 .or_else(|| holder(&mounts, &resolve(named)?))
-                .ok_or_else(|| Error::NotMounted(named.to_owned()));
+                .ok_or_else(|| Error::NotMounted { mount: named.to_owned() });
         }
         let mut usual = Self::defaults();
         if batch_job().is_some() {

@@ -209,10 +209,11 @@ impl Board {
         let fitting = self.nodes.len() - objections.values().sum::<usize>();
         let reasons: Vec<_> = objections.iter().map(|(reason, nodes)| format!("{nodes} {reason}")).collect();
         let reasons = if reasons.is_empty() { "the pool has no more".into() } else { reasons.join(", ") };
-        Error::NoFit(match count {
+        let reason = match count {
             1 => format!("no node can take the task: {reasons}"),
             _ => format!("{count} nodes are wanted and {fitting} can take the task: {reasons}"),
-        })
+        };
+        Error::NoFit { reason }
     }
 }
 

@@ -10,7 +10,11 @@ pub enum Error {
     /// The pool gave no answer.
     #[error(transparent)]
     Pool(#[from] ifs_client::Error),
-    /// Too few nodes are up and meet the task's requirements. The text says what ruled out the others.
-    #[error("{0}")]
-    NoFit(String),
+    /// Too few nodes are up and meet the task's requirements.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    NoFit {
+        /// What ruled out the others, for people; the wording may change.
+        reason: String,
+    },
 }

@@ -14,6 +14,9 @@
 //! }
 //! # Ok::<(), scheduler_hook::Error>(())
 //! ```
+//!
+//! What this documentation shows keeps working, with later releases of the crate and of the daemon. Hidden items serve
+//! the `ifs` command, and may change.
 #![deny(missing_docs)]
 
 mod board;

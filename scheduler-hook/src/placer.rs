@@ -36,11 +36,13 @@ impl Placer {
     }
 
     /// The connection, for other queries.
+    #[doc(hidden)]
     pub fn client(&mut self) -> &mut Client {
         &mut self.client
     }
 
     /// Gives the connection back.
+    #[doc(hidden)]
     pub fn into_client(self) -> Client {
         self.client
     }
@@ -112,7 +114,8 @@ impl Placer {
             };
             attempts += 1;
             let seen = (attempts < BOOKING_ATTEMPTS).then_some(ledger.version);
-            if self.client.query(&Command::Book { seen, bookings: best.iter().map(booking).collect() })? {
+            let booked = self.client.query(&Command::Book { seen, bookings: best.iter().map(booking).collect() });
+            if unless_refused(booked)?.unwrap_or(true) {
                 return Ok(best);
             }
         }
@@ -123,7 +126,7 @@ impl Placer {
     }
 
     fn read_ledger(&mut self) -> Result<Ledger> {
-        let ledger: Ledger = self.client.query(&Command::Bookings)?;
+        let ledger: Ledger = unless_refused(self.client.query(&Command::Bookings))?.unwrap_or_default();
         self.board.set_bookings(&ledger.bookings, self.now());
         Ok(ledger)
     }
@@ -162,5 +165,13 @@ impl Placer {
             Err(error) => return Err(error.into()),
         }
         Ok(())
+    }
+}
+
+/// Only the pool's own user has bookings. Others, under `--allow-other`, place without them.
+fn unless_refused<T>(answer: ifs_client::Result<T>) -> Result<Option<T>> {
+    match answer {
+        Err(ifs_client::Error::Refused { .. }) => Ok(None),
+        answer => Ok(Some(answer?)),
     }
 }

@@ -64,6 +64,7 @@ impl Task {
     }
 
     /// Leaves out the nodes with less than this share of their memory free, from 0 to 1.
+    #[doc(hidden)]
     pub fn require_free_memory_share(self, share: f64) -> Self {
         Self { min_free_share: self.min_free_share.max(share), ..self }
     }

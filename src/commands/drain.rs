@@ -1,19 +1,27 @@
 //! `ifs drain`.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use ifs_proto::control::Command;
 
+use crate::lists::ListFile;
 use crate::pool::PoolChoice;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The nodes to retire
-    #[arg(value_name = "NAME", required = true, value_delimiter = ',')]
+    #[arg(value_name = "NAME", required_unless_present = "from", value_delimiter = ',')]
     nodes: Vec<String>,
+    #[command(flatten)]
+    more_nodes: ListFile,
     #[command(flatten)]
     pool: PoolChoice,
 }
 
 pub fn run(args: Args) -> Result<()> {
-    Ok(args.pool.connect(&[])?.call(&Command::Drain { nodes: args.nodes })?)
+    let mut nodes = args.nodes;
+    nodes.extend(args.more_nodes.after(Vec::new())?.iter().map(|name| name.display().to_string()));
+    nodes.sort();
+    nodes.dedup();
+    ensure!(!nodes.is_empty(), "the list of nodes is empty");
+    Ok(args.pool.connect(&[])?.call(&Command::Drain { nodes })?)
 }

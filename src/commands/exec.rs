@@ -11,6 +11,7 @@ use ifs_client::Client;
 use ifs_proto::control::{Command, Identity, Launcher, NodeState, NodeStatus, PoolStatus};
 use scheduler_hook::Placer;
 
+use crate::lists::ListFile;
 use crate::needs::Needs;
 use crate::pool::{MountPoints, PoolChoice};
 use crate::ssh;
@@ -21,6 +22,8 @@ pub struct Args {
     /// A file or directory that the command reads; may be repeated
     #[arg(long = "input", value_name = "PATH")]
     inputs: Vec<PathBuf>,
+    #[command(flatten)]
+    more_inputs: ListFile,
     /// Run on this node [default: where the command would finish first]
     #[arg(long, value_name = "NAME", conflicts_with = "require")]
     node: Option<String>,
@@ -33,12 +36,13 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let client = args.pool.connect(&args.inputs)?;
+    let inputs = args.more_inputs.after(args.inputs)?;
+    let client = args.pool.connect(&inputs)?;
     if let Some(node) = &args.node {
         return run_on(client, node, args.command);
     }
     let mut placer = Placer::new(client);
-    let best = placer.book(&args.needs.task(args.inputs).until_finished(), 1)?;
+    let best = placer.book(&args.needs.task(inputs).until_finished(), 1)?;
     run_on(placer.into_client(), &best[0].name, args.command)
 }
 

@@ -61,9 +61,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let scratch = Scratch::new(client.mount().path())?;
     let reduction = Reduction {
         steps: &steps,
+        nodes: &nodes,
         inputs,
         command: &args.command,
-        env: env::vars_os().collect(),
+        env: env::vars_os().filter(|(name, _)| name != "IFS_NODE" && name != "PWD").collect(),
         cwd: points.word(&env::current_dir().context("cannot read the current directory")?),
         scratch: &scratch.path,
         extension: publish::extension(&args.output),
@@ -136,6 +137,7 @@ fn name_inputs(paths: &[PathBuf], points: &MountPoints) -> Result<Vec<Word>> {
 
 struct Reduction<'a> {
     steps: &'a [Step],
+    nodes: &'a [String],
     inputs: Vec<Word>,
     command: &'a [OsString],
     env: Vec<(OsString, OsString)>,
@@ -161,6 +163,7 @@ impl Reduction<'_> {
 impl Combiner for Reduction<'_> {
     fn program(&self, step: usize) -> Program {
         let output = self.word_for(Value::Step(step));
+        let node = &self.nodes[self.steps[step].node];
         let expand = |word: &OsString| match word.to_str() {
             Some(INPUTS) => self.steps[step].inputs.iter().map(|&input| self.word_for(input)).collect(),
             Some(OUTPUT) => vec![output.clone()],
@@ -168,7 +171,7 @@ impl Combiner for Reduction<'_> {
         };
         Program {
             argv: self.command.iter().flat_map(expand).collect(),
-            env: self.env.clone(),
+            env: self.env.iter().cloned().chain([("IFS_NODE".into(), node.into())]).collect(),
             cwd: self.cwd.clone(),
             stdout: (!self.command.iter().any(|word| word == OsStr::new(OUTPUT))).then_some(output),
         }

@@ -31,8 +31,8 @@ pub fn forward(named: Option<&Path>) -> Result<Option<ExitCode>> {
         return Ok(None);
     }
     let wanted = match Mount::find([""; 0], named) {
-        Err(ifs_client::Error::NoPool) => None,
-        Err(ifs_client::Error::NotMounted(point)) => Some(point),
+        Err(ifs_client::Error::NoPool { .. }) => None,
+        Err(ifs_client::Error::NotMounted { mount, .. }) => Some(mount),
         _ => return Ok(None),
     };
     let Some(note) = note_file().ok().and_then(|file| File::open(file).ok()) else { return Ok(None) };

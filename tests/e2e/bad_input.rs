@@ -1,6 +1,8 @@
 //! Each mistake gets one line that names the cause, a non-zero status, and leaves nothing mounted or lost.
 
-use crate::harness::{in_pool, script};
+use rustix::io::Errno;
+
+use crate::harness::{Sandbox, in_pool, script};
 
 #[test]
 fn wrong_usage_is_one_line_and_status_2() {
@@ -91,6 +93,8 @@ fn wrong_paths_are_named() {
         refuses 1 'absent' ifs broadcast absent
         refuses 1 'n7' ifs broadcast --nodes n7 dir
         refuses 1 'n7' ifs drain n7
+        refuses 1 '"n7"' ifs drain --from <(printf 'n7\r\nn7\r\n')
+        refuses 1 'is empty' ifs drain --from /dev/null
         refuses 1 'dir' ifs detach dir
         refuses 1 'inside the pool' ifs checkpoint dir/saved
         refuses 1 'absent' ifs gather --output "$T/out.tar" dir absent
@@ -103,4 +107,45 @@ fn wrong_paths_are_named() {
         same "$(find "$T" -maxdepth 1 -name '*.tar' -o -name elsewhere)" ""
         "#,
     );
+}
+
+#[test]
+fn the_commands_limits_are_refused() {
+    script(
+        r#"
+        refuses 2 '1..=256' ifs up --local 257
+        refuses 2 '1..=10000' ifs daemon --pool pool --expect 10001
+        refuses 2 '1..=4' ifs up --replicas 5
+        refuses 2 'more than 1024 hosts' ifs up --hostfile <(seq -f h%g 1025)
+        refuses 1 'limit of 256 MiB' ifs locate --from /dev/zero
+        refuses 1 'limit of 64 MiB' ifs place --tasks /dev/zero
+        "#,
+    );
+}
+
+#[test]
+fn the_file_systems_limits_are_reached_and_then_refused() {
+    needs!("fuse");
+    let sandbox = Sandbox::new();
+    sandbox.run(
+        &[],
+        r#"
+        up --local 2; cd m
+        letters() { printf "%0$1d" 0; }
+        touch "$(letters 255)"; refuses 1 'too long' touch "$(letters 256)"
+        ln -s "$(letters 4095)" link; refuses 1 'too long' ln -s "$(letters 4096)" longer
+        truncate -s 256T huge; refuses 1 'too large' truncate -s +1 huge
+        put() { printf x | dd of=huge bs=1 seek="$1" conv=notrunc status=none; }
+        put $((2 ** 48 - 1)); refuses 1 'too large' put $((2 ** 48))
+        same "$(on n1 'tail -c 1 huge')" x
+        ifs hint huge replicas=4 replicas=; refuses 1 'takes 1 to 4' ifs hint huge replicas=5
+        touch -d 1500-01-01 early; touch -d 2500-01-01 late
+        same "$(date -ur early +%Y) $(date -ur late +%Y)" "1677 2262"
+        "#,
+    );
+    let file = sandbox.path().join("m/late");
+    let set = |name: &str, bytes| rustix::fs::setxattr(&file, name, &vec![0; bytes], rustix::fs::XattrFlags::empty());
+    assert_eq!(set("user.a", (64 << 10) + 1), Err(Errno::TOOBIG));
+    let outcomes = ["user.a", "user.b", "user.c", "user.d"].map(|name| set(name, 64 << 10));
+    assert_eq!(outcomes, [Ok(()), Ok(()), Ok(()), Err(Errno::NOSPC)]);
 }

@@ -110,8 +110,10 @@ fn a_slurm_node_that_fails_is_named() {
 
 #[test]
 fn the_batch_scripts_in_the_docs_run() {
-    let scripts: Vec<_> = blocks("launching.md").into_iter().filter(|block| block.contains("#SBATCH")).collect();
+    let mut scripts = ["../README.md", "launching.md"].map(blocks).concat();
+    scripts.retain(|block| block.contains("#SBATCH"));
     assert!(!scripts.is_empty());
+    scripts.dedup();
     let submit = |script| format!("sbatch --wait --nodes=3 --output=job.log <<'END'\n{script}END\nrm results/done\n");
     let prepare = r#"mkdir data; printf '#!/bin/sh\nls data && touch results/done\n' >workflow.sh"#;
     on_slurm(&format!("{prepare}\n{}", scripts.iter().map(submit).collect::<String>()));

@@ -71,8 +71,8 @@ fn combiners_run_where_the_inputs_are() {
         3,
         r#"
         on n2 'for n in 1 2 3 4 5 6; do head -c 100K /dev/urandom >in$n; done'
-        ifs reduce --output where in* -- sh -c 'echo "$IFS_MOUNT" >>"$T/mounts"' '{inputs}'
-        same "$(sort -u "$T/mounts")" "$(mount_of n2)"
+        ifs reduce --output where in* -- sh -c 'echo "$IFS_NODE $IFS_MOUNT" >>"$T/mounts"' '{inputs}'
+        same "$(sort -u "$T/mounts")" "n2 $(mount_of n2)"
         "#,
     );
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use crate::harness::{IFS, ROOT, script};
 
-fn page(name: &str) -> String {
+pub fn page(name: &str) -> String {
     fs::read_to_string(format!("{ROOT}/docs/{name}")).unwrap()
 }
 
@@ -43,6 +43,11 @@ fn launching() {
 #[test]
 fn moving_data() {
     run_page("moving-data.md", "");
+}
+
+#[test]
+fn semantics() {
+    run_page("semantics.md", "");
 }
 
 #[test]

@@ -1,12 +1,14 @@
 //! The examples, and the release archive.
 
+use crate::docs::page;
 use crate::harness::script;
 
 #[test]
-fn the_release_archive_runs_the_pipeline() {
+fn the_release_archive_runs_the_readmes_command() {
     needs!("fuse", "git", "objdump");
-    script(
-        r#"
+    let readme = page("../README.md");
+    let words = readme.lines().find_map(|line| Some(line.split_once("cargo run --release -- ")?.1)).unwrap();
+    let body = r#"
         git config --global safe.directory "$ROOT"
         archive=$(IFS_BIN=$(command -v ifs) "$ROOT/scripts/release" dist)
         (cd dist; sha256sum --check ./*.sha256)
@@ -15,11 +17,13 @@ fn the_release_archive_runs_the_pipeline() {
         bash -c '. prefix/share/bash-completion/completions/ifs; complete -p ifs'
         not grep -rlw keeper prefix/share/{man,zsh}
         PATH=$T/prefix/bin:/usr/bin:/bin
-        run --local 4 -- prefix/share/doc/ifs/examples/pipeline.sh 1000000 >said 2>&1
-        grep 'there are 78498 primes' said
+        cd prefix/share/doc/ifs
+        test -e scheduler-hook/python/src/ifs/py.typed
+        ifs WORDS >said 2>&1
+        grep 'there are 148933 primes' said
         tail -n 1 said | grep -E 'read [1-9].* local, [1-9].* remote'
-        "#,
-    );
+    "#;
+    script(&body.replace("WORDS", words));
 }
 
 #[test]

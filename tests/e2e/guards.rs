@@ -52,6 +52,7 @@ fn allow_other_gives_files_and_queries_but_none_of_the_daemons_rights() {
         cd m; echo open >public; mkdir -m 777 common
         same "$(as_user 1 cat public)" open
         as_user 1 ifs status; as_user 1 ifs locate public
+        same "$(as_user 1 ifs place --count 2 public | sort | xargs)" "n0 n1"
         exits 1 as_user 1 cat source/private
         exits 1 as_user 1 ifs gather --output common/loot.tar source
         exits 1 as_user 1 ifs hint public pin

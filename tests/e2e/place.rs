@@ -36,6 +36,7 @@ fn one_task_goes_to_its_data_and_a_set_is_a_hostfile() {
         big n3 a; big n3 b; big n1 c
         for _ in 1 2 3; do same "$(ifs place a)" n3; done
         for _ in 1 2 3; do same "$(ifs exec --input c -- printenv IFS_NODE)" n1; done
+        same "$(echo c | ifs exec --from - -- printenv IFS_NODE)" n1
         same "$(printf 'a\r\n\r\nb\r\nc\r\n' | ifs place --count 2 --from -)" $'n3\nn1'
         refuses 1 '5 nodes are wanted and 4 can' ifs place --count 5 a
         refuses 2 'give the task' ifs place

@@ -1,8 +1,10 @@
 """The tests run inside `ifs run --local 4`, each in a folder of its own in the pool."""
 
 import os
+import re
 import subprocess
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +12,7 @@ import ifs
 
 # Large enough that no load on the test machine outweighs a fetch.
 SIZE = 32 << 20
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture
@@ -28,3 +31,18 @@ def write(pool, node, path, size=SIZE):
 
 def holders(pool, path):
     return set(pool.locate([path])[0].nodes)
+
+
+def documented(word):
+    """The one block of docs/scheduling.md that holds this word."""
+    blocks = re.findall(r"^```\w+\n(.*?)^```", (ROOT / "docs/scheduling.md").read_text(), re.MULTILINE | re.DOTALL)
+    (block,) = (block for block in blocks if word in block)
+    return block
+
+
+def shell(script, folder, **env):
+    """Runs outside the tests' pool, as a user would, and gives what it printed."""
+    env = {key: value for key, value in os.environ.items() if key not in ("IFS_MOUNT", "IFS_NODE")} | env
+    done = subprocess.run(["bash", "-ec", script], cwd=folder, env=env, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

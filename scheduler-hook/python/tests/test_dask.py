@@ -4,7 +4,7 @@ import shutil
 
 import dask
 import pytest
-from conftest import write
+from conftest import documented, write
 from distributed import Client, SpecCluster, Worker, get_worker
 from distributed import Scheduler as DaskScheduler
 
@@ -58,3 +58,10 @@ def test_without_a_pool_tasks_run_with_one_warning(client, caplog):
     with caplog.at_level(logging.WARNING, "ifs"), ifs.dask.reads("big"):
         assert len(client.gather(client.map(where, range(5)))) == 5
     assert caplog.text.count("ifs cannot place tasks") == 1
+
+
+def test_the_manuals_lines(client, pool):
+    write(pool, "n1", "reads.fastq")
+    names = {"client": client, "align": where, "written": None}
+    exec(documented("ifs.dask"), names)
+    assert names["aligned"].result() == "n1-0"

@@ -1,19 +1,14 @@
 """Each example runs as a user would start it, and ends with a table of where its files are."""
 
-import os
 import re
-import subprocess
-from pathlib import Path
 
 import pytest
+from conftest import ROOT, shell
 
 
 def holders_after(engine, folder):
-    env = {key: value for key, value in os.environ.items() if key != "IFS_MOUNT"}
-    script = Path(__file__).parents[3] / "examples" / engine / "run"
-    done = subprocess.run([script], cwd=folder, env=env, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    rows = {line.split()[0]: set(re.findall(r"(n\d): ", line)) for line in done.stdout.splitlines() if line.strip()}
+    lines = shell('"$RUN"', folder, RUN=ROOT / "examples" / engine / "run").splitlines()
+    rows = {line.split()[0]: set(re.findall(r"(n\d): ", line)) for line in lines if line.strip()}
     return {name: nodes for name, nodes in rows.items() if nodes}
 
 

@@ -1,12 +1,12 @@
 """What `ifs-mpirun` tells MPI. The CWL example, in test_examples.py, runs it under cwltool and Open MPI."""
 
+import dataclasses
 import os
 import subprocess
 
 from conftest import write
 
-import ifs
-from ifs.mpirun import _layout
+from ifs._mpirun import _layout
 
 
 def mpirun(*words, **env):
@@ -26,7 +26,7 @@ def test_ranks_go_to_staged_and_named_inputs(pool, monkeypatch):
 
 
 def test_separate_machines_are_given_as_hosts(pool):
-    nodes = [ifs.Node(name, "up", "", f"{name}.site", 1, False) for name in "abc"]
+    nodes = [dataclasses.replace(pool.nodes()[0], name=name, hostname=f"{name}.site") for name in "abc"]
     assert _layout(pool, nodes, {"c": 2, "a": 1}, ["tool"]) == ["-host", "c.site:2,a.site:1", "-n", "3", "tool"]
 
 

@@ -1,7 +1,5 @@
 import collections
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -72,13 +70,3 @@ def test_failures_name_their_cause_and_an_adapter_warns_once(tmp_path):
         advisor = Advisor(broken, warnings.append)
         assert [advisor.place([]), advisor.place([])] == [None, None]
         assert len(warnings) == 1 and cause in warnings[0]
-
-
-def test_the_wheel_works_alone_in_a_clean_environment(pool, tmp_path):
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    subprocess.run([*pip, "wheel", "--wheel-dir", tmp_path, Path(__file__).parents[1]], check=True)
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
-    python = tmp_path / "venv/bin/python"
-    subprocess.run([*pip, "--python", python, "install", *tmp_path.glob("*.whl")], check=True)
-    assert subprocess.check_output([python, "-c", "import ifs; print(len(ifs.Pool().nodes()))"]) == b"4\n"
-    assert list(tmp_path.glob("venv/lib/*/site-packages/ifs/py.typed"))

@@ -5,6 +5,8 @@
         print(pool.place(["tile.fits"], seconds=30).node)
 
 The adapters are `ifs.dask`, `ifs.parsl`, `snakemake --executor ifs` and, for cwltool, the command `ifs-mpirun`.
+The names in each module's `__all__` keep working in later releases. The answers' classes may gain fields, so only
+read them.
 """
 
 from ifs._connection import IfsError

@@ -4,7 +4,7 @@ import os
 import uuid
 import weakref
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ifs._connection import Connection
@@ -12,7 +12,7 @@ from ifs._connection import Connection
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Location:
     """`size` is None for a missing file. `nodes` gives the bytes on each node that has any, copies included."""
 
@@ -21,7 +21,7 @@ class Location:
     nodes: Mapping[str, int]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Candidate:
     """`seconds` is what the task would lose on this node, to fetching and to waiting for a core."""
 
@@ -30,13 +30,15 @@ class Candidate:
     seconds: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Placement:
+    """Where a task was sent."""
+
     node: str
     _key: str | None = field(repr=False)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Node:
     """`address` is the IP address of its daemon, and `here` says whether it is the caller's own node."""
 
@@ -55,8 +57,13 @@ def absolute(paths: Iterable[AnyPath]) -> list[str]:
     return [path if os.path.isabs(path) else os.path.join(os.getcwd(), path) for path in map(os.fsdecode, paths)]
 
 
-def _words(words: Iterable[str]) -> list[str]:
-    return [words] if isinstance(words, str) else list(words)
+def _known(kind: type[Candidate | Node], answer: dict[str, Any]) -> dict[str, Any]:
+    """A later `ifs` may answer with more keys."""
+    return {known.name: answer[known.name] for known in fields(kind)}
+
+
+def words(given: Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
 
 
 class Pool:
@@ -76,7 +83,7 @@ class Pool:
         """Where these files are, in the order asked."""
         asked = absolute(paths)
         found = self._connection.ask({"locate": asked})
-        return [Location(path, file["size"], file["nodes"]) for path, file in zip(asked, found, strict=True)]
+        return [Location(path=path, size=at["size"], nodes=at["nodes"]) for path, at in zip(asked, found, strict=True)]
 
     def place(
         self,
@@ -96,7 +103,7 @@ class Pool:
         """
         task = {**_task(inputs, seconds, require, among), "cores": cores}
         key = uuid.uuid4().hex if until_finished else None
-        return Placement(self._connection.ask({"place": {"task": task, "key": key}}), key)
+        return Placement(node=self._connection.ask({"place": {"task": task, "key": key}}), _key=key)
 
     def finish(self, placement: Placement) -> None:
         """Frees the cores of a task that was placed with `until_finished`."""
@@ -113,12 +120,11 @@ class Pool:
     ) -> list[Candidate]:
         """Every node that could take the task, best first. Adds nothing to their load."""
         nodes = self._connection.ask({"rank": _task(inputs, seconds, require, among)})
-        return [Candidate(node["name"], node["local_bytes"], node["seconds"]) for node in nodes]
+        return [Candidate(**_known(Candidate, node)) for node in nodes]
 
     def nodes(self) -> list[Node]:
         """The pool's members, in the order of joining."""
-        nodes = self._connection.ask({"nodes": None})
-        return [Node(n["name"], n["state"], n["address"], n["hostname"], n["cores"], n["here"]) for n in nodes]
+        return [Node(**_known(Node, node)) for node in self._connection.ask({"nodes": None})]
 
     def exec_prefix(self, node: str) -> list[str]:
         """The words to put before a command so that it runs on `node`."""
@@ -140,6 +146,6 @@ def _task(
     return {
         "inputs": absolute(inputs),
         "seconds": seconds,
-        "require": _words(require),
-        "among": None if among is None else _words(among),
+        "require": words(require),
+        "among": None if among is None else words(among),
     }

@@ -18,7 +18,7 @@ from distributed import Scheduler, SchedulerPlugin
 from distributed.scheduler import TaskState, WorkerState
 
 from ifs._advice import Advisor
-from ifs._pool import AnyPath, Node, Placement, Pool, absolute
+from ifs._pool import AnyPath, Node, Placement, Pool, absolute, words
 
 __all__ = ["Placer", "reads"]
 
@@ -32,8 +32,7 @@ def reads(*inputs: AnyPath, seconds: float | None = None, require: Iterable[str]
 
     Without `seconds`, Dask's own average for the function is used.
     """
-    require = [require] if isinstance(require, str) else list(require)
-    with annotate(ifs={"inputs": absolute(inputs), "seconds": seconds, "require": require}):
+    with annotate(ifs={"inputs": absolute(inputs), "seconds": seconds, "require": words(require)}):
         yield
 
 

@@ -24,7 +24,7 @@ from parsl.launchers import WrappedLauncher
 from parsl.providers import LocalProvider
 
 from ifs._advice import Advisor
-from ifs._pool import Pool
+from ifs._pool import Pool, words
 
 __all__ = ["executors", "placed"]
 
@@ -53,7 +53,7 @@ def placed(
     app: AppBase, *, seconds: float | None = None, require: Iterable[str] = (), pool: Pool | None = None
 ) -> Callable[..., AppFuture]:
     """Makes a Python or Bash app run where its files are: all in `inputs=`, and every other `File` argument."""
-    require = [require] if isinstance(require, str) else list(require)
+    require = words(require)
 
     def choose(*args: Any, **kwargs: Any) -> Future[Any]:
         advisor = _advisor(pool)

@@ -18,6 +18,9 @@ from snakemake_interface_executor_plugins.settings import CommonSettings, Execut
 from ifs import Placement, Pool
 from ifs._advice import Advisor
 
+# Snakemake finds the plugin by this module's name. Nothing here is for importing.
+__all__: list[str] = []
+
 # Asking a child process whether it has ended costs nothing, unlike asking a batch system.
 _POLL_SECONDS = 0.05
 _CANCEL_SECONDS = 10
