@@ -3,9 +3,12 @@
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
+use std::pin::pin;
 use std::process::Stdio;
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures_util::future::{FusedFuture, FutureExt};
 use ifs_proto::control::{Exit, Program, Word};
 use ifs_proto::{Error, Result, rpc};
 use rustix::process::{Pid, Signal, kill_process_group};
@@ -15,6 +18,7 @@ use crate::Config;
 use crate::cluster::Cluster;
 
 const STDERR_BYTES: usize = 16 << 10;
+const STDERR_LINGER: Duration = Duration::from_secs(1);
 
 rpc! {
     Spawn { program: Program } -> Exit, cancellable;
@@ -44,12 +48,21 @@ async fn run(mount: Arc<PathBuf>, program: Program) -> Result<Exit> {
             stderr.reserve(4096);
         }
     };
-    let wait = async {
-        let status = child.wait().await;
+    let status = {
+        let mut collect = pin!(collect.fuse());
+        let status = loop {
+            tokio::select! {
+                status = child.wait() => break status,
+                () = &mut collect => {}
+            }
+        };
         drop(group);
+        // A process that has left the group may keep the pipe open for good.
+        if !collect.is_terminated() {
+            let _ = tokio::time::timeout(STDERR_LINGER, collect).await;
+        }
         status
     };
-    let (status, ()) = tokio::join!(wait, collect);
     Ok(Exit { wait_status: status?.into_raw(), stderr: String::from_utf8_lossy(&stderr).into_owned() })
 }
 

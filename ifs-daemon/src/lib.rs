@@ -22,6 +22,7 @@ pub mod vfs;
 
 pub mod checkpoint;
 mod collective;
+mod lane;
 mod monitor;
 mod write_back;
 

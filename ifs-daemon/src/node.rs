@@ -85,9 +85,13 @@ impl Node {
             self.load(&formed).await?;
         }
         tokio::spawn(self.clone().follow_phases());
-        // Loading a checkpoint takes as long as it takes, but not if the leader is gone.
+        // Loading a checkpoint takes as long as it takes, but not if a node is gone.
         while timeout(Duration::from_secs(1), cluster.until(|now| now.view.phase != Phase::Loading)).await.is_err() {
-            cluster.leased().await.context("a node failed while the pool was starting")?;
+            cluster
+                .leased()
+                .await
+                .and_then(|()| cluster.check_members())
+                .context("a node failed while the pool was starting")?;
         }
         Ok(cluster.leased().await?)
     }

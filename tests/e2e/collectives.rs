@@ -93,6 +93,20 @@ fn a_failing_combiner_is_named_and_the_old_output_stays() {
 }
 
 #[test]
+fn a_daemon_that_a_combiner_starts_does_not_hold_reduce_up() {
+    in_pool(
+        1,
+        r#"
+        echo one >in
+        timeout 60 ifs reduce --output out in -- sh -c '
+            (cd /; exec setsid sh -c "echo \$\$ >$T/pid; exec sleep 90" >/dev/null) &
+            until [ -s "$T/pid" ]; do sleep 0.05; done; cat "$0"' '{inputs}'
+        kill "$(cat "$T/pid")"; same "$(cat out)" one
+        "#,
+    );
+}
+
+#[test]
 fn interrupting_reduce_stops_every_combiner() {
     in_pool(
         2,

@@ -20,3 +20,4 @@ mod posix;
 mod programs;
 mod queries;
 mod restoring;
+mod targets;

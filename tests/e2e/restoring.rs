@@ -167,7 +167,7 @@ fn a_dead_nodes_files_are_read_from_the_checkpoint_or_stay_lost() {
 
 /// Only a debug build can be told where to die.
 #[test]
-#[cfg_attr(not(debug_assertions), ignore)]
+#[cfg(debug_assertions)]
 fn a_kill_at_any_step_leaves_one_generation_whole() {
     with_tools(
         r#"
@@ -192,7 +192,7 @@ fn a_kill_at_any_step_leaves_one_generation_whole() {
 }
 
 #[test]
-#[cfg_attr(not(debug_assertions), ignore)]
+#[cfg(debug_assertions)]
 fn a_save_outlives_a_node_that_dies_during_it() {
     with_tools(
         r#"

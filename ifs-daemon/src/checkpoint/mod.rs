@@ -24,6 +24,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use crate::cluster::Cluster;
+use crate::lane::Lane;
 use crate::namespace::Namespace;
 use crate::transfer::Transfer;
 pub use extract::extract;
@@ -82,6 +83,7 @@ pub struct Checkpoints {
     cluster: Arc<Cluster>,
     namespace: Arc<Namespace>,
     transfer: Arc<Transfer>,
+    lane: Lane,
     /// Held by the save that this node leads.
     turn: tokio::sync::Mutex<()>,
     share: Mutex<Option<Arc<Share>>>,
@@ -93,8 +95,8 @@ pub struct Checkpoints {
 impl Checkpoints {
     pub fn start(transfer: Arc<Transfer>) -> Arc<Self> {
         let (cluster, namespace) = (transfer.cluster.clone(), transfer.namespace.clone());
-        let (turn, share, founded_on, restore_failure) = Default::default();
-        let this = Arc::new(Self { cluster, namespace, transfer, turn, share, founded_on, restore_failure });
+        let (lane, turn, share, founded_on, restore_failure) = Default::default();
+        let this = Arc::new(Self { cluster, namespace, transfer, lane, turn, share, founded_on, restore_failure });
         let cluster = &this.cluster;
         cluster.on(&this, |this, _, SaveCheckpoint { dir }| async move { this.lead(dir.into()).await });
         cluster.on(&this, |this, _, Freeze { tag, dir }| this.freeze(tag, dir.into()));
@@ -122,6 +124,6 @@ impl Checkpoints {
         &self,
         work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.transfer.on_global(|| work().map_err(Error::failed)).await
+        self.lane.run(|| work().map_err(Error::failed)).await
     }
 }

@@ -92,7 +92,7 @@ impl Cluster {
         voter.propose(Motion::Found { first_id, expect, replicas }).await?;
         voter.propose(Motion::Join { profile: profile.clone(), store: None }).await?;
         voter.propose(Motion::Voters(vec![first_id])).await?;
-        *self.leader.voter.lock() = Some(voter);
+        self.leader.seat(voter);
         Ok(())
     }
 
@@ -111,8 +111,7 @@ impl Cluster {
                 Ok(Admission::Admitted(id, view)) => {
                     let earlier = self.leader.voter.lock().clone();
                     if earlier.as_ref().is_none_or(|voter| voter.id != id) {
-                        let voter = Voter::start(id, self.net.clone()).await?;
-                        *self.leader.voter.lock() = Some(voter);
+                        self.leader.seat(Voter::start(id, self.net.clone()).await?);
                         if let Some(earlier) = earlier {
                             earlier.raft.shutdown().await?;
                         }
@@ -134,6 +133,7 @@ impl Cluster {
                 Ok(Admission::Full) => bail!("the pool is at its limit of {MAX_NODES} nodes, or of node ids"),
                 Err(_) => {}
             }
+            self.notice_stranding();
             sleep(RETRY).await;
         }
     }

@@ -35,6 +35,7 @@ pub struct Leader {
     pub voter: Arc<Mutex<Option<Voter>>>,
     reign: Mutex<Option<Reign>>,
     progress: Notify,
+    seated: Notify,
 }
 
 struct Reign {
@@ -69,6 +70,17 @@ impl Leader {
         tokio::spawn(leader.clone().govern());
         tokio::spawn(leader.clone().advertise(pool_dir, pool));
         leader
+    }
+
+    pub fn seat(&self, voter: Voter) {
+        *self.voter.lock() = Some(voter);
+        self.seated.notify_one();
+    }
+
+    /// A member that this node, as the leader, has not heard from for so long.
+    pub fn silent_for(&self, long: Duration) -> Option<NodeId> {
+        let reign = self.reign.lock();
+        reign.as_ref()?.members.iter().find(|member| member.1.at.elapsed() > long).map(|member| *member.0)
     }
 
     /// This node's voter, if it leads.
@@ -162,7 +174,7 @@ impl Leader {
         loop {
             let voter = self.voter.lock().clone();
             let Some(voter) = voter else {
-                sleep(Duration::from_millis(5)).await;
+                self.seated.notified().await;
                 continue;
             };
             let mut server = voter.raft.server_metrics();

@@ -100,6 +100,11 @@ impl Cluster {
         self.leader.leading().is_some()
     }
 
+    /// Fails, on the leader, if a member has long been silent and yet cannot be declared dead.
+    pub fn check_members(&self) -> Result<()> {
+        self.leader.silent_for(PATIENCE).map_or(Ok(()), |node| Err(self.blame(node, Error::Unreachable)))
+    }
+
     /// Waits, with no deadline, for a view that satisfies `wanted`.
     pub async fn until(&self, mut wanted: impl FnMut(&Routing) -> bool) -> Arc<Routing> {
         let found = self.routing.subscribe().wait_for(|routing| wanted(routing)).await.map(|routing| routing.clone());

@@ -22,6 +22,7 @@ use crate::monitor::Monitor;
 use crate::transfer::Transfer;
 use crate::vfs::Vfs;
 use crate::write_back::WriteBack;
+use drain::PublishAll;
 use socket::Output;
 pub use socket::Socket;
 
@@ -105,7 +106,11 @@ impl Control {
             Command::Attach { source, inode, write_back } => {
                 output.done(self.write_back.attach(source.into(), InodeId(inode), write_back).await?).await
             }
-            Command::Flush { inodes } => output.done(self.write_back.flush(&ids(inodes)?).await?).await,
+            Command::Flush { inodes } => {
+                // What open files have been given is output too. A node that does not answer fails the flush itself.
+                self.cluster.call_all(&PublishAll {}).await;
+                output.done(self.write_back.flush(&ids(inodes)?).await?).await
+            }
             Command::Refresh { inode } => output.done(self.write_back.refresh(InodeId(inode)).await?).await,
             Command::Detach { inode } => output.done(self.write_back.detach(InodeId(inode)).await?).await,
             Command::Broadcast { inodes, nodes } => self.broadcast(ids(inodes)?, nodes, output).await,

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ifs_proto::control::Unsaved;
@@ -15,6 +16,8 @@ use crate::namespace::{dissolve, retry};
 use crate::transfer::global::{Listed, is_unchanged, stamp};
 
 const AT_ONCE: usize = 16;
+/// The kernel tells of a file's last close only after that has returned.
+const CLOSE_LAG: Duration = Duration::from_secs(1);
 
 impl WriteBack {
     pub async fn attach(&self, source: PathBuf, root: InodeId, writable: bool) -> Result<()> {
@@ -22,7 +25,7 @@ impl WriteBack {
             return Err(Error::failed("a folder cannot be attached at the mount's root"));
         }
         let path = source.clone();
-        let looked = self.transfer.on_global(move || {
+        let looked = self.on_global(root, move || {
             let needs = if writable { rustix::fs::Access::WRITE_OK } else { rustix::fs::Access::READ_OK };
             fs::read_dir(&path).and_then(|_| Ok(rustix::fs::access(&path, needs)?))?;
             Ok((fs::metadata(&path)?, fs::canonicalize(&path)?))
@@ -104,7 +107,7 @@ impl WriteBack {
         known.retain(|named| chosen(&named.0));
         for (name, entry) in known {
             let (inode, listed) = (self.namespace.inode(entry.inode).await?, source.remove(&name));
-            let is_open = inode.origin().is_none_or(|origin| origin.writer.is_some());
+            let is_open = inode.origin().is_none() || self.is_being_written(&inode);
             if inode.is_unsaved() || is_open || listed.as_ref().is_some_and(|listed| is_current(&inode, listed)) {
                 subdirs.extend(entry.is_dir().then_some(entry.inode));
             } else {
@@ -125,32 +128,61 @@ impl WriteBack {
         let parent = self.namespace.inode(root).await?.parent()?;
         let named = self.namespace.list(parent).await?.into_iter().find(|(_, entry)| entry.inode == root);
         let (name, entry) = named.ok_or(Error::NotFound)?;
-        let dropped = self.drop_tree(parent, name, entry).await;
-        dropped.map_err(|error| {
-            if matches!(error, Error::Conflict | Error::NotEmpty) {
-                Error::failed("it is being changed")
-            } else {
-                error
-            }
+        self.drop_tree(parent, name, entry).await.map_err(|error| match error {
+            Error::Conflict | Error::NotEmpty => Error::failed("it is being changed"),
+            error => error,
         })
     }
 
     /// Takes a name and all below it out of the pool, and leaves the global file system alone.
     async fn drop_tree(&self, dir: InodeId, name: Name, entry: Entry) -> Result<()> {
-        let (mut dirs, mut next) = (vec![(Place { dir, name }, entry)], 0);
-        while let Some(&(_, Entry { inode: dir, kind: libc::S_IFDIR })) = dirs.get(next) {
+        let (mut names, mut next) = (vec![(Place { dir, name }, entry)], 0);
+        while let Some(&(_, entry)) = names.get(next) {
             next += 1;
-            let listing = self.namespace.list_loaded(dir).await?;
-            let (subdirs, files): (Vec<_>, Vec<_>) = listing
-                .into_iter()
-                .map(|(name, entry)| (Place { dir, name }, entry))
-                .partition(|named| named.1.is_dir());
-            let drops: Vec<_> = files.into_iter().map(|(place, entry)| self.drop_name(place, entry)).collect();
-            stream::iter(drops).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
-            dirs.extend(subdirs);
+            if entry.is_dir() {
+                let (dir, listing) = (entry.inode, self.namespace.list_loaded(entry.inode).await?);
+                names.extend(listing.into_iter().map(|(name, entry)| (Place { dir, name }, entry)));
+            }
         }
+        // All are checked first, so that a refusal leaves the tree whole.
+        stream::iter(0..names.len())
+            .map(|at| self.ready_to_drop(&names[at].0, names[at].1.inode))
+            .buffer_unordered(AT_ONCE)
+            .try_collect::<()>()
+            .await?;
+        let (dirs, files): (Vec<_>, Vec<_>) = names.into_iter().partition(|named| named.1.is_dir());
+        let drops = stream::iter(files).map(|(place, entry)| self.drop_name(place, entry));
+        drops.buffer_unordered(AT_ONCE).try_collect::<()>().await?;
         for (place, entry) in dirs.into_iter().rev() {
             self.drop_name(place, entry).await?;
+        }
+        Ok(())
+    }
+
+    /// Fails if the pool has anything under the name that the global file system lacks.
+    async fn ready_to_drop(&self, place: &Place, id: InodeId) -> Result<()> {
+        let (mut inode, begun) = (self.namespace.inode(id).await?, Instant::now());
+        while self.is_being_written(&inode) {
+            if begun.elapsed() > CLOSE_LAG {
+                return Err(Error::Failed(format!("\"{}\" is open for writing", place.name.escape_ascii())));
+            }
+            tokio::time::sleep(CLOSE_LAG / 50).await;
+            inode = self.namespace.inode(id).await?;
+        }
+        let is_saved = |origin: &&Origin| {
+            let is_tied = origin.attachment.root == id || origin.saved.names.contains(place);
+            is_tied && origin.names == origin.saved.names && origin.saved.version == inode.version && !origin.unadopted
+        };
+        let origin = inode.origin().filter(is_saved).ok_or(Error::Conflict)?;
+        if origin.writer.is_some() {
+            self.namespace.update(id, Update::Origin(OriginUpdate::Writer(None))).await?;
+        }
+        // Its names outside the folder stay.
+        if !inode.is_dir() && inode.links as usize > origin.names.len() {
+            match self.copy_up(id).await {
+                Ok(_) | Err(Error::SourceChanged) => {}
+                Err(error) => return Err(error),
+            }
         }
         Ok(())
     }

@@ -5,6 +5,7 @@
 //! the folder's root works in rounds to make them agree; the nodes that hold a file's bytes write them.
 
 mod attach;
+mod catch_up;
 mod directories;
 mod files;
 mod round;
@@ -13,7 +14,7 @@ mod target;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 use ifs_proto::control::Unsaved;
@@ -24,12 +25,15 @@ use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
 use crate::cluster::Cluster;
+use crate::lane::Lane;
 use crate::namespace::{Namespace, Queue, retry};
 use crate::transfer::Transfer;
 use round::{Report, Round};
 
 /// How long changes gather before a round, so that short-lived files never leave.
 const LINGER: Duration = Duration::from_millis(1500);
+/// The longest that the background leaves a full target alone.
+const MAX_BACK_OFF: Duration = Duration::from_secs(60);
 const PAGE_BYTES: usize = 4 << 20;
 /// Rounds without progress after which a flush gives up.
 const FLUSH_TRIES: u32 = 3;
@@ -63,13 +67,21 @@ pub struct WriteBack {
     namespace: Arc<Namespace>,
     transfer: Arc<Transfer>,
     woken: Queue<InodeId>,
-    turns: Mutex<FxHashMap<InodeId, Arc<tokio::sync::Mutex<()>>>>,
+    targets: Mutex<FxHashMap<InodeId, Arc<Target>>>,
+}
+
+/// What this node keeps for one attachment.
+#[derive(Default)]
+struct Target {
+    /// Held by the job that is running. Has the time before which no round starts unasked.
+    turn: Arc<tokio::sync::Mutex<Option<Instant>>>,
+    lane: Lane,
 }
 
 impl WriteBack {
     pub fn start(transfer: Arc<Transfer>) -> Arc<Self> {
         let (cluster, namespace) = (transfer.cluster.clone(), transfer.namespace.clone());
-        let this = Arc::new(Self { cluster, namespace, transfer, woken: Queue::default(), turns: Mutex::default() });
+        let this = Arc::new(Self { cluster, namespace, transfer, woken: Queue::default(), targets: Mutex::default() });
         this.cluster.on(&this, |this, _, Wake { root }| async move {
             this.woken.push(root);
             Ok(())
@@ -78,12 +90,12 @@ impl WriteBack {
             this.namespace.settled().await?;
             // A round that is under way marks files as saved before it syncs their directories.
             let mut roots = this.unsaved_roots();
-            roots.extend(this.turns.lock().iter().filter(|turn| turn.1.try_lock().is_err()).map(|turn| *turn.0));
+            roots.extend(this.targets.lock().iter().filter(|busy| busy.1.turn.try_lock().is_err()).map(|busy| *busy.0));
             Ok(roots)
         });
         this.cluster.on(&this, |this, _, collect| async move { this.page(collect).await });
         this.cluster.on(&this, |this, _, Work { root, job }| async move { this.work(root, job).await });
-        this.cluster.on(&this, |this, _, stage| async move { this.stage(stage).await });
+        this.cluster.on(&this, |this, from, stage| async move { this.stage(from, stage).await });
         tokio::spawn(this.clone().keep_waking());
         tokio::spawn(this.clone().keep_saving());
         this
@@ -121,20 +133,41 @@ impl WriteBack {
             sleep(LINGER).await;
             for root in self.woken.take() {
                 // A round that hangs with its target must not hold up other attachments.
-                let (this, Ok(turn)) = (self.clone(), self.turn(root).try_lock_owned()) else { continue };
+                let (this, Ok(mut turn)) = (self.clone(), self.target(root).turn.clone().try_lock_owned()) else {
+                    continue;
+                };
+                let begun = Instant::now();
+                if turn.is_some_and(|not_before| begun < not_before) {
+                    continue;
+                }
                 tokio::spawn(async move {
-                    let failure = Round::run(&this, root, false).await.map(|report| report.failed.into_values().next());
+                    let report = Round::run(&this, root, None).await;
+                    // A large file would otherwise be written up to the quota again and again.
+                    let is_full = report.as_ref().is_ok_and(|report| report.target_full);
+                    *turn = is_full.then(|| Instant::now() + (10 * begun.elapsed()).min(MAX_BACK_OFF));
+                    let failure = report.map(|report| report.failed.into_values().next());
                     if !matches!(failure, Ok(None)) {
                         tracing::info!(?failure, "cannot write back yet");
                     }
-                    drop(turn);
                 });
             }
         }
     }
 
-    fn turn(&self, root: InodeId) -> Arc<tokio::sync::Mutex<()>> {
-        self.turns.lock().entry(root).or_default().clone()
+    fn target(&self, root: InodeId) -> Arc<Target> {
+        self.targets.lock().entry(root).or_default().clone()
+    }
+
+    async fn on_global<T: Send + 'static>(
+        &self,
+        root: InodeId,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.target(root).lane.run(work).await
+    }
+
+    fn is_being_written(&self, inode: &Inode) -> bool {
+        inode.origin().and_then(|origin| origin.writer).is_some_and(|node| self.cluster.routing().view.is_live(node))
     }
 
     async fn page(&self, Collect { root, from, displaced }: Collect) -> Result<Vec<Collected>> {
@@ -184,7 +217,8 @@ impl WriteBack {
     }
 
     async fn work(&self, root: InodeId, job: Job) -> Result<Vec<Unsaved>> {
-        let _turn = self.turn(root).lock_owned().await;
+        let mut turn = self.target(root).turn.clone().lock_owned().await;
+        *turn = None;
         if !self.cluster.routing().serves(root.slot()) {
             return Err(Error::NotMine);
         }
@@ -200,18 +234,16 @@ impl WriteBack {
 
     /// Saves what is unsaved now. What is changed meanwhile cannot keep it from ending.
     async fn flush_rounds(&self, root: InodeId) -> Result<Vec<Unsaved>> {
-        let (mut owed, mut tries): (Option<BTreeSet<InodeId>>, _) = (None, 0);
+        let (mut owed, mut tries) = (BTreeSet::new(), 0);
         loop {
-            let Report { mut failed, adopted } = Round::run(self, root, true).await?;
-            if let Some(owed) = &owed {
-                failed.retain(|id, _| owed.contains(id));
-            }
+            let Report { mut failed, adopted, .. } = Round::run(self, root, Some(&owed)).await?;
+            failed.retain(|id, _| tries == 0 || owed.contains(id));
             let left: BTreeSet<_> = failed.keys().copied().chain(adopted).collect();
-            tries = if owed.as_ref() == Some(&left) { tries + 1 } else { 1 };
+            tries = if owed == left { tries + 1 } else { 1 };
             if left.is_empty() || tries >= FLUSH_TRIES {
                 return Ok(failed.into_values().collect());
             }
-            owed = Some(left);
+            owed = left;
         }
     }
 

@@ -3,6 +3,7 @@
 //!
 //! Every step on the target is recorded in the inode before the next, and can be repeated if that record is lost. A
 //! file that is wanted elsewhere is never overwritten or removed; if its name is needed, it is parked under a hidden one.
+//! A removal waits for the files that were closed before it, since they may be what has become of its bytes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -13,16 +14,21 @@ use std::sync::Arc;
 
 use ifs_proto::control::Unsaved;
 use ifs_proto::limits::MAX_DEPTH;
-use ifs_proto::{Attachment, Error, Inode, InodeId, OriginUpdate, Place, Result, SavedState, Update};
+use ifs_proto::{Attachment, Error, Inode, InodeId, Nanos, OriginUpdate, Place, Result, SavedState, Update};
 
-use super::{Collected, WriteBack, target};
+use super::target::{self, Expected, Likeness};
+use super::{Collected, WriteBack};
 use crate::transfer::Anchored;
+
+/// The background leaves an inode alone until it has been at rest this long.
+const REST_NANOS: Nanos = 1_000_000_000;
 
 #[derive(Default)]
 pub struct Report {
     pub failed: BTreeMap<InodeId, Unsaved>,
     /// Inodes that this round found to be unsaved, for the next.
     pub adopted: Vec<InodeId>,
+    pub target_full: bool,
 }
 
 pub struct Item {
@@ -42,6 +48,11 @@ impl Item {
     pub fn missing(&self) -> Vec<Place> {
         self.names.iter().filter(|name| !self.saved.names.contains(name)).cloned().collect()
     }
+
+    pub fn expected(&self) -> Expected {
+        let next_mtime = (self.saved.version == self.inode.version).then_some(self.inode.mtime);
+        Expected { stamp: self.saved.stamp, is_dir: self.inode.is_dir(), next_mtime }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -54,24 +65,37 @@ enum Task {
 pub struct Round<'a> {
     pub(super) write_back: &'a WriteBack,
     pub(super) attachment: Attachment,
-    pub(super) flushing: bool,
+    /// In a flush, the inodes that its last round left unsaved.
+    pub(super) flush: Option<&'a BTreeSet<InodeId>>,
+    /// All that was changed before this has been collected, and has been at rest for long enough.
+    pub(super) horizon: Nanos,
+    /// When the oldest bytes were written that this round has left unsaved.
+    pub(super) unsaved_since: Nanos,
     pub(super) items: BTreeMap<InodeId, Item>,
     /// Directories whose entries were changed on the target, and those in which something is left to do.
     pub(super) touched: BTreeSet<InodeId>,
     pub(super) unfinished: BTreeSet<InodeId>,
     pub(super) report: Report,
     /// Which item the target has under each name.
-    occupants: BTreeMap<Place, InodeId>,
+    pub(super) occupants: BTreeMap<Place, InodeId>,
     root_path: PathBuf,
 }
 
 impl<'a> Round<'a> {
-    pub async fn run(write_back: &'a WriteBack, root: InodeId, flushing: bool) -> Result<Report> {
-        let root_path = write_back.transfer.source_path(&write_back.namespace.inode(root).await?).await?;
-        let (attachment, (items, occupants, touched, unfinished, report)) =
-            (Attachment { root, writable: true }, Default::default());
-        let mut round =
-            Self { write_back, attachment, root_path, flushing, items, occupants, touched, unfinished, report };
+    pub async fn run(write_back: &'a WriteBack, root: InodeId, flush: Option<&'a BTreeSet<InodeId>>) -> Result<Report> {
+        let mut round = Self {
+            write_back,
+            attachment: Attachment { root, writable: true },
+            root_path: write_back.transfer.source_path(&write_back.namespace.inode(root).await?).await?,
+            flush,
+            horizon: write_back.cluster.net.clock.now() - if flush.is_some() { 0 } else { REST_NANOS },
+            unsaved_since: Nanos::MAX,
+            items: BTreeMap::new(),
+            occupants: BTreeMap::new(),
+            touched: BTreeSet::new(),
+            unfinished: BTreeSet::new(),
+            report: Report::default(),
+        };
         for displaced in [false, true] {
             write_back
                 .collect(root, displaced)
@@ -91,11 +115,25 @@ impl<'a> Round<'a> {
         Ok(round.report)
     }
 
-    fn add(&mut self, Collected { id, inode, in_use }: Collected, early: bool) {
+    pub(super) fn add(&mut self, Collected { id, inode, in_use }: Collected, early: bool) {
         let Some(origin) = inode.origin().cloned() else { return };
         let early = early || self.items.get(&id).is_some_and(|first| first.names == origin.names);
         self.occupants.extend(origin.saved.names.iter().map(|name| (name.clone(), id)));
         self.items.insert(id, Item { inode, names: origin.names, saved: origin.saved, in_use, early });
+    }
+
+    /// Whether the round knows of every change that came before the inode's.
+    pub(super) fn is_settled(&self, id: InodeId) -> bool {
+        self.items[&id].inode.ctime <= self.horizon || self.flush.is_some_and(|left| left.contains(&id))
+    }
+
+    pub(super) fn may_remove(&self, id: InodeId) -> bool {
+        self.is_settled(id) && self.items[&id].inode.ctime < self.unsaved_since
+    }
+
+    /// Leaves the inode to a later round.
+    pub(super) fn postpone(&self) -> Result<()> {
+        if self.flush.is_some() { Err(Error::Conflict) } else { Ok(()) }
     }
 
     /// In the order that they were changed.
@@ -107,6 +145,8 @@ impl<'a> Round<'a> {
     }
 
     async fn reconcile(&mut self) -> Result<()> {
+        self.catch_up().await?;
+        self.open_directories().await?;
         let dirs = self.chosen(|item| item.inode.is_dir() && item.inode.links > 0);
         self.until_stuck(dirs.clone(), Task::PlaceDirectory).await;
         self.place_files().await;
@@ -158,7 +198,13 @@ impl<'a> Round<'a> {
         let item = &self.items[&id];
         let places: Vec<_> = item.names.iter().chain(&item.saved.names).cloned().collect();
         self.unfinished.extend(places.iter().map(|place| place.dir));
-        let (mut names, mut next) = (Vec::new(), places.into_iter().next());
+        let path = self.wanted_path(places.into_iter().next()).await;
+        self.report.failed.entry(id).or_insert(Unsaved { path: path.into(), cause });
+    }
+
+    /// Where the name will be once all directories are in their places.
+    pub(super) async fn wanted_path(&self, mut next: Option<Place>) -> PathBuf {
+        let mut names = Vec::new();
         while let Some(place) = next.take().filter(|_| names.len() < MAX_DEPTH) {
             let dir = self.write_back.namespace.inode(place.dir).await.ok();
             next = dir.and_then(|dir| {
@@ -166,8 +212,7 @@ impl<'a> Round<'a> {
             });
             names.push(place.name);
         }
-        let path = names.iter().rev().fold(self.root_path.clone(), |path, name| path.join(OsStr::from_bytes(name)));
-        self.report.failed.entry(id).or_insert(Unsaved { path: path.into(), cause });
+        names.iter().rev().fold(self.root_path.clone(), |path, name| path.join(OsStr::from_bytes(name)))
     }
 
     pub(super) async fn on_target<T: Send + 'static>(
@@ -179,7 +224,7 @@ impl<'a> Round<'a> {
         if !self.write_back.cluster.routing().serves(self.attachment.root.slot()) {
             return Err(Error::NotMine);
         }
-        self.write_back.transfer.on_global(work).await
+        self.write_back.on_global(self.attachment.root, work).await
     }
 
     /// Where the target has the directory now. `Conflict` if it has not got it yet.
@@ -243,45 +288,57 @@ impl<'a> Round<'a> {
         match (occupant.inode.is_dir(), item.inode.is_dir()) {
             (false, false) if dispensable => self.rescue(other).await.map(|()| Some(other)),
             // A directory that was removed and made again may still hold files that the mount never saw.
-            (true, true) if dispensable && item.saved.names.is_empty() && !self.has_saved_children(other) => {
-                Ok(Some(other))
-            }
+            (true, true) if dispensable && item.saved.names.is_empty() => Ok(Some(other)),
             _ => {
                 let name = target::temporary_name(other, &format!("old-{:x}", ifs_proto::hash_bytes(&place.name)));
-                self.rename(other, place, &Place { dir: place.dir, name }).await.map(|()| None)
+                self.rename(other, place, &Place { dir: place.dir, name }).await.map(|_| None)
             }
         }
     }
 
-    pub(super) fn has_saved_children(&self, dir: InodeId) -> bool {
-        self.occupants.range(Place { dir, name: Box::default() }..).next().is_some_and(|(place, _)| place.dir == dir)
+    /// What the target has in the directory, of the round's items.
+    pub(super) fn saved_children(&self, dir: InodeId) -> impl Iterator<Item = (&Place, &InodeId)> {
+        self.occupants.range(Place { dir, name: Box::default() }..).take_while(move |(place, _)| place.dir == dir)
     }
 
     /// Brings a file's bytes into the pool before its last name on the target goes, if anyone can still read them.
-    pub(super) async fn rescue(&self, id: InodeId) -> Result<()> {
+    pub(super) async fn rescue(&mut self, id: InodeId) -> Result<()> {
         let item = &self.items[&id];
         if item.saved.names.len() == 1 && (item.inode.links > 0 || item.in_use) {
-            self.write_back.transfer.copy_up(id, self.write_back.namespace.inode(id).await?).await?;
+            self.write_back.copy_up(id).await?;
+            // A full pool drops its copy of a saved file, and may have done so again just now. No inode has this version.
+            self.record(id, |saved| saved.version = u64::MAX).await?;
+            self.write_back.copy_up(id).await?;
         }
         Ok(())
     }
 
-    pub(super) async fn rename(&mut self, id: InodeId, from: &Place, to: &Place) -> Result<()> {
-        let (old, new, stamp) = (self.path(from).await?, self.path(to).await?, self.items[&id].saved.stamp);
-        let rename = move || match fs::rename(&old, &new) {
-            // Its new parent is still below it.
-            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Err(Error::Conflict),
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound && target::look(&old)?.is_none() => {
-                target::is_ours(&new, stamp)
+    /// Returns whether the target has the inode under the new name. If it had it under neither, it must be saved anew.
+    pub(super) async fn rename(&mut self, id: InodeId, from: &Place, to: &Place) -> Result<bool> {
+        let (old, new, item) = (self.path(from).await?, self.path(to).await?, &self.items[&id]);
+        let (expected, only_there) = (item.expected(), item.inode.has_source_bytes() && !item.names.is_empty());
+        let rename = move || {
+            // The rename may have been done already, and the old name given to another file.
+            let (here, there) = (expected.likeness(&old)?, expected.likeness(&new)?);
+            let edited = || Ok::<_, Error>(only_there && target::look(&old)?.is_some_and(|(_, is_dir)| !is_dir));
+            if there > here || here == Likeness::Other && !edited()? {
+                return Ok(there > here);
             }
-            renamed => Ok(renamed.map(|()| true)?),
+            if expected.is_dir {
+                // Moving it changes its `..`.
+                target::open_up(&old)?;
+            }
+            match fs::rename(&old, &new) {
+                // Its new parent is still below it.
+                Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Err(Error::Conflict),
+                renamed => Ok(renamed.map(|()| true)?),
+            }
         };
         let arrived = self.on_target(rename).await?;
         let moved = |saved: &mut SavedState| {
             saved.names.retain(|name| name != from);
             saved.names.extend(arrived.then(|| to.clone()));
         };
-        self.record(id, moved).await?;
-        if arrived || self.items[&id].names.is_empty() { Ok(()) } else { Err(Error::Conflict) }
+        self.record(id, moved).await.map(|()| arrived)
     }
 }

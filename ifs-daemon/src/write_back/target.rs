@@ -26,25 +26,71 @@ pub fn look(path: &Path) -> Result<Option<(Stamp, bool)>> {
     }
 }
 
-/// Whether the path still leads to the file that was saved there.
-pub fn is_ours(path: &Path, saved: Option<Stamp>) -> Result<bool> {
-    // Inode numbers are reused, and some file systems make them up anew, so the size and time decide for a file.
-    let same =
-        |((now, is_dir), saved): ((Stamp, bool), Stamp)| is_dir || (now.size, now.mtime) == (saved.size, saved.mtime);
-    Ok(look(path)?.zip(saved).is_some_and(same))
+/// How much what has a name on the target resembles what was saved there.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Likeness {
+    Other,
+    /// Any directory, or a file of that size and time. That is enough, since some file systems make inode numbers up.
+    Alike,
+    /// It has the inode number too.
+    Same,
+}
+
+/// What the target should have of an inode.
+#[derive(Clone, Copy)]
+pub struct Expected {
+    pub stamp: Option<Stamp>,
+    pub is_dir: bool,
+    /// A time that may have been set there without its record being kept.
+    pub next_mtime: Option<Nanos>,
+}
+
+impl Expected {
+    pub fn likeness(&self, path: &Path) -> Result<Likeness> {
+        let Some((now, is_dir)) = look(path)? else { return Ok(Likeness::Other) };
+        // Lustre keeps whole seconds.
+        let is_next = |next: Nanos| [next, next - next.rem_euclid(1_000_000_000)].contains(&now.mtime);
+        let unchanged =
+            |saved: Stamp| now.size == saved.size && (now.mtime == saved.mtime || self.next_mtime.is_some_and(is_next));
+        Ok(match is_dir == self.is_dir && (is_dir || self.stamp.is_some_and(unchanged)) {
+            false => Likeness::Other,
+            true if self.stamp.is_some_and(|saved| saved.inode == now.inode) => Likeness::Same,
+            true => Likeness::Alike,
+        })
+    }
+
+    pub fn is_at(&self, path: &Path) -> Result<bool> {
+        Ok(self.likeness(path)? > Likeness::Other)
+    }
 }
 
 /// Leaves the directory open to this user, until its own mode is set.
 pub fn make_directory(path: &Path) -> Result<Stamp> {
     if look(path)?.is_some_and(|(_, is_dir)| !is_dir) {
-        fs::remove_file(path)?;
+        return Err(Error::failed("a file that was put there from outside is in the way"));
     }
     DirBuilder::new().recursive(true).mode(0o700).create(path)?;
-    let info = fs::symlink_metadata(path)?;
-    if info.mode() & 0o700 != 0o700 && info.uid() == rustix::process::geteuid().as_raw() {
-        fs::set_permissions(Anchored::exactly(path)?, Permissions::from_mode(info.mode() | 0o700))?;
+    open_up(path)
+}
+
+pub fn open_up(dir: &Path) -> Result<Stamp> {
+    let info = fs::symlink_metadata(dir)?;
+    if info.is_dir() && info.mode() & 0o700 != 0o700 && info.uid() == rustix::process::geteuid().as_raw() {
+        fs::set_permissions(Anchored::exactly(dir)?, Permissions::from_mode(info.mode() | 0o700))?;
     }
     Ok(stamp(&info))
+}
+
+/// One that holds files that the mount never saw stays, but not under a name that passes for rubbish.
+pub fn remove_directory(id: InodeId, path: &Path) -> Result<()> {
+    let is_parked = path.file_name().is_some_and(|name| name.as_bytes().starts_with(TEMPORARY_PREFIX.as_bytes()));
+    match fs::remove_dir(path).map_err(Error::from) {
+        Err(Error::Os(libc::ENOTEMPTY | libc::EEXIST)) if is_parked => {
+            Ok(fs::rename(path, path.with_file_name(format!("ifs-displaced-{:x}", id.0)))?)
+        }
+        Err(Error::Os(libc::ENOTEMPTY | libc::EEXIST | libc::ENOENT | libc::ENOTDIR)) => Ok(()),
+        outcome => outcome,
+    }
 }
 
 pub fn remove_file(path: &Path) -> Result<()> {

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use ifs_daemon::{Config, Node, Socket, TierConfig};
-use ifs_proto::control::{Answer, Command, Launcher, LostFile, PoolStatus};
+use ifs_proto::control::{Answer, Command, Launcher, LostFile, PoolStatus, Saved};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;
@@ -133,6 +133,8 @@ pub struct Pool {
     pub nodes: Vec<Arc<Daemon>>,
     replicas: u8,
     ram_bytes: usize,
+    /// Counts restarts.
+    life: u32,
     dir: TempDir,
 }
 
@@ -142,11 +144,26 @@ impl Pool {
     }
 
     pub fn with(count: usize, replicas: u8, ram_bytes: usize) -> Self {
-        let mut pool = Self { nodes: Vec::new(), replicas, ram_bytes, dir: TempDir::new().unwrap() };
-        let opened: Vec<_> = (0..count).map(|number| pool.open(&format!("n{number}"), count)).collect();
-        together(&opened, |daemon| daemon.run(daemon.node.join()).unwrap());
-        pool.nodes = opened;
+        let mut pool = Self { nodes: Vec::new(), replicas, ram_bytes, life: 0, dir: TempDir::new().unwrap() };
+        pool.start(count);
         pool
+    }
+
+    fn start(&mut self, count: usize) {
+        let opened: Vec<_> = (0..count).map(|number| self.open(&format!("n{number}"), count)).collect();
+        together(&opened, |daemon| daemon.run(daemon.node.join()).unwrap());
+        self.nodes = opened;
+    }
+
+    pub fn checkpoint(&self) {
+        self.nodes[0].command::<Saved>(Command::Checkpoint { dir: self.path("saved").into() }).unwrap();
+    }
+
+    /// Kills all nodes, and starts `count` new ones from the checkpoint.
+    pub fn restore(&mut self, count: usize) {
+        self.nodes.iter().for_each(|node| node.kill());
+        self.life += 1;
+        self.start(count);
     }
 
     pub fn join(&self, name: &str) -> Arc<Daemon> {
@@ -161,7 +178,7 @@ impl Pool {
 
     fn open(&self, name: &str, expect: usize) -> Arc<Daemon> {
         let config = Config {
-            pool_dir: self.path("pool"),
+            pool_dir: self.path(format!("pool{}", self.life)),
             mount: self.path("mount"),
             name: name.into(),
             listen: [127, 0, 0, 1].into(),
@@ -173,7 +190,7 @@ impl Pool {
             allow_other: false,
             labels: Vec::new(),
             launcher: Launcher::Local,
-            restore: None,
+            restore: (self.life > 0).then(|| self.path("saved")),
             checkpoint: None,
             stop_on_sigterm: true,
             slow: Default::default(),

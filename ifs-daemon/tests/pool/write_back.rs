@@ -3,14 +3,16 @@
 use std::fs;
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
+use ifs_daemon::vfs::{Position, RenameMode};
 use ifs_proto::control::{Command, Unsaved};
 use ifs_proto::{NodeId, Ring};
 
 use crate::harness::{Daemon, MIB, Pool, eventually, noise, seed};
-use crate::model::{Model, Tree, assert_same, local_tree};
+use crate::model::{Model, Tree, assert_same, local_tree, pool_tree};
 
 fn attach(pool: &Pool, name: &str, model: &Model) {
     let target = pool.path(name);
@@ -28,6 +30,18 @@ fn attach(pool: &Pool, name: &str, model: &Model) {
 
 fn flush(node: &Daemon) -> Vec<Unsaved> {
     node.command(Command::Flush { inodes: Vec::new() }).unwrap()
+}
+
+fn unsaved_paths(node: &Daemon) -> Vec<PathBuf> {
+    flush(node).into_iter().map(|unsaved| unsaved.path.into()).collect()
+}
+
+/// Two nodes with these folders attached, and the one that did not attach them.
+fn with_target(names: &[&str]) -> (Pool, Arc<Daemon>) {
+    let pool = Pool::new(2);
+    names.iter().for_each(|name| attach(&pool, name, &Model::new(0, pool.path("reference"), &[name])));
+    let node = pool.nodes[1].clone();
+    (pool, node)
 }
 
 /// A file may have further names outside the folder.
@@ -110,6 +124,101 @@ fn files_that_the_mount_never_saw_stay() {
     assert!(!pool.path("out/a/b/c").exists());
     theirs.iter().for_each(|path| assert_eq!(fs::read(path).unwrap(), b"theirs"));
     assert_eq!(fs::read(pool.path("out/b")).unwrap(), b"theirs now");
+}
+
+#[test]
+fn a_directory_never_costs_a_file_from_outside_its_name() {
+    let (pool, node) = with_target(&["out"]);
+    node.remove("out/a/b/c", false).unwrap();
+    node.remove("out/a/a", false).unwrap();
+    ["out/new", "out/a/theirs", "out/a/b/theirs"].map(|path| fs::write(pool.path(path), "theirs").unwrap());
+    ["out/a/b", "out/a"].map(|dir| node.remove(dir, true).unwrap());
+    ["out/a", "out/new"].map(|dir| node.mkdir(dir).unwrap());
+    node.write("out/a/b", b"a file now").unwrap();
+    assert_eq!(unsaved_paths(&node), [pool.path("out/new")]);
+    let kept = local_tree(&pool.path("out")).into_keys().map(|path| path.to_str().unwrap().to_owned());
+    let kept: Vec<_> = kept.filter(|path| path.ends_with("theirs")).collect();
+    assert!(matches!(&kept[..], [moved, stayed] if !moved.contains("/.") && stayed == "a/theirs"), "{kept:?}");
+    fs::rename(pool.path("out/new"), pool.path("aside")).unwrap();
+    assert_eq!(fs::read(pool.path("aside")).unwrap(), b"theirs");
+    assert!(flush(&node).is_empty() && pool.path("out/new").is_dir());
+}
+
+#[test]
+fn a_removal_waits_for_the_file_that_was_made_before_it() {
+    let (pool, node) = with_target(&["out"]);
+    let bytes = node.read("out/c").unwrap();
+    fs::create_dir(pool.path("out/c.gz")).unwrap();
+    node.write("out/c.gz", &bytes).unwrap();
+    node.remove("out/c", false).unwrap();
+    assert_eq!(unsaved_paths(&node), ["out/c", "out/c.gz"].map(|path| pool.path(path)));
+    assert_eq!(fs::read(pool.path("out/c")).unwrap(), bytes);
+    fs::remove_dir(pool.path("out/c.gz")).unwrap();
+    eventually("the removal follows", || !pool.path("out/c").exists());
+    assert_eq!(fs::read(pool.path("out/c.gz")).unwrap(), bytes);
+}
+
+#[test]
+fn an_open_file_is_flushed_and_keeps_its_folder_attached() {
+    let (pool, node) = with_target(&["out"]);
+    node.link("out/c", "link").unwrap();
+    let (linked, file) = (fs::read(pool.path("out/c")).unwrap(), node.open("out/log", libc::O_CREAT | libc::O_RDWR));
+    let (file, inode) = (file.unwrap(), node.stat("out").unwrap().id.0);
+    let detach = || pool.nodes[0].command::<Vec<Unsaved>>(Command::Detach { inode });
+    file.write(Position::At(0), b"one").unwrap();
+    assert!(flush(&pool.nodes[0]).is_empty());
+    assert_eq!(fs::read(pool.path("out/log")).unwrap(), b"one");
+    assert!(detach().unwrap_err().contains("\"log\" is open for writing"));
+    assert_eq!(node.list("out").unwrap(), ["a", "b", "c", "log"]);
+    file.write(Position::At(3), b"two").and(file.close()).unwrap();
+    assert!(detach().unwrap().is_empty());
+    assert_eq!(fs::read(pool.path("out/log")).unwrap(), b"onetwo");
+    node.expect("link", &linked);
+}
+
+#[test]
+fn a_file_cannot_slip_unsaved_from_one_folder_into_another() {
+    let (pool, node) = with_target(&["first", "second"]);
+    node.mkdir("tree").unwrap();
+    node.link("first/b", "tree/b").unwrap();
+    node.rename("tree", "second/tree", RenameMode::Replace).unwrap();
+    assert_eq!(unsaved_paths(&node), [pool.path("second/tree")]);
+    node.remove("first/b", false).unwrap();
+    eventually("it arrives", || flush(&node).is_empty());
+    assert_eq!(fs::read(pool.path("second/tree/b")).unwrap(), fs::read(pool.path("reference/first/b")).unwrap());
+}
+
+#[test]
+fn a_restored_pool_does_not_rotate_names_a_second_time() {
+    let (mut pool, node) = with_target(&["out"]);
+    ["a", "b"].map(|name| node.rename(format!("out/{name}"), format!("out/{name}.1"), RenameMode::Replace).unwrap());
+    node.mkdir("out/a").unwrap();
+    ["out/a/new", "out/b"].map(|path| node.write(path, b"new").unwrap());
+    pool.checkpoint();
+    assert!(flush(&node).is_empty());
+    let wanted = local_tree(&pool.path("out"));
+    pool.restore(1);
+    assert!(flush(&pool.nodes[0]).is_empty());
+    assert_same(&local_tree(&pool.path("out")), &wanted);
+    assert_same(&pool_tree(&pool.nodes[0], Path::new("out")), &wanted);
+}
+
+#[test]
+fn what_a_checkpoint_has_pending_may_or_may_not_have_been_done() {
+    let mut pool = Pool::new(2);
+    let mut model = Model::new(seed(), pool.path("reference"), &["out", "scratch"]);
+    pool.nodes[0].mkdir("scratch").unwrap();
+    attach(&pool, "out", &model);
+    for turn in 0..12 {
+        steps(&pool, &mut model, 100);
+        pool.checkpoint();
+        if turn % 4 > 0 {
+            flush_and_compare(&pool, "out", &mut model);
+        }
+        pool.restore(1 + turn % 2);
+        flush_and_compare(&pool, "out", &mut model);
+        model.check(&pool.nodes[0]);
+    }
 }
 
 #[test]

@@ -1,0 +1,23 @@
+//! Blocking calls on one global file system, a bounded number at a time. If it hangs, only its own lane fills up.
+
+use std::sync::Arc;
+
+use ifs_proto::{Error, Result};
+use tokio::sync::Semaphore;
+
+const CALLS: usize = 32;
+
+pub struct Lane(Arc<Semaphore>);
+
+impl Default for Lane {
+    fn default() -> Self {
+        Self(Arc::new(Semaphore::new(CALLS)))
+    }
+}
+
+impl Lane {
+    pub async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+        let turn = self.0.clone().acquire_owned().await.map_err(Error::failed)?;
+        tokio::task::spawn_blocking(move || (work(), drop(turn)).0).await.map_err(Error::failed)?
+    }
+}
