@@ -7,6 +7,7 @@ use tokio::sync::Semaphore;
 
 const CALLS: usize = 32;
 
+#[derive(Clone)]
 pub struct Lane(Arc<Semaphore>);
 
 impl Default for Lane {
@@ -16,8 +17,8 @@ impl Default for Lane {
 }
 
 impl Lane {
-    pub async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-        let turn = self.0.clone().acquire_owned().await.map_err(Error::failed)?;
+    pub async fn run<T: Send + 'static>(self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+        let turn = self.0.acquire_owned().await.map_err(Error::failed)?;
         tokio::task::spawn_blocking(move || (work(), drop(turn)).0).await.map_err(Error::failed)?
     }
 }

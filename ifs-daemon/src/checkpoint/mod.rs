@@ -124,6 +124,6 @@ impl Checkpoints {
         &self,
         work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.lane.run(|| work().map_err(Error::failed)).await
+        self.lane.clone().run(|| work().map_err(Error::failed)).await
     }
 }

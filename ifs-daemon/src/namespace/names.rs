@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use ifs_proto::limits::{MAX_DEPTH, MAX_NAME_BYTES};
-use ifs_proto::{Body, Entry, Error, Home, Inode, InodeId, Origin, Part, PartId, Place, Result, Step, Update};
+use ifs_proto::{
+    Body, Entry, Error, Home, Inode, InodeId, Origin, OriginUpdate, Part, PartId, Place, Result, Step, Update,
+};
 
 use super::{Namespace, retry};
 use crate::slots::any_slot;
@@ -70,6 +72,20 @@ impl Namespace {
         Ok(part)
     }
 
+    /// The directory may have been moved into a write-back folder, and listed by write-back, since `site` was read.
+    async fn follow_adoption(&self, site: &Site, id: InodeId) {
+        if site.dir.attachment().is_none()
+            && let Ok(dir) = self.inode(site.place.dir).await
+            && let (Some(attachment), Ok(Some(home))) = (dir.attachment(), dir.home())
+        {
+            let name = site.place.name.clone();
+            let still_there = Step::ExpectEntry { part: home.part_for(&name), name, inode: id };
+            let adopt = Update::Origin(OriginUpdate::Adopt { attachment, name: site.place.clone() });
+            // Whoever has changed the name since has seen the attachment.
+            let _ = Box::pin(self.transact(vec![still_there, Step::Update(id, adopt)])).await;
+        }
+    }
+
     /// Makes an inode that inherits from its directory. `announce` learns each number before any other node can.
     pub async fn make<T>(
         &self,
@@ -91,6 +107,7 @@ impl Namespace {
             steps.push(Step::NewInode(id, Box::new(inode)));
             let announced = announce(id);
             let made = self.transact(steps).await?.inode(id).cloned();
+            self.follow_adoption(&site, id).await;
             Ok((id, if let Some(made) = made { made } else { self.inode(id).await? }, announced))
         })
         .await
@@ -122,7 +139,9 @@ impl Namespace {
             let part = self.part_at(&site, &mut steps)?;
             steps.push(site.set(part, None, Some(Entry { inode: id, kind: inode.mode & libc::S_IFMT })));
             steps.push(relink(id, None, Some(&site)));
-            self.transact(steps).await.map(drop)
+            self.transact(steps).await?;
+            self.follow_adoption(&site, id).await;
+            Ok(())
         })
         .await
     }
@@ -181,8 +200,12 @@ impl Namespace {
             }
             self.transact(steps)
                 .await
-                .map(drop)
-                .map_err(|error| if error == Error::Exists { Error::Conflict } else { outdated_entry(error) })
+                .map_err(|error| if error == Error::Exists { Error::Conflict } else { outdated_entry(error) })?;
+            self.follow_adoption(&new, moved.inode).await;
+            if let Some(exchanged) = exchanged {
+                self.follow_adoption(&old, exchanged.inode).await;
+            }
+            Ok(())
         })
         .await
     }

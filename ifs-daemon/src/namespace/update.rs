@@ -184,7 +184,9 @@ fn set_origin(inode: &mut Inode, update: &OriginUpdate) -> Result<()> {
         }
         OriginUpdate::Forget(place) => {
             // Forgetting one name of several moves the ctime, which does not make the others unsaved.
-            let changed = |origin: &Origin| origin.names != origin.saved.names || origin.saved.version != inode.version;
+            let changed = |origin: &Origin| {
+                origin.names != origin.saved.names || origin.saved.version != inode.version || origin.writer.is_some()
+            };
             expect(!inode.origin().is_some_and(changed))?;
             if let Some(origin) = inode.origin_mut() {
                 origin.saved.names.retain(|name| name != place);

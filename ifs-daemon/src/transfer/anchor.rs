@@ -9,7 +9,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use ifs_proto::{Error, Result};
+use ifs_proto::{Error, InodeId, Result};
 use rustix::fs::{CWD, Mode, OFlags, openat};
 use rustix::io::Errno;
 
@@ -63,20 +63,20 @@ impl Anchored {
 
 impl Transfer {
     /// The directory itself.
-    pub async fn anchor_dir(&self, path: PathBuf) -> Result<Anchored> {
+    pub async fn anchor_dir(&self, root: InodeId, path: PathBuf) -> Result<Anchored> {
         if self.guards_paths {
-            self.on_global(move || Anchored::walk(&path)).await
+            self.lane(root).run(move || Anchored::walk(&path)).await
         } else {
             Ok(Anchored { path, _handle: None })
         }
     }
 
     /// All but the last name, which the caller must not follow.
-    pub async fn anchor(&self, path: PathBuf) -> Result<Anchored> {
+    pub async fn anchor(&self, root: InodeId, path: PathBuf) -> Result<Anchored> {
         let Some((dir, name)) = path.parent().zip(path.file_name()) else {
             return Ok(Anchored { path, _handle: None });
         };
-        let mut anchored = self.anchor_dir(dir.into()).await?;
+        let mut anchored = self.anchor_dir(root, dir.into()).await?;
         anchored.path.push(name);
         Ok(anchored)
     }

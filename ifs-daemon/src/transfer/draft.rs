@@ -113,6 +113,8 @@ impl Draft {
             self.open = None;
         }
         self.store_tail().await?;
+        // What went to a peer that has died since must fail the close, and not replace good bytes.
+        self.segments.iter().flat_map(|segment| &segment.holders).try_for_each(|&store| self.peer(store).map(drop))?;
         let segments = std::mem::take(&mut self.segments);
         let layout = Layout::new(std::mem::take(&mut self.extents).into_values().collect(), segments.clone());
         self.transfer.free_unused(self.inode, &segments, &layout);

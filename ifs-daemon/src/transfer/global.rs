@@ -9,15 +9,17 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use ifs_proto::limits::{CHUNK_BYTES, MAX_DEPTH};
 use ifs_proto::{
-    Backing, Body, ChunkId, Entry, Error, Home, Inode, InodeId, Layout, Name, Nanos, Origin, OriginUpdate, Packed,
-    Part, PartId, Place, Result, SavedState, Segment, Stamp, Step, Update,
+    Attachment, Backing, Body, ChunkId, Entry, Error, Home, Inode, InodeId, Layout, Name, Nanos, Origin, OriginUpdate,
+    Packed, Part, PartId, Place, Result, SavedState, Segment, Stamp, Step, Update,
 };
 
-use super::Transfer;
+use super::{Anchored, Transfer};
+use crate::lane::Lane;
 use crate::slots::any_slot;
 use crate::store::Chunk;
 
@@ -27,6 +29,8 @@ pub const TEMPORARY_PREFIX: &str = ".ifs-tmp-";
 const BLOCK_CHUNKS: u32 = 8;
 const SUM_BYTES: usize = 32;
 const IMPORT_BATCH: usize = 1024;
+/// How long write-back may take to record that it has renamed something in the target.
+pub(super) const RENAME_SETTLES: Duration = Duration::from_secs(3);
 
 fn nanos(seconds: i64, nanos: i64) -> Nanos {
     seconds.saturating_mul(1_000_000_000).saturating_add(nanos)
@@ -58,9 +62,9 @@ pub struct Listed {
 }
 
 impl Transfer {
-    pub async fn on_global<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-        let turn = self.global_turns.clone().acquire_owned().await.map_err(Error::failed)?;
-        tokio::task::spawn_blocking(move || (work(), drop(turn)).0).await.map_err(Error::failed)?
+    /// For calls on the folder that is attached at `root`.
+    pub fn lane(&self, root: InodeId) -> Lane {
+        self.lanes.lock().entry(root).or_default().clone()
     }
 
     /// Where the global file system has the inode now.
@@ -116,37 +120,32 @@ impl Transfer {
         let lens: Vec<_> = indexes.clone().map(|index| segment.chunk_len(index)).collect();
         match segment.backing.map(|backing| *backing) {
             Some(Backing::Source) => {
-                let (path, origin) = (
-                    self.anchor(self.source_path(inode).await?).await?,
-                    inode.origin().cloned().ok_or(Error::SourceChanged)?,
-                );
-                self.on_global(move || read_source(&path, &origin, u64::from(indexes.start) * CHUNK_BYTES, &lens)).await
+                let origin = inode.origin().cloned().ok_or(Error::SourceChanged)?;
+                let (root, offset) = (origin.attachment.root, u64::from(indexes.start) * CHUNK_BYTES);
+                let path = self.anchor(root, self.source_path(inode).await?).await?;
+                self.lane(root).run(move || read_source(&path, &origin, offset, &lens)).await
             }
-            Some(Backing::Pack(packed)) => self.on_global(move || read_pack(&packed, indexes.start, &lens)).await,
+            Some(Backing::Pack(packed)) => {
+                self.pack_lane.clone().run(move || read_pack(&packed, indexes.start, &lens)).await
+            }
             _ => Err(Error::Lost),
         }
     }
 
-    /// `with_xattrs` costs a further call per entry.
-    pub async fn list_source(&self, path: PathBuf, with_xattrs: bool) -> Result<Vec<Listed>> {
-        let path = self.anchor_dir(path).await?;
-        self.on_global(move || {
-            let mut listing = Vec::new();
-            for entry in fs::read_dir(&path)? {
-                let (entry, name) = entry.map(|entry| (entry.path(), entry.file_name()))?;
-                let info = match fs::symlink_metadata(&entry) {
-                    Err(error) if error.kind() == std::io::ErrorKind::NotFound => continue,
-                    info => info?,
-                };
-                let target = info.is_symlink().then(|| fs::read_link(&entry)).transpose()?;
-                let xattrs = if with_xattrs && target.is_none() { user_xattrs(&entry) } else { Vec::new() };
-                if !name.as_bytes().starts_with(TEMPORARY_PREFIX.as_bytes()) {
-                    listing.push(Listed { name: name.as_bytes().into(), info, target, xattrs });
-                }
+    /// What the global file system has in an attached directory. Write-back may be renaming it, or one above it.
+    pub async fn list_source(&self, id: InodeId, attachment: Attachment) -> Result<Vec<Listed>> {
+        let (mut path, begun) = (self.source_path(&self.namespace.inode(id).await?).await?, Instant::now());
+        loop {
+            let dir = self.anchor_dir(attachment.root, path.clone()).await?;
+            let listing = self.lane(attachment.root).run(move || list(&dir, attachment.writable)).await;
+            let now = self.source_path(&self.namespace.inode(id).await?).await?;
+            let may_have_moved = attachment.writable && listing.is_err() && begun.elapsed() < RENAME_SETTLES;
+            if now == path && !may_have_moved {
+                return listing;
             }
-            Ok(listing)
-        })
-        .await
+            path = now;
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
     }
 
     /// The inode that stands for an entry of the attached directory `dir`.
@@ -175,7 +174,7 @@ impl Transfer {
     pub(super) async fn import(&self, id: InodeId) -> Result<()> {
         let dir = self.namespace.inode(id).await?;
         let Some(origin) = dir.origin().filter(|origin| origin.unlisted) else { return Ok(()) };
-        let listing = self.list_source(self.source_path(&dir).await?, origin.attachment.writable).await?;
+        let listing = self.list_source(id, origin.attachment).await?;
         let slots = &self.namespace.slots;
         let part = PartId { number: slots.new_number(any_slot()), dir: id };
         let record = Part { mtime: dir.mtime, ctime: dir.ctime, ..Part::default() };
@@ -193,6 +192,25 @@ impl Transfer {
         let updates = [Update::SetHome { from: None, to }, Update::Origin(OriginUpdate::Listed)];
         self.namespace.transact_aside(updates.map(|update| Step::Update(id, update)).into()).await.map(drop)
     }
+}
+
+/// `with_xattrs` costs a further call per entry.
+fn list(path: &Path, with_xattrs: bool) -> Result<Vec<Listed>> {
+    // Through a descriptor, or the entries would seem to vanish if the directory were renamed meanwhile.
+    let (dir, mut listing) = (Anchored::exactly(&path.join("."))?, Vec::new());
+    for entry in fs::read_dir(&dir)? {
+        let (entry, name) = entry.map(|entry| (entry.path(), entry.file_name()))?;
+        let info = match fs::symlink_metadata(&entry) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => continue,
+            info => info?,
+        };
+        let target = info.is_symlink().then(|| fs::read_link(&entry)).transpose()?;
+        let xattrs = if with_xattrs && target.is_none() { user_xattrs(&entry) } else { Vec::new() };
+        if !name.as_bytes().starts_with(TEMPORARY_PREFIX.as_bytes()) {
+            listing.push(Listed { name: name.as_bytes().into(), info, target, xattrs });
+        }
+    }
+    Ok(listing)
 }
 
 pub fn user_xattrs(path: &Path) -> Vec<(Name, Box<[u8]>)> {

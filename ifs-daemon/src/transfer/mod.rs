@@ -22,9 +22,10 @@ use bytes::Bytes;
 use ifs_proto::messages::{Free, Import, Intend, Put, Reclaim, Rehint, Repair, Usage};
 use ifs_proto::{ChunkId, Epoch, InodeId, NodeId, Phase, Routing};
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use rustc_hash::FxHashMap;
 
 use crate::cluster::Cluster;
+use crate::lane::Lane;
 use crate::namespace::{Namespace, Pause, Queue};
 use crate::stats::{Counter, Stats};
 use crate::store::{Chunk, Keep, Store};
@@ -37,7 +38,6 @@ pub use read::{Ahead, Cursor};
 use swarms::Swarms;
 
 const TICK: Duration = Duration::from_millis(500);
-const GLOBAL_CALLS: usize = 64;
 
 pub struct Transfer {
     pub cluster: Arc<Cluster>,
@@ -55,7 +55,9 @@ pub struct Transfer {
     fetching: Mutex<(u32, Instant)>,
     /// The last small file fetched, and how many came with it.
     small_scan: Mutex<(InodeId, usize)>,
-    global_turns: Arc<Semaphore>,
+    /// By attachment root.
+    lanes: Mutex<FxHashMap<InodeId, Lane>>,
+    pack_lane: Lane,
     guards_paths: bool,
     imports: Flights<InodeId, ()>,
 
@@ -89,7 +91,8 @@ impl Transfer {
             swarms: Swarms::default(),
             fetching: Mutex::new((0, Instant::now())),
             small_scan: Mutex::default(),
-            global_turns: Arc::new(Semaphore::new(GLOBAL_CALLS)),
+            lanes: Mutex::default(),
+            pack_lane: Lane::default(),
             guards_paths: allow_other,
             imports: Flights::default(),
             segments_made: Counter::default(),

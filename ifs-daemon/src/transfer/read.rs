@@ -11,6 +11,7 @@ use ifs_proto::{Backing, ChunkId, Error, Extent, Inode, InodeId, Result, Segment
 
 use super::Transfer;
 use super::fetch::{Way, sources};
+use super::global::RENAME_SETTLES;
 use super::swarms::stripe;
 
 const MAX_AHEAD_BYTES: u64 = 3 << 20;
@@ -19,8 +20,6 @@ const SEQUENTIAL_SLACK: u64 = 1 << 20;
 const MAX_FETCHES: usize = 256;
 const SMALL_FILE_BYTES: u64 = 32 << 10;
 const MAX_SMALL_BATCH: usize = 256;
-/// How long write-back may take to record that it has renamed a source file.
-const RENAME_SETTLES: Duration = Duration::from_secs(3);
 
 static ZEROS: [u8; 1 << 20] = [0; 1 << 20];
 
@@ -73,7 +72,8 @@ impl Cursor {
 }
 
 impl Transfer {
-    /// Appends the bytes of `range` to `out`. Holes, and what lies past the end, are zeros.
+    /// Appends the bytes of `range` to `out`. Holes, and what lies past the end, are zeros. `Conflict` says that
+    /// the file has been cut short meanwhile.
     pub async fn read(
         self: &Arc<Self>,
         id: InodeId,
@@ -86,8 +86,12 @@ impl Transfer {
         loop {
             let Err(error) = self.read_once(id, &inode, range.clone(), ahead, out).await else { return Ok(()) };
             out.truncate(kept);
-            inode =
-                Box::pin(self.after_failure(id, &inode, error, *failed_at.get_or_insert_with(Instant::now))).await?;
+            let since = *failed_at.get_or_insert_with(Instant::now);
+            let fresh = Box::pin(self.after_failure(id, &inode, error, since)).await?;
+            if fresh.size < inode.size.min(range.end) {
+                return Err(Error::Conflict);
+            }
+            inode = fresh;
         }
     }
 

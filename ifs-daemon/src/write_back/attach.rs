@@ -25,7 +25,7 @@ impl WriteBack {
             return Err(Error::failed("a folder cannot be attached at the mount's root"));
         }
         let path = source.clone();
-        let looked = self.on_global(root, move || {
+        let looked = self.transfer.lane(root).run(move || {
             let needs = if writable { rustix::fs::Access::WRITE_OK } else { rustix::fs::Access::READ_OK };
             fs::read_dir(&path).and_then(|_| Ok(rustix::fs::access(&path, needs)?))?;
             Ok((fs::metadata(&path)?, fs::canonicalize(&path)?))
@@ -93,7 +93,7 @@ impl WriteBack {
             |origin: &&Origin| !origin.unlisted && (origin.root_path.is_some() || !origin.saved.names.is_empty());
         let Some(origin) = dir.origin().filter(in_target) else { return Ok(Vec::new()) };
         let path = self.transfer.source_path(&dir).await?;
-        let listing = self.transfer.list_source(path.clone(), origin.attachment.writable).await;
+        let listing = self.transfer.list_source(id, origin.attachment).await;
         let listing = listing.map_err(|error| Error::Failed(format!("{path:?}: {error}")))?;
         let chosen = |name: &Name| {
             only.is_none_or(|only| only == name) && !leaving.contains(&Place { dir: id, name: name.clone() })

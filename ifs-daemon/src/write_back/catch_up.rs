@@ -40,7 +40,11 @@ impl Round<'_> {
         for id in self.chosen(|item| item.inode.is_dir() && !item.saved.names.is_empty()) {
             let Some(place) = self.items[&id].missing().pop() else { continue };
             let (expected, old) = (self.items[&id].expected(), self.dir_path(id).await);
-            let new = self.write_back.transfer.anchor(self.wanted_path(Some(place.clone())).await).await;
+            let new = self
+                .write_back
+                .transfer
+                .anchor(self.attachment.root, self.wanted_path(Some(place.clone())).await)
+                .await;
             let is_at =
                 move |path: Result<_>| path.and_then(|path: Anchored| expected.likeness(&path)) == Ok(Likeness::Same);
             if self.on_target(move || Ok(is_at(new) && !is_at(old))).await? {

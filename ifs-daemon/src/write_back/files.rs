@@ -79,7 +79,7 @@ impl Round<'_> {
 
     async fn publish(&mut self, id: InodeId, staged: PathBuf, state: SavedState) -> Result<()> {
         let expected = Expected { stamp: state.stamp, is_dir: false, next_mtime: None };
-        let staged = self.write_back.transfer.anchor(staged).await?;
+        let staged = self.write_back.transfer.anchor(self.attachment.root, staged).await?;
         let published = self.name_staged(id, &staged, state).await;
         if let Err(error) = &published {
             // If the inode is gone, the names that it was just given have nothing to remove them later.

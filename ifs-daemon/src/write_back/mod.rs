@@ -25,7 +25,6 @@ use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
 use crate::cluster::Cluster;
-use crate::lane::Lane;
 use crate::namespace::{Namespace, Queue, retry};
 use crate::transfer::Transfer;
 use round::{Report, Round};
@@ -67,21 +66,16 @@ pub struct WriteBack {
     namespace: Arc<Namespace>,
     transfer: Arc<Transfer>,
     woken: Queue<InodeId>,
-    targets: Mutex<FxHashMap<InodeId, Arc<Target>>>,
+    turns: Mutex<FxHashMap<InodeId, Turn>>,
 }
 
-/// What this node keeps for one attachment.
-#[derive(Default)]
-struct Target {
-    /// Held by the job that is running. Has the time before which no round starts unasked.
-    turn: Arc<tokio::sync::Mutex<Option<Instant>>>,
-    lane: Lane,
-}
+/// Held by the job that is running for an attachment. Has the time before which no round starts unasked.
+type Turn = Arc<tokio::sync::Mutex<Option<Instant>>>;
 
 impl WriteBack {
     pub fn start(transfer: Arc<Transfer>) -> Arc<Self> {
         let (cluster, namespace) = (transfer.cluster.clone(), transfer.namespace.clone());
-        let this = Arc::new(Self { cluster, namespace, transfer, woken: Queue::default(), targets: Mutex::default() });
+        let this = Arc::new(Self { cluster, namespace, transfer, woken: Queue::default(), turns: Mutex::default() });
         this.cluster.on(&this, |this, _, Wake { root }| async move {
             this.woken.push(root);
             Ok(())
@@ -90,7 +84,7 @@ impl WriteBack {
             this.namespace.settled().await?;
             // A round that is under way marks files as saved before it syncs their directories.
             let mut roots = this.unsaved_roots();
-            roots.extend(this.targets.lock().iter().filter(|busy| busy.1.turn.try_lock().is_err()).map(|busy| *busy.0));
+            roots.extend(this.turns.lock().iter().filter(|busy| busy.1.try_lock().is_err()).map(|busy| *busy.0));
             Ok(roots)
         });
         this.cluster.on(&this, |this, _, collect| async move { this.page(collect).await });
@@ -133,7 +127,7 @@ impl WriteBack {
             sleep(LINGER).await;
             for root in self.woken.take() {
                 // A round that hangs with its target must not hold up other attachments.
-                let (this, Ok(mut turn)) = (self.clone(), self.target(root).turn.clone().try_lock_owned()) else {
+                let (this, Ok(mut turn)) = (self.clone(), self.turn(root).try_lock_owned()) else {
                     continue;
                 };
                 let begun = Instant::now();
@@ -154,16 +148,8 @@ impl WriteBack {
         }
     }
 
-    fn target(&self, root: InodeId) -> Arc<Target> {
-        self.targets.lock().entry(root).or_default().clone()
-    }
-
-    async fn on_global<T: Send + 'static>(
-        &self,
-        root: InodeId,
-        work: impl FnOnce() -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        self.target(root).lane.run(work).await
+    fn turn(&self, root: InodeId) -> Turn {
+        self.turns.lock().entry(root).or_default().clone()
     }
 
     fn is_being_written(&self, inode: &Inode) -> bool {
@@ -217,7 +203,7 @@ impl WriteBack {
     }
 
     async fn work(&self, root: InodeId, job: Job) -> Result<Vec<Unsaved>> {
-        let mut turn = self.target(root).turn.clone().lock_owned().await;
+        let mut turn = self.turn(root).lock_owned().await;
         *turn = None;
         if !self.cluster.routing().serves(root.slot()) {
             return Err(Error::NotMine);

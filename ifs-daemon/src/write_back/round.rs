@@ -224,7 +224,7 @@ impl<'a> Round<'a> {
         if !self.write_back.cluster.routing().serves(self.attachment.root.slot()) {
             return Err(Error::NotMine);
         }
-        self.write_back.on_global(self.attachment.root, work).await
+        self.write_back.transfer.lane(self.attachment.root).run(work).await
     }
 
     /// Where the target has the directory now. `Conflict` if it has not got it yet.
@@ -235,11 +235,14 @@ impl<'a> Round<'a> {
     }
 
     pub(super) async fn dir_path(&self, dir: InodeId) -> Result<Anchored> {
-        self.write_back.transfer.anchor(self.plain_path(dir).await?).await
+        self.write_back.transfer.anchor(self.attachment.root, self.plain_path(dir).await?).await
     }
 
     pub(super) async fn path(&self, place: &Place) -> Result<Anchored> {
-        self.write_back.transfer.anchor(self.plain_path(place.dir).await?.join(OsStr::from_bytes(&place.name))).await
+        self.write_back
+            .transfer
+            .anchor(self.attachment.root, self.plain_path(place.dir).await?.join(OsStr::from_bytes(&place.name)))
+            .await
     }
 
     /// Records what the target now has of the inode.

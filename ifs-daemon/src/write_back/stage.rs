@@ -34,7 +34,7 @@ impl WriteBack {
     pub(super) async fn stage(&self, from: NodeId, Stage { root, inode: id, path }: Stage) -> Result<SavedState> {
         // The file that this one replaces may be where some of its bytes come from.
         let inode = self.copy_up(id).await?;
-        let path = self.transfer.anchor(path.into()).await?;
+        let path = self.transfer.anchor(root, path.into()).await?;
         // A node that has taken the attachment over uses the same temporary name.
         self.cluster.leased().await?;
         if self.cluster.routing().server(root.slot()) != Some(from) {
@@ -42,7 +42,7 @@ impl WriteBack {
         }
         let staged = self.write(root, id, &inode, path.clone()).await;
         if staged.is_err() {
-            self.on_global(root, move || target::remove_file(&path)).await.ok();
+            self.transfer.lane(root).run(move || target::remove_file(&path)).await.ok();
         }
         staged
     }
@@ -55,7 +55,7 @@ impl WriteBack {
 
     async fn write(&self, root: InodeId, id: InodeId, inode: &Arc<Inode>, path: Anchored) -> Result<SavedState> {
         let (made, template) = (path.clone(), inode.clone());
-        let file = self.on_global(root, move || target::create(&made, &template)).await?.map(Arc::new);
+        let file = self.transfer.lane(root).run(move || target::create(&made, &template)).await?.map(Arc::new);
         if let Some(file) = &file {
             self.copy_bytes(root, id, inode, file).await?;
         }
@@ -72,7 +72,7 @@ impl WriteBack {
             let stamp = Some(target::set_attributes(&path, &inode, inode.mtime)?);
             Ok(SavedState { names: Vec::new(), stamp, version: inode.version, ctime: inode.ctime })
         };
-        self.on_global(root, finish).await
+        self.transfer.lane(root).run(finish).await
     }
 
     async fn copy_bytes(&self, root: InodeId, id: InodeId, inode: &Arc<Inode>, file: &Arc<File>) -> Result<()> {
@@ -81,7 +81,7 @@ impl WriteBack {
             offset = layout.slice(start..start + WRITE_BYTES).last().map_or(start, |extent| extent.end());
             let (range, mut pieces, file) = (start..offset, Vec::new(), file.clone());
             self.transfer.read(id, inode, range.clone(), &cursor.advance(&range), &mut pieces).await?;
-            self.on_global(root, move || Ok(file.write_all_at(&pieces.concat(), start)?)).await?;
+            self.transfer.lane(root).run(move || Ok(file.write_all_at(&pieces.concat(), start)?)).await?;
         }
         // A read that meets freed bytes goes on with the newer file, and the target must not get a mix of the two.
         let now = self.namespace.fresh_inode(id).await?;

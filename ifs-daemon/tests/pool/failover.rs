@@ -36,7 +36,9 @@ fn the_leader_dies_right_after_an_fsync_and_then_the_next_node_does() {
     for victim in &pool.nodes[..2] {
         victim.mkdir(&victim.name).unwrap();
         let locked = victim.open(format!("{}/lock", victim.name), libc::O_CREAT | libc::O_RDWR).unwrap();
-        [true, false].map(|flock| locked.lock(flock, LockMode::Exclusive, false).unwrap());
+        for flock in [true, false] {
+            locked.lock(flock, LockMode::Exclusive, false).unwrap();
+        }
         let waiter = survivor.open(format!("{}/lock", victim.name), libc::O_RDWR).unwrap();
         assert_eq!(waiter.lock(false, LockMode::Shared, false), Err(Error::Locked));
         for len in [9, 5000, 9 * MIB] {
@@ -44,7 +46,9 @@ fn the_leader_dies_right_after_an_fsync_and_then_the_next_node_does() {
             written.last().map(|(path, bytes)| victim.write_synced(path, bytes)).unwrap().unwrap();
         }
         victim.kill();
-        [true, false].map(|flock| waiter.lock(flock, LockMode::Exclusive, true).unwrap());
+        for flock in [true, false] {
+            waiter.lock(flock, LockMode::Exclusive, true).unwrap();
+        }
         survivor.settle();
     }
     for (path, bytes) in &written {
@@ -59,7 +63,9 @@ fn only_files_without_the_replicas_hint_are_lost_and_they_can_be_made_again() {
     let (survivor, victim) = (&pool.nodes[0], &pool.nodes[1]);
     survivor.mkdir("dear").unwrap();
     survivor.hint("dear", "replicas", "2");
-    ["dear/file", "hinted-later", "rewritten", "removed"].map(|path| victim.write(path, &bytes).unwrap());
+    for path in ["dear/file", "hinted-later", "rewritten", "removed"] {
+        victim.write(path, &bytes).unwrap();
+    }
     survivor.hint("hinted-later", "replicas", "2");
     survivor.settle();
     assert_eq!([survivor.holders("dear/file").len(), survivor.holders("removed").len()], [2, 1]);
@@ -67,7 +73,9 @@ fn only_files_without_the_replicas_hint_are_lost_and_they_can_be_made_again() {
     victim.kill();
     gives_eio(survivor.read("removed"));
     assert_eq!(survivor.lost(), ["removed", "rewritten"].map(Path::new));
-    ["dear/file", "hinted-later"].map(|path| survivor.expect(path, &bytes));
+    for path in ["dear/file", "hinted-later"] {
+        survivor.expect(path, &bytes);
+    }
     survivor.remove("removed", false).unwrap();
     survivor.write("rewritten", &bytes).unwrap();
     assert!(survivor.lost().is_empty());

@@ -131,9 +131,15 @@ fn a_directory_never_costs_a_file_from_outside_its_name() {
     let (pool, node) = with_target(&["out"]);
     node.remove("out/a/b/c", false).unwrap();
     node.remove("out/a/a", false).unwrap();
-    ["out/new", "out/a/theirs", "out/a/b/theirs"].map(|path| fs::write(pool.path(path), "theirs").unwrap());
-    ["out/a/b", "out/a"].map(|dir| node.remove(dir, true).unwrap());
-    ["out/a", "out/new"].map(|dir| node.mkdir(dir).unwrap());
+    for path in ["out/new", "out/a/theirs", "out/a/b/theirs"] {
+        fs::write(pool.path(path), "theirs").unwrap();
+    }
+    for dir in ["out/a/b", "out/a"] {
+        node.remove(dir, true).unwrap();
+    }
+    for dir in ["out/a", "out/new"] {
+        node.mkdir(dir).unwrap();
+    }
     node.write("out/a/b", b"a file now").unwrap();
     assert_eq!(unsaved_paths(&node), [pool.path("out/new")]);
     let kept = local_tree(&pool.path("out")).into_keys().map(|path| path.to_str().unwrap().to_owned());
@@ -191,9 +197,13 @@ fn a_file_cannot_slip_unsaved_from_one_folder_into_another() {
 #[test]
 fn a_restored_pool_does_not_rotate_names_a_second_time() {
     let (mut pool, node) = with_target(&["out"]);
-    ["a", "b"].map(|name| node.rename(format!("out/{name}"), format!("out/{name}.1"), RenameMode::Replace).unwrap());
+    for name in ["a", "b"] {
+        node.rename(format!("out/{name}"), format!("out/{name}.1"), RenameMode::Replace).unwrap();
+    }
     node.mkdir("out/a").unwrap();
-    ["out/a/new", "out/b"].map(|path| node.write(path, b"new").unwrap());
+    for path in ["out/a/new", "out/b"] {
+        node.write(path, b"new").unwrap();
+    }
     pool.checkpoint();
     assert!(flush(&node).is_empty());
     let wanted = local_tree(&pool.path("out"));
