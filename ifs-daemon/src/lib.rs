@@ -4,6 +4,9 @@
 #![doc(hidden)]
 
 mod config;
+mod heap;
+mod lane;
+pub mod polling;
 mod pool_dir;
 mod stats;
 
@@ -22,7 +25,6 @@ pub mod vfs;
 
 pub mod checkpoint;
 mod collective;
-mod lane;
 mod monitor;
 mod write_back;
 

@@ -13,6 +13,7 @@ use crate::checkpoint::Checkpoints;
 use crate::cluster::{self, Cluster, Fate};
 use crate::collective;
 use crate::control::Control;
+use crate::heap;
 use crate::namespace::Namespace;
 use crate::net::{Key, Net};
 use crate::pool_dir::PoolDir;
@@ -48,6 +49,11 @@ impl Node {
         let namespace = Namespace::start(Slots::start(Cluster::new(net, pool_dir, found.contacts)));
         let transfer = Transfer::start(namespace, Arc::new(store), stats, config.allow_other);
         let vfs = Vfs::start(transfer.clone(), config.allow_other);
+        let watched = transfer.clone();
+        tokio::spawn(heap::manage(move || {
+            let records = watched.namespace.slots.lock().table.inodes.len() as u64;
+            (records << 32) ^ watched.stats.served_requests.get()
+        }));
         collective::start(&transfer.cluster, &config);
         let (write_back, checkpoints) = (WriteBack::start(transfer.clone()), Checkpoints::start(transfer.clone()));
         let control = Control::start(config.clone(), vfs.clone(), transfer.clone(), write_back, checkpoints.clone());

@@ -123,11 +123,10 @@ impl Adapter {
 
     fn run(&self, span: tracing::Span, call: impl Future<Output = ()> + Send + 'static) {
         let (mut call, _runtime) = (Box::pin(call.instrument(span)), self.runtime.enter());
-        if call.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready() {
-            self.pace.answered();
-        } else {
+        if call.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
             self.runtime.spawn(call);
         }
+        self.pace.await_request();
     }
 
     fn set_lock(&self, request: &Request, fh: FileHandle, lock: Result<Lock>, wait: bool, reply: ReplyEmpty) {
@@ -172,12 +171,12 @@ impl Filesystem for Adapter {
 
     fn forget(&self, _: &Request, inode: INodeNo, lookups: u64) {
         self.shared.vfs.forget(id(inode), lookups);
-        self.pace.answered();
+        self.pace.await_request();
     }
 
     fn batch_forget(&self, _: &Request, inodes: &[Forget]) {
         inodes.iter().for_each(|forget| self.shared.vfs.forget(id(forget.ino()), forget.nlookup()));
-        self.pace.answered();
+        self.pace.await_request();
     }
 
     fn getattr(&self, _: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {

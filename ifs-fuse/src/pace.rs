@@ -1,13 +1,15 @@
-//! When FUSE threads sleep. Waking one costs more than most requests, so a thread that has just answered polls briefly
-//! for the next.
+//! When FUSE threads sleep. Waking one costs more than most requests, so a thread that has just dealt with one polls
+//! briefly for the next.
 
+use std::cell::RefCell;
 use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use ifs_daemon::polling::{POLL_FOR, Poller};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-const POLL_FOR: Duration = Duration::from_micros(60);
+thread_local!(static POLLER: RefCell<Poller> = RefCell::default());
 
 pub fn threads() -> usize {
     std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 8))
@@ -28,10 +30,8 @@ impl Pace {
         self.device.get().is_none_or(|device| poll(&mut [PollFd::new(device, PollFlags::IN)], Some(&now)) != Ok(0))
     }
 
-    pub fn answered(&self) {
+    pub fn await_request(&self) {
         let begun = Instant::now();
-        while !self.has_request() && begun.elapsed() < POLL_FOR {
-            std::thread::yield_now();
-        }
+        while !self.has_request() && begun.elapsed() < POLL_FOR && POLLER.with_borrow_mut(Poller::give_way) {}
     }
 }

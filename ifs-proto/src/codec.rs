@@ -44,10 +44,17 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
 }
 
 /// Unlike `SmallVec`'s own decoder, this does not allocate whatever length the input claims.
-pub(crate) fn small_list<'de, D: Deserializer<'de>, A: Array<Item: Deserialize<'de> + Copy>>(
+pub(crate) fn small_list<'de, D: Deserializer<'de>, A: Array<Item: Deserialize<'de>>>(
     input: D,
 ) -> Result<SmallVec<A>, D::Error> {
-    Ok(SmallVec::from_slice(&Vec::deserialize(input)?))
+    Vec::deserialize(input).map(snug)
+}
+
+/// With no spare room, and inline if the items fit.
+pub(crate) fn snug<A: Array>(items: Vec<A::Item>) -> SmallVec<A> {
+    let mut list = SmallVec::from_vec(items);
+    list.shrink_to_fit();
+    list
 }
 
 /// For a field whose type can hold the field again, which no real record does and which would overflow the stack.

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use crate::codec::snug;
 use crate::limits::CHUNK_BYTES;
 use crate::{ChunkId, InodeId, SegmentId, StoreId};
 
@@ -107,8 +108,11 @@ impl Segment {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layout {
-    pub extents: Box<[Extent]>,
-    pub segments: Box<[Segment]>,
+    // Most files have one of each, which then costs no allocation.
+    #[serde(deserialize_with = "crate::codec::small_list")]
+    pub extents: SmallVec<[Extent; 1]>,
+    #[serde(deserialize_with = "crate::codec::small_list")]
+    pub segments: SmallVec<[Segment; 1]>,
 }
 
 impl Layout {
@@ -120,7 +124,7 @@ impl Layout {
         segments.retain(|segment| used.binary_search(&segment.id).is_ok());
         segments.sort_by_key(|segment| segment.id);
         segments.dedup_by_key(|segment| segment.id);
-        Self { extents: extents.into(), segments: segments.into() }
+        Self { extents: snug(extents), segments: snug(segments) }
     }
 
     /// A file that is one segment with no holder.

@@ -4,6 +4,7 @@
 
 mod clock;
 mod endpoint;
+mod vigil;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -23,8 +24,10 @@ use serde::Serialize;
 
 pub use clock::Clock;
 pub use endpoint::Key;
+use vigil::Vigil;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const BULK_BYTES: usize = 64 << 10;
 const UNUSED_AFTER: Duration = Duration::from_secs(15);
 /// TLS alerts travel as QUIC errors from 0x100 up; this one says that no protocol is shared.
 const WRONG_PROTOCOL: u64 = 0x100 + 120;
@@ -36,6 +39,7 @@ pub struct Net {
     pub address: SocketAddr,
     pub clock: Clock,
     endpoint: quinn::Endpoint,
+    vigil: Arc<Vigil>,
     identity: Mutex<(NodeId, Epoch)>,
     links: Mutex<FxHashMap<SocketAddr, Arc<Link>>>,
     handlers: RwLock<FxHashMap<u32, (Handler, bool)>>,
@@ -55,6 +59,7 @@ impl Net {
             address: endpoint.local_addr()?,
             clock: Clock::default(),
             endpoint,
+            vigil: Vigil::start(),
             identity: Mutex::default(),
             links: Mutex::default(),
             handlers: RwLock::default(),
@@ -116,6 +121,7 @@ impl Net {
     }
 
     fn frame(&self, kind: u32, message: &impl Serialize, bulk: Bytes) -> Result<Frame> {
+        self.vigil.note(bulk.len() > BULK_BYTES);
         let (from, epoch) = *self.identity.lock();
         let mut head = Vec::with_capacity(256);
         codec::encode_into(&(Header { kind, from, epoch, clock: self.clock.now() }, message), &mut head)?;
@@ -129,6 +135,7 @@ impl Net {
     fn open(&self, frame: Bytes) -> Result<(Header, Bytes)> {
         let (header, used) = codec::decode_prefix::<Header>(&frame)?;
         self.clock.observe(header.clock);
+        self.vigil.note(frame.len() > BULK_BYTES);
         Ok((header, frame.slice(used..)))
     }
 

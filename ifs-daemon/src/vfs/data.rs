@@ -8,10 +8,13 @@ use ifs_proto::{Attributes, Error, Inode, Nanos, Result, Update};
 
 use super::files::{Handle, OpenFile};
 use super::{Attr, Pages, Vfs};
+use crate::namespace::retry;
 use crate::transfer::{Ahead, Draft};
 
 /// A draft in this many pieces is published, so that it can be compacted.
 const MAX_DRAFT_EXTENTS: usize = 1 << 16;
+/// How much is dropped at a time behind a streaming reader, and how far behind.
+const DROP_BYTES: u64 = 4 << 20;
 
 pub struct Unpublished {
     pub draft: Draft,
@@ -44,6 +47,24 @@ pub enum Position {
 
 impl Vfs {
     pub async fn read(&self, handle: &Handle, offset: u64, len: u64) -> Result<Vec<Bytes>> {
+        let pieces = retry(|| self.read_once(handle, offset, len)).await?;
+        self.drop_behind(handle, offset);
+        Ok(pieces)
+    }
+
+    /// Keeps one pass over a large file from filling memory with a second copy. A second reader or pass is cached.
+    fn drop_behind(&self, handle: &Handle, offset: u64) {
+        let mut dropped_to = handle.dropped_to.lock();
+        let (alone, in_order) = (handle.file().cachers.load(SeqCst) == 1, handle.cursor.lock().consumed());
+        dropped_to.take_if(|from| !alone || offset < *from || in_order + DROP_BYTES < offset);
+        if let Some(from) = dropped_to.as_mut().filter(|from| offset >= **from + 2 * DROP_BYTES) {
+            // The read does not wait for it.
+            drop(self.drop_pages(handle.file().id, *from, DROP_BYTES));
+            *from += DROP_BYTES;
+        }
+    }
+
+    async fn read_once(&self, handle: &Handle, offset: u64, len: u64) -> Result<Vec<Bytes>> {
         self.enter(handle).await?;
         let (file, mut out) = (handle.file(), Vec::new());
         let mut guard = file.unpublished.lock().await;
@@ -141,7 +162,7 @@ impl Vfs {
             Position::At(offset) => (offset, len),
             Position::End => (self.namespace.inode(file.id).await?.size.saturating_sub(len), 0),
         };
-        Box::pin(self.drop_pages(file.id, offset, len)).await;
+        self.drop_pages(file.id, offset, len).await;
         Ok(())
     }
 

@@ -21,6 +21,8 @@ use crate::transfer::Cursor;
 const FOR_EXEC: i32 = 0x20;
 /// Copies of files this large are on record by the time `close` returns; the rest follow within moments.
 const ANNOUNCE_AT_CLOSE_BYTES: u64 = 256 << 10;
+/// A file this large is likely to be read just once.
+const STREAM_BYTES: u64 = 64 << 20;
 
 /// What all of this node's descriptors of one file share.
 pub struct OpenFile {
@@ -67,6 +69,8 @@ pub struct Handle {
     /// What the pages will show once the kernel has finished this open, which drops them.
     pages_after: Mutex<Option<Pages>>,
     pub(super) cursor: Mutex<Cursor>,
+    /// How far its pages have been dropped, for as long as it may be the first pass over a large file.
+    pub(super) dropped_to: Mutex<Option<u64>>,
 }
 
 impl Handle {
@@ -212,12 +216,14 @@ impl Vfs {
         let direct = flags & libc::O_ACCMODE == libc::O_WRONLY && (alone || flags & libc::O_APPEND != 0);
         let mut told = self.told.lock();
         let keeps_pages = direct || [Pages::NONE, current].contains(&told.pages(id));
+        let first_pass = alone && told.pages(id) != current && flags & (libc::O_ACCMODE | FOR_EXEC) == libc::O_RDONLY;
+        let dropped_to = Mutex::new((first_pass && inode.size >= STREAM_BYTES).then_some(0));
         if keeps_pages && !direct {
             told.set_pages(id, current);
         }
         let (writes, pages_after) =
             (flags & libc::O_ACCMODE != libc::O_RDONLY, Mutex::new((!keeps_pages).then_some(current)));
-        let handle = Handle { opened, writes, direct, keeps_pages, pages_after, cursor: Mutex::default() };
+        let handle = Handle { opened, writes, direct, keeps_pages, pages_after, cursor: Mutex::default(), dropped_to };
         handle.counters().for_each(|count| _ = count.fetch_add(1, SeqCst));
         drop(told);
         handle

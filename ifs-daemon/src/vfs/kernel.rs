@@ -160,10 +160,10 @@ impl Vfs {
         }
     }
 
-    pub(super) async fn drop_pages(&self, id: InodeId, offset: u64, len: u64) {
-        if let Some(kernel) = self.kernel.get().cloned() {
-            let _ = tokio::task::spawn_blocking(move || kernel.drop_pages(id, offset, len)).await;
-        }
+    /// Starts at once.
+    pub(super) fn drop_pages(&self, id: InodeId, offset: u64, len: u64) -> impl Future<Output = ()> + use<> {
+        let kernel = self.kernel.get().cloned();
+        tokio::task::spawn_blocking(move || kernel.map(|kernel| kernel.drop_pages(id, offset, len))).map(drop)
     }
 }
 
