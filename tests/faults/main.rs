@@ -33,7 +33,7 @@ fn setting(name: &str) -> Option<u64> {
 fn skip(what: &str, need: &str) {
     assert!(env::var_os("IFS_TEST_NO_SKIP").is_none(), "this test needs {need}");
     // Past the capture of output, which would hide this for a test that passes.
-    writeln!(std::io::stderr(), "SKIPPED {what}: it needs {need}").unwrap();
+    std::io::stderr().write_all(format!("SKIPPED {what}: it needs {need}\n").as_bytes()).unwrap();
 }
 
 /// Gives `test` its seeded generator, and the time that the variable `seconds` asks for.

@@ -32,7 +32,7 @@ impl Namespace {
         let at = shards.iter().position(|shard| shard.1 == old).ok_or(Error::Conflict)?;
         let (first, last) = (shards[at].0, shards.get(at + 1).map_or(u64::MAX, |next| next.0 - 1));
         // A shard is split as far as makes it one node's share of the names.
-        let share = (u128::from(last - first) + 1) * routing.up.len() as u128 >> 64;
+        let share = ((u128::from(last - first) + 1) * routing.up.len() as u128) >> 64;
         let ways = (share as usize).min(WAYS);
         if ways < 2 || !routing.may_cache() {
             return Ok(());
