@@ -3,6 +3,7 @@
 mod archive;
 mod commands;
 mod launch;
+mod life;
 mod lists;
 mod machine;
 mod namespace;

@@ -13,8 +13,8 @@ use signal_hook::low_level::siginfo::Cause;
 
 /// Those that ask a command to end.
 pub const ENDING: [Signal; 3] = [Signal::HUP, Signal::INT, Signal::TERM];
-/// Those that a command hands on to the program that it runs.
-const PASSED_ON: [Signal; 6] = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM, Signal::USR1, Signal::USR2];
+/// Those that are meant for the user's programs, though a batch system sends them to every process of a job.
+pub const FOR_TASKS: [Signal; 3] = [Signal::QUIT, Signal::USR1, Signal::USR2];
 
 #[derive(Clone, Copy)]
 pub struct Caught {
@@ -40,12 +40,17 @@ pub fn on(signals: &[Signal], mut handle: impl FnMut(Caught) + Send + 'static) -
 /// The signals to pass on to a child, and SIGCHLD for its end.
 pub fn for_child() -> Result<Receiver<Caught>> {
     let (sender, receiver) = mpsc::channel();
-    on(&[&PASSED_ON[..], &[Signal::CHILD]].concat(), move |caught| _ = sender.send(caught))?;
+    on(&[&ENDING[..], &FOR_TASKS, &[Signal::CHILD]].concat(), move |caught| _ = sender.send(caught))?;
     Ok(receiver)
 }
 
 pub fn shell_status(status: ExitStatus) -> u8 {
     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
+}
+
+/// Whether a shell's status says that one of the signals that are passed on has ended the process.
+pub fn is_end_by_request(status: u8) -> bool {
+    ENDING.iter().chain(&FOR_TASKS).any(|signal| 128 + signal.as_raw() == i32::from(status))
 }
 
 fn under_nohup() -> bool {

@@ -20,15 +20,16 @@ const RETRY_PAUSE: Duration = Duration::from_secs(2);
 /// Writing less than this says more about latency than about the rate.
 const PROBE_BYTES: usize = 8 << 20;
 
-/// Blocks until this process serves the mount at `point`.
+/// The mount at `point`, if this process serves it.
+pub fn own_mount(point: &Path) -> Option<Mount> {
+    let mount = pool::mounted_at(point)?;
+    let identity: Identity = Client::connect(mount.clone()).ok()?.query(&Command::Identify).ok()?;
+    (identity.pid == std::process::id()).then_some(mount)
+}
+
 pub fn await_own_mount(point: &Path) -> Mount {
-    let is_own = |mount: &Mount| {
-        let identity =
-            Client::connect(mount.clone()).and_then(|mut client| client.query::<Identity>(&Command::Identify));
-        identity.is_ok_and(|identity| identity.pid == std::process::id())
-    };
     loop {
-        match pool::mounted_at(point).filter(is_own) {
+        match own_mount(point) {
             Some(mount) => return mount,
             None => thread::sleep(Duration::from_millis(10)),
         }

@@ -17,6 +17,8 @@ pub struct Mount {
     point: PathBuf,
     pub(crate) socket: PathBuf,
     pub(crate) device: u64,
+    /// Whether this user mounted it.
+    own: bool,
 }
 
 impl Mount {
@@ -43,7 +45,9 @@ impl Mount {
             // If this job had to mount elsewhere, /ifs is another job's.
             usual.reverse();
         }
-        env::current_dir().into_iter().chain(usual).find_map(|dir| holder(&mounts, &dir)).ok_or(Error::NoPool)
+        let here = env::current_dir().ok().and_then(|dir| holder(&mounts, &dir));
+        here.or_else(|| usual.iter().filter_map(|dir| holder(&mounts, dir)).min_by_key(|mount| !mount.own))
+            .ok_or(Error::NoPool)
     }
 
     /// Like [`Mount::find`] with nothing given.
@@ -54,6 +58,12 @@ impl Mount {
     /// The mount point.
     pub fn path(&self) -> &Path {
         &self.point
+    }
+
+    /// Its daemon's.
+    #[doc(hidden)]
+    pub fn socket(&self) -> &Path {
+        &self.socket
     }
 
     /// The `st_dev` of its files.
@@ -98,7 +108,13 @@ impl Mount {
             return None;
         }
         let device = rustix::fs::makedev(major.parse().ok()?, minor.parse().ok()?);
-        Some(Self { point, socket: unescape(tail.next()?), device })
+        let (socket, me) = (unescape(tail.next()?), format!("user_id={}", rustix::process::geteuid().as_raw()));
+        Some(Self {
+            point,
+            socket,
+            device,
+            own: tail.next()?.split(|&byte| byte == b',').any(|it| it == me.as_bytes()),
+        })
     }
 }
 

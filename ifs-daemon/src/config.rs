@@ -29,8 +29,6 @@ pub struct Config {
     pub restore: Option<PathBuf>,
     /// Only passed on in `Identity`, so that `ifs down` knows where to save.
     pub checkpoint: Option<PathBuf>,
-    /// If false, SIGTERM is the caller's: it detaches the mount, saves through the socket, then raises SIGINT.
-    pub stop_on_sigterm: bool,
 }
 
 /// The daemon makes `dir` if need be, and keeps its bytes in a folder of its own below it.

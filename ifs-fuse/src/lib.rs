@@ -11,42 +11,42 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use ifs_daemon::{Config, Fate, Node, Socket};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Notify;
 
 use mount::Mounted;
 
-/// Runs one node until SIGTERM, SIGINT, SIGHUP, a drain or `ifs down`, then unmounts and cleans up.
+/// Ends [`serve`] from another thread.
+#[derive(Default)]
+pub struct Stop(Notify);
+
+impl Stop {
+    pub fn now(&self) {
+        self.0.notify_one();
+    }
+}
+
+/// Runs one node until `stop`, a drain or `ifs down`, then unmounts and cleans up.
 ///
 /// Makes the mount point if need be, clears a stale ifs mount from it, and refuses one that is busy or not empty.
-pub fn serve(config: Config) -> Result<()> {
+pub fn serve(config: Config, stop: &Stop) -> Result<()> {
     let name = config.name.clone();
     mount::prepare(&config.mount).with_context(|| name.clone())?;
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(pace::threads()).enable_all().build()?;
-    let outcome = runtime.block_on(run(config)).context(name);
+    let outcome = runtime.block_on(run(config, stop)).context(name);
     // Threads may be stuck in the global file system.
     runtime.shutdown_background();
     outcome
 }
 
-async fn run(config: Config) -> Result<()> {
-    let [terminate, interrupt, hangup] =
-        [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()].map(signal);
-    let (mut terminate, mut interrupt, mut hangup) = (terminate?, interrupt?, hangup?);
-    let mut signalled = std::pin::pin!(async {
-        tokio::select! {
-            _ = terminate.recv(), if config.stop_on_sigterm => {}
-            _ = interrupt.recv() => {}
-            _ = hangup.recv() => {}
-        }
-    });
+async fn run(config: Config, stop: &Stop) -> Result<()> {
     let node = tokio::select! {
         node = Node::open(config.clone()) => node?,
-        () = &mut signalled => return Ok(()),
+        () = stop.0.notified() => return Ok(()),
     };
     let (mut socket, mut mounted) = (None, None);
     let outcome = tokio::select! {
         outcome = live(&config, &node, &mut socket, &mut mounted) => outcome,
-        () = &mut signalled => Ok(()),
+        () = stop.0.notified() => Ok(()),
     };
     drop(mounted);
     node.stop().await;

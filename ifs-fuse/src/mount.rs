@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, ensure};
 use fuser::{MountOption, Session, SessionACL};
 use ifs_daemon::Config;
-use ifs_daemon::vfs::Vfs;
+use ifs_daemon::vfs::{Kernel, Vfs};
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 use rustix::mount::UnmountFlags;
 use tokio::sync::oneshot;
@@ -65,6 +65,7 @@ fn unmount(point: &Path) {
 /// Unmounts when dropped.
 pub struct Mounted {
     point: PathBuf,
+    kernel: Arc<Notifier>,
     /// `None` once someone else has unmounted it.
     session: Option<oneshot::Receiver<std::io::Result<()>>>,
 }
@@ -88,10 +89,11 @@ impl Mounted {
         let session = session
             .map_err(|error| anyhow!("cannot mount at {point:?}: {}; run `ifs doctor`", error.to_string().trim()))?;
         pace.watch(session.as_fd().try_clone_to_owned()?);
-        vfs.set_kernel(Arc::new(Notifier::new(session.notifier(), session.as_fd().try_clone_to_owned()?)));
+        let kernel = Arc::new(Notifier::new(session.notifier(), session.as_fd().try_clone_to_owned()?, socket.into()));
+        vfs.set_kernel(kernel.clone());
         let (ended, receiver) = oneshot::channel();
         std::thread::Builder::new().name("fuse".into()).spawn(move || ended.send(session.run()))?;
-        Ok(Self { point, session: Some(receiver) })
+        Ok(Self { point, kernel, session: Some(receiver) })
     }
 
     pub async fn ended(&mut self) -> Result<()> {
@@ -104,7 +106,8 @@ impl Mounted {
 
 impl Drop for Mounted {
     fn drop(&mut self) {
-        if self.session.is_some() {
+        // Once it has been detached, the next pool may be using the point.
+        if self.session.is_some() && self.kernel.is_mounted() {
             unmount(&self.point);
         }
     }

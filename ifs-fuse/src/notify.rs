@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 use fuser::INodeNo;
 use ifs_daemon::vfs::Kernel;
@@ -14,16 +15,21 @@ const INVALIDATE_INODE: i32 = 2;
 pub struct Notifier {
     fuser: fuser::Notifier,
     device: OwnedFd,
+    socket: PathBuf,
 }
 
 impl Notifier {
-    pub fn new(fuser: fuser::Notifier, device: OwnedFd) -> Self {
-        Self { fuser, device }
+    pub fn new(fuser: fuser::Notifier, device: OwnedFd, socket: PathBuf) -> Self {
+        Self { fuser, device, socket }
     }
 }
 
 // A notification fails only if the kernel has nothing to drop, or the mount is gone.
 impl Kernel for Notifier {
+    fn is_mounted(&self) -> bool {
+        ifs_client::Mount::all().is_ok_and(|mounts| mounts.iter().any(|mount| mount.socket() == self.socket))
+    }
+
     /// Written by hand, since fuser does not pass on whether the kernel had the inode.
     fn drop_attributes(&self, inode: InodeId) -> bool {
         let mut message = [0; 40];

@@ -6,9 +6,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use ifs_client::{Client, Mount};
+use ifs_proto::Error;
 use ifs_proto::control::{Command, MAX_INODES, Word};
 
 use crate::lists::PathList;
+use crate::output;
 use crate::pool::{self, MountPoints, PoolChoice};
 
 #[derive(clap::Args)]
@@ -16,7 +18,7 @@ pub struct Args {
     /// Make it writable; changes reach the folder in the background
     #[arg(long)]
     write_back: bool,
-    /// Do nothing if PATH exists, as it does in a restored pool
+    /// Do nothing if a folder is attached at PATH, as in a restored pool
     #[arg(long, hide = true)]
     if_missing: bool,
     /// A folder of the global file system
@@ -48,9 +50,6 @@ pub fn run(args: Args) -> Result<()> {
     let path = Mount::resolve(&args.path).with_context(|| format!("{:?} is not a usable path", args.path))?;
     let inside = matches!(MountPoints::of(&mut client)?.word(&path), Word::InPool(_));
     ensure!(inside, "{:?} is not in the pool at {:?}", args.path, client.mount().path());
-    if args.if_missing && path.exists() {
-        return Ok(());
-    }
     let source = pool::resolve_outside(&mut client, &args.source)?;
     if args.write_back {
         fs::create_dir_all(&source).with_context(|| format!("cannot create {:?}", args.source))?;
@@ -58,6 +57,10 @@ pub fn run(args: Args) -> Result<()> {
     source.read_dir().with_context(|| format!("cannot attach {:?}", args.source))?;
     let new: Vec<_> = path.ancestors().take_while(|dir| !dir.exists()).collect();
     let attached = attach(&mut client, source, &path, args.write_back);
+    if args.if_missing && attached.as_ref().is_err_and(|error| error.to_string() == Error::Attached.to_string()) {
+        output::note(format_args!("{} stays attached as it was saved", output::text(&args.path)));
+        return Ok(());
+    }
     if attached.is_err() {
         new.into_iter().for_each(|dir| _ = fs::remove_dir(dir));
     }

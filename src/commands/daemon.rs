@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use ifs_client::Mount;
 use ifs_proto::control::Launcher;
 
+use crate::life::Life;
 use crate::output::{self, Usage};
 use crate::settings::{self, PoolFlags, Seat, folders, network};
 use crate::{machine, unattended};
@@ -52,5 +53,5 @@ pub fn run(Args { name, listen, expect, pool: mut flags }: Args) -> Result<()> {
     let seat = Seat { name, pool_dir, mount, listen, expect, sharers: 1, launcher: Launcher::Ssh };
     let config = flags.config(seat)?;
     unattended::start(&flags, &config.name, &config.mount);
-    ifs_fuse::serve(config)
+    Life::begin(config, || ())?.0.serve()
 }

@@ -72,7 +72,6 @@ fn place_stream(file: &Path, needs: &Needs, pool: &PoolChoice) -> Result<()> {
     let (sender, arrived) = mpsc::sync_channel(MAX_BATCH);
     let reader = thread::spawn(move || read_tasks(BufReader::new(source), &sender));
     let mut arrivals = arrived.iter().peekable();
-    let mut first_unplaced = None;
     if let Some(first) = arrivals.peek() {
         let inputs: Vec<PathBuf> = first.inputs.iter().map(|path| path.0.clone()).collect();
         let mut placer = Placer::new(pool.connect(&inputs)?);
@@ -86,15 +85,13 @@ fn place_stream(file: &Path, needs: &Needs, pool: &PoolChoice) -> Result<()> {
                     Ok(placement) => writeln!(answers, r#"{{"id":{id},"node":{}}}"#, json!(placement.node))?,
                     Err(error) => {
                         writeln!(answers, r#"{{"id":{id},"node":null,"error":{}}}"#, json!(error.to_string()))?;
-                        first_unplaced.get_or_insert_with(|| anyhow!("task {id}: {error}"));
                     }
                 }
             }
             io::stdout().write_all(&answers)?;
         }
     }
-    reader.join().unwrap_or_else(|bug| std::panic::resume_unwind(bug)).with_context(|| format!("{file:?}"))?;
-    first_unplaced.map_or(Ok(()), Err)
+    reader.join().unwrap_or_else(|bug| std::panic::resume_unwind(bug)).with_context(|| format!("{file:?}"))
 }
 
 fn read_tasks(mut source: impl BufRead, tasks: &SyncSender<TaskLine>) -> Result<()> {

@@ -20,6 +20,8 @@ use crate::{namespace, pool};
 const SAVE_AFTER: Duration = Duration::from_secs(2);
 /// After SIGTERM, the command is killed this late, which leaves time to flush within Slurm's usual 30 s.
 const KILL_AFTER: Duration = Duration::from_secs(15);
+/// Tries of `ifs down` that find no mount, after which the nodes are left to save by themselves.
+const MAX_UNREACHED: u32 = 6;
 const CLEAN_UP_TIME: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
@@ -92,6 +94,7 @@ fn work(task: Task, mut checkpoint: Option<&Path>, signals: &Receiver<Caught>) -
 /// Saves and stops the pool, or leaves it running with what is not saved. True if all was saved.
 fn stop(pool: Pool, force: bool, signals: &Receiver<Caught>) -> Result<bool> {
     while signals.try_recv().is_ok() {}
+    let mut unreached = 0;
     while let Some(door) = pool.door() {
         let down = |flags: &[&str]| door.ifs(["down"].iter().chain(flags).map(OsStr::new))?.finish(false, signals);
         let status = down(&["--from-run"])?;
@@ -102,8 +105,14 @@ fn stop(pool: Pool, force: bool, signals: &Receiver<Caught>) -> Result<bool> {
         // The node may be leaving: drained, dead, or saving by itself because the job ends.
         pool.ends_within(Duration::from_millis(500));
         let interrupted = signals.try_iter().any(|caught| caught.signal == Signal::INT);
-        if !interrupted && (status == super::down::NOT_REACHED || pool.door().is_none_or(|next| next.node != door.node))
-        {
+        unreached += u32::from(status == super::down::NOT_REACHED);
+        if unreached > MAX_UNREACHED {
+            break;
+        }
+        // A signal that was meant for the command, or that warns of the job's end, must not call off the saving.
+        let signalled = signals::is_end_by_request(status);
+        let has_left = pool.door().is_none_or(|next| next.node != door.node);
+        if !interrupted && (status == super::down::NOT_REACHED || signalled || has_left) {
             continue;
         }
         if force {
@@ -115,8 +124,7 @@ fn stop(pool: Pool, force: bool, signals: &Receiver<Caught>) -> Result<bool> {
         }
         return Ok(false);
     }
-    pool.ends_within(CLEAN_UP_TIME);
-    Ok(!pool.had_errors())
+    Ok(pool.end_by_itself())
 }
 
 fn explain_how_to_save(door: &Target) -> Result<()> {

@@ -70,6 +70,7 @@ fn watch_parent_and_signals(sender: &Sender<Message>) -> Result<()> {
         Ok(Some(Release)) => _ = on_input.send(Message::Released),
         _ => _ = on_input.send(Message::Leave),
     });
+    signals::on(&signals::FOR_TASKS, drop)?;
     signals::on(&signals::ENDING, move |_| _ = on_signal.send(Message::Leave))
 }
 

@@ -130,10 +130,6 @@ impl Pool {
         self.targets.len()
     }
 
-    pub fn had_errors(&self) -> bool {
-        self.gone.lock().values().any(|&failed| failed)
-    }
-
     /// Whether the pool has ended and been cleaned up within this time.
     pub fn ends_within(&self, time: Duration) -> bool {
         self.ended.recv_timeout(time) == Err(mpsc::RecvTimeoutError::Disconnected)
@@ -142,6 +138,13 @@ impl Pool {
     /// Lets the pool outlive this process.
     pub fn release(mut self) -> Result<()> {
         Ok(wire::send(&mut self.leash, &Release)?)
+    }
+
+    /// Has the nodes save and leave, however long that takes. True if they all did so.
+    pub fn end_by_itself(self) -> bool {
+        drop(self.leash);
+        let _ = self.ended.recv();
+        !self.gone.lock().values().any(|&failed| failed)
     }
 
     /// Has the nodes save what they can and leave, and waits a while for that.

@@ -1,34 +1,16 @@
-//! A launched daemon. It answers the keeper's survey, serves, and saves what it can when the job ends under it.
-//!
-//! That last part cannot be left to `ifs run`: Slurm signals only a step's own tasks, and kills the rest unwarned.
+//! A launched daemon. It answers the keeper's survey, serves, and reports how it ended.
 
-use std::io;
-use std::path::Path;
-use std::sync::mpsc::{self, Receiver};
-use std::sync::{Arc, OnceLock};
-use std::time::Duration;
-use std::{env, fs, thread};
+use std::{env, fs, io, thread};
 
 use anyhow::{Context, Result};
-use ifs_client::{Client, Mount};
-use ifs_proto::control::{Command, Launcher};
-use rustix::fs::{Mode, OFlags};
-use rustix::process::Signal;
+use ifs_proto::control::Launcher;
 
 use super::protocol::{Abort, Hello, News, Plan, Report, Survey};
-use crate::settings::{PoolFlags, Seat, folders, network};
-use crate::{machine, namespace, pool, signals, ssh, unattended, wire};
+use crate::life::{Ending, Life};
+use crate::settings::{Seat, folders, network};
+use crate::{machine, namespace, ssh, unattended, wire};
 
-/// A global file system that hangs must not keep an abandoned daemon for ever.
-const MAX_SAVE_TIME: Duration = Duration::from_secs(1800);
 const MAX_ERROR_CHARS: usize = 600;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Ending {
-    Aborted,
-    KeeperGone,
-    Terminated,
-}
 
 /// `host` is absent under Slurm, where one command starts every node.
 pub fn run(host: Option<String>) -> Result<()> {
@@ -87,87 +69,16 @@ fn serve(host: &str) -> Result<()> {
         launcher: survey.launcher,
     })?;
     unattended::start(&flags, name, &config.mount);
-    let life = Arc::new(Life { name: name.into(), flags, mount: OnceLock::new(), last_out: OnceLock::new() });
-    life.watch(&config.mount)?;
-    let served = ifs_fuse::serve(ifs_daemon::Config { stop_on_sigterm: false, ..config });
+    let node = name.to_owned();
+    let (life, end) = Life::begin(config, move || report(&node, News::Mounted))?;
+    thread::spawn(move || match wire::receive(&mut io::stdin().lock()) {
+        Ok(Some(Abort)) => end.send(Ending::Aborted),
+        _ => end.send(Ending::Abandoned),
+    });
+    let served = life.serve();
     // The keeper would do this, but it may have been killed with the job.
-    if life.last_out.get().is_some() && life.flags.pool.is_none() {
+    if life.closed_the_pool() && flags.pool.is_none() {
         let _ = fs::remove_dir_all(&plan.pool_dir);
     }
     served
-}
-
-struct Life {
-    name: String,
-    flags: PoolFlags,
-    mount: OnceLock<Mount>,
-    /// Set if this node is the one that closes the pool.
-    last_out: OnceLock<()>,
-}
-
-impl Life {
-    fn watch(self: &Arc<Self>, point: &Path) -> Result<()> {
-        let (on_input, endings) = mpsc::channel();
-        let on_signal = on_input.clone();
-        signals::on(&[Signal::TERM], move |_| _ = on_signal.send(Ending::Terminated))?;
-        thread::spawn(move || match wire::receive(&mut io::stdin().lock()) {
-            Ok(Some(Abort)) => on_input.send(Ending::Aborted),
-            _ => on_input.send(Ending::KeeperGone),
-        });
-        let (life, point) = (self.clone(), point.to_owned());
-        thread::spawn(move || {
-            life.mount.get_or_init(|| unattended::await_own_mount(&point));
-            report(&life.name, News::Mounted);
-        });
-        let life = self.clone();
-        thread::spawn(move || {
-            let ending = endings.recv().unwrap_or(Ending::KeeperGone);
-            if let Some(mount) = life.mount.get().filter(|_| ending != Ending::Aborted) {
-                thread::spawn(|| stop_after(MAX_SAVE_TIME));
-                if let Err(error) = life.wind_down(mount, ending, &endings) {
-                    report_end(&life.name, Some(error.context("ended without saving")));
-                }
-            }
-            stop_after(Duration::ZERO);
-        });
-        Ok(())
-    }
-
-    fn wind_down(&self, mount: &Mount, ending: Ending, later: &Receiver<Ending>) -> Result<()> {
-        // SIGKILL may follow at any moment, so the mount goes first. The descriptor keeps the daemon serving.
-        let _root = rustix::fs::open(mount.path(), OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-        let _ = machine::detach_mount(mount.path());
-        let in_batch_job = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"].iter().any(|name| env::var_os(name).is_some());
-        let pool_ends = ending == Ending::KeeperGone
-            || in_batch_job
-            || later.recv_timeout(Duration::from_millis(200)) == Ok(Ending::KeeperGone);
-        let mut client = Client::connect(mount.clone())?;
-        if !pool_ends {
-            return pool::flush(&mut client, Vec::new());
-        }
-        // The first live node saves and stops the pool. The others stay for it, ready to take its place.
-        let mut rank = unattended::rank(&client.status()?, &self.name);
-        while rank > 0 {
-            thread::sleep(Duration::from_secs(2) * rank.min(30));
-            let Ok(status) = client.status() else { return Ok(()) };
-            rank = unattended::rank(&status, &self.name);
-        }
-        self.last_out.get_or_init(|| ());
-        let saved = self.flags.checkpoint.as_ref().map(|dir| unattended::save(&mut client, dir)).transpose();
-        let flushed = pool::flush(&mut client, Vec::new());
-        if let Err(error) = saved.and(flushed) {
-            report_end(&self.name, Some(error.context("the pool ended without saving")));
-        }
-        let _ = client.call::<()>(&Command::Stop);
-        Ok(())
-    }
-}
-
-/// Ends the daemon in this process, again and again in case it is not listening yet.
-fn stop_after(delay: Duration) -> ! {
-    thread::sleep(delay);
-    loop {
-        let _ = rustix::process::kill_process(rustix::process::getpid(), Signal::INT);
-        thread::sleep(Duration::from_secs(1));
-    }
 }

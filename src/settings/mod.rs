@@ -131,7 +131,6 @@ impl PoolFlags {
             labels: self.labels.clone(),
             launcher: seat.launcher,
             checkpoint: self.checkpoint.as_deref().map(Path::to_owned),
-            stop_on_sigterm: true,
             slow: self.slow.change().applied_to(Default::default()),
             restore: self.restore.as_deref().map(Path::to_owned),
         })

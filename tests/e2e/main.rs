@@ -11,6 +11,7 @@ mod clusters;
 mod collectives;
 mod conditions;
 mod docs;
+mod ending;
 mod examples;
 mod guards;
 mod launching;

@@ -4,7 +4,7 @@ set -Eeuo pipefail
 trap 'echo "failed with status $?: $BASH_COMMAND" >&2' ERR
 
 up() {
-    ifs up --mount "$M" "$@" >/dev/null
+    ifs up --mount "$M" "$@" >/dev/null || return
     export IFS_MOUNT=$M
 }
 

@@ -12,7 +12,7 @@ fn a_hung_file_system_holds_up_only_the_calls_that_need_it() {
         eventually mounted "$T/global"
         mkdir global/in global/stuck; for i in $(seq 80); do seq $i 9999 >global/in/$i; done
         up --local 2 --input global/in --output global/stuck --output healthy
-        cmp m/in/1 <(seq 9999)
+        cmp m/in/1 <(seq 9999); ls m/stuck
         kill -STOP $server
         readers=(); for i in $(seq 2 80); do cmp m/in/$i <(seq $i 9999) & readers+=($!); done
         for i in $(seq 80); do seq $i >m/stuck/$i; done
@@ -47,10 +47,10 @@ fn an_ordinary_user_can_change_what_is_in_read_only_directories() {
     needs!("root", "fuse");
     with_other_users(
         r#"
-        as_user 1234 bash -euc 'mkdir -p out/edited out/removed/below out/moved out/to
+        as_user 65534 bash -euc 'mkdir -p out/edited out/removed/below out/moved out/to
             echo old | tee out/edited/file >out/removed/below/file; chmod -R a-w out/removed; chmod 555 out/edited out/moved'
-        mkdir home; chown 1234 home
-        as_user 1234 env HOME="$T/home" TMPDIR="$T/home" ifs run --mount home/m --output out -- bash -euc 'cd out
+        mkdir home; chown 65534 home
+        as_user 65534 env HOME="$T/home" TMPDIR="$T/home" ifs run --mount home/m --output out -- bash -euc 'cd out
             echo new >edited/file; chmod -R u+w removed moved; rm -r removed; mv moved to/'
         same "$(cat out/edited/file) $(stat -c %a out/edited)" "new 555"
         same "$(cd out; find . -mindepth 1 | sort | xargs)" "./edited ./edited/file ./to ./to/moved"

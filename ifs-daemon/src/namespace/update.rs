@@ -105,13 +105,14 @@ fn relink(
     into: Option<Attachment>,
     now: Nanos,
 ) -> Result<()> {
+    // As for a mount point. After `mv results old; mkdir results`, output would silently stay in the pool.
     if inode.is_attachment_root() {
-        to.ok_or(Error::Attached)?;
+        return Err(Error::Attached);
     }
-    let own = inode.attachment().filter(|_| !inode.is_attachment_root());
+    let own = inode.attachment();
     let leaves =
         to.is_some() && own.is_some_and(|own| into != Some(own) && (into.is_some() || inode.is_dir() || !own.writable));
-    if leaves || inode.is_attachment_root() && into.is_some() {
+    if leaves {
         return Err(Error::CrossesAttachment);
     }
     let links = (inode.links + u32::from(to.is_some())).checked_sub(from.is_some().into()).ok_or(Error::Conflict)?;

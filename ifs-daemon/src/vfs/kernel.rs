@@ -22,8 +22,9 @@ const STALLED_AFTER: Duration = Duration::from_millis(100);
 /// The kernel rounds timeouts up to its timer tick.
 const SLACK: Duration = Duration::from_millis(30);
 
-/// Notifications to the kernel. All but the first may block.
+/// Notifications to the kernel. Dropping pages or a name may block.
 pub trait Kernel: Send + Sync {
+    fn is_mounted(&self) -> bool;
     /// Returns whether the kernel had the inode.
     fn drop_attributes(&self, inode: InodeId) -> bool;
     /// From `offset` on; a `len` of 0 is to the end. Writes dirty pages back first.

@@ -68,7 +68,7 @@ impl Vfs {
     }
 
     pub(crate) fn is_mounted(&self) -> bool {
-        self.kernel.get().is_some()
+        self.kernel.get().is_some_and(|kernel| kernel.is_mounted())
     }
 
     async fn tidy(self: Arc<Self>) {

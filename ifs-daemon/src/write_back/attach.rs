@@ -24,6 +24,9 @@ impl WriteBack {
         if root == InodeId::ROOT {
             return Err(Error::failed("a folder cannot be attached at the mount's root"));
         }
+        if self.namespace.inode(root).await?.is_attachment_root() {
+            return Err(Error::Attached);
+        }
         let path = source.clone();
         let looked = self.transfer.lane(root).run(move || {
             let needs = if writable { rustix::fs::Access::WRITE_OK } else { rustix::fs::Access::READ_OK };

@@ -238,7 +238,13 @@ impl WriteBack {
         let roots = self.cluster.under_one_ring(|_| self.cluster.ask_all(&UnsavedRoots {})).await?;
         let (mut holding, mut unsaved) = (BTreeSet::new(), Vec::new());
         for &id in inodes {
-            holding.extend(self.namespace.inode(id).await?.attachment().map(|attachment| attachment.root));
+            let inode = self.namespace.inode(id).await?;
+            if !inode.is_dir() && inode.attachment().is_none() {
+                return Err(Error::failed(
+                    "a file that was named is not in a write-back folder, so it cannot be saved",
+                ));
+            }
+            holding.extend(inode.attachment().map(|attachment| attachment.root));
         }
         for root in roots.into_iter().flatten().collect::<BTreeSet<_>>() {
             let above = retry(|| self.namespace.ancestry(root)).await?;

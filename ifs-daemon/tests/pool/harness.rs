@@ -192,7 +192,6 @@ impl Pool {
             launcher: Launcher::Local,
             restore: (self.life > 0).then(|| self.path("saved")),
             checkpoint: None,
-            stop_on_sigterm: true,
             slow: Default::default(),
         };
         let runtime = Builder::new_multi_thread().worker_threads(WORKERS).enable_all().build().unwrap();

@@ -1,0 +1,111 @@
+//! Pools that end in other ways than by `ifs down` keep their outputs, and leave nothing behind.
+
+use crate::harness::script;
+
+/// `daemon NAME` prints the process id of a node of the pool at `$M`.
+fn with_daemons(body: &str) {
+    needs!("fuse", "python3");
+    let tools = r#"
+        pid='import json, sys; print(*(n["pid"] for n in json.load(sys.stdin)["nodes"] if n["name"] == sys.argv[1]))'
+        daemon() { ifs status --json --mount "$M" | python3 -c "$pid" "$1"; }
+    "#;
+    script(&format!("{tools}\n{body}"));
+}
+
+#[test]
+fn daemons_ignore_the_signals_that_warn_tasks_and_save_on_the_others() {
+    with_daemons(
+        r#"
+        for signal in HUP INT TERM; do
+            up --local 3 --output out
+            daemons=("$(daemon n0)" "$(daemon n1)" "$(daemon n2)")
+            kill -USR1 "${daemons[@]}"; kill -USR2 "${daemons[@]}"
+            on n1 'echo "$0" >"$IFS_MOUNT/out/file"' $signal
+            kill -$signal "${daemons[@]}"
+            for pid in "${daemons[@]}"; do eventually ended "$pid"; done
+            same "$(cat out/file)" $signal
+            nothing_mounted
+        done
+        "#,
+    );
+}
+
+#[test]
+fn a_daemon_started_by_hand_saves_or_says_that_it_could_not() {
+    with_daemons(
+        r#"
+        start_daemon m --checkpoint saved; eventually mounted "$M"
+        ifs attach --write-back out m/out; echo kept | tee m/scratch >m/out/file
+        kill $!; wait $!
+        ifs checkpoint --extract saved plain
+        same "$(cat out/file plain/scratch | xargs)" "kept kept"
+
+        start_daemon m 2>log; eventually mounted "$M"
+        ifs attach --write-back gone m/out; ls m/out; rmdir gone; echo lost >m/out/file
+        kill $!; ends_with 1 $!
+        grep 'not saved: .*gone/file' log
+        "#,
+    );
+}
+
+#[test]
+fn one_node_that_loses_its_launcher_does_not_end_the_pool() {
+    with_daemons(
+        r#"
+        # Stands in for ssh, and hangs up when its `cat` is ended.
+        cat >ssh <<'END'
+#!/bin/bash
+host=${*: -2:1}
+exec 3<&0
+sh -c 'echo $$ >"$T/$0.link"; exec cat' "$host" <&3 | sh -c "${*: -1}"
+END
+        chmod +x ssh; printf '%s\n' a b c >hosts
+        IFS_SSH=$T/ssh up --hostfile hosts --interface lo
+        mounts() { ifs status --json | grep -oE '"mount": *"[^"]*"' | cut -d '"' -f 4; }
+        for mount in $(mounts); do echo "$mount" >"$mount/from-$(basename "$mount")"; done
+        kill "$(cat b.link)" "$(cat c.link)"
+        alone() { [[ $(ifs status --json | grep -oE '"mounted": *true' | wc -l) == 1 ]]; }
+        eventually alone
+        same "$(cat m/from-* | wc -l) $(ifs status --names | xargs)" "3 a b c"
+        last=$(daemon c); ifs down; eventually ended "$last"
+        "#,
+    );
+}
+
+#[test]
+fn run_saves_and_ends_after_its_mount_was_taken_away() {
+    with_daemons(
+        r#"
+        run --local 2 --output out -- sh -c 'echo kept >out/file; cd /; fusermount3 -uz "$IFS_MOUNT"'
+        same "$(cat out/file)" kept
+        nothing_mounted
+        "#,
+    );
+}
+
+#[test]
+fn a_node_that_slept_through_the_end_of_its_pool_leaves() {
+    with_daemons(
+        r#"
+        up --local 3; sleeper=$(daemon n2); kill -STOP "$sleeper"
+        eventually sh -c 'ifs status | grep -E "^n2 +down"'
+        ifs down; kill -CONT "$sleeper"
+        eventually ended "$sleeper"
+        nothing_mounted
+        "#,
+    );
+}
+
+#[test]
+fn output_cannot_silently_stay_in_the_pool() {
+    with_daemons(
+        r#"
+        exits 1 run --output results -- mv results old; says 'busy'
+        exits 1 run -- sh -c 'echo x >file; ifs flush file'; says 'not in a write-back folder'
+        run --checkpoint saved --output first -- mkdir second
+        exits 0 run --restore saved --output first --output second -- sh -c 'echo x | tee first/file second/file'
+        says 'first stays attached'
+        cmp first/file second/file
+        "#,
+    );
+}
