@@ -358,7 +358,11 @@ impl Filesystem for Adapter {
         let (data, len) = (data.to_vec(), data.len() as u32);
         let call = async move |fs: &Shared| {
             let handle = fs.file(fh)?;
-            let position = if appends && handle.direct { Position::End } else { Position::At(offset) };
+            let position = match (appends, handle.direct) {
+                (true, true) => Position::End,
+                (true, false) => Position::CachedEnd(offset),
+                (false, _) => Position::At(offset),
+            };
             fs.vfs.write(&handle, position, &data, how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID)).await
         };
         answer!(self, "write", reply, |fs| call(&fs).await, |reply, ()| reply.written(len));

@@ -171,3 +171,39 @@ fn a_global_file_system_that_hangs_holds_up_only_the_calls_that_need_it() {
         "#,
     );
 }
+
+#[test]
+fn a_job_that_was_suspended_goes_on() {
+    with_three_daemons(&format!(
+        r#"
+        {START}
+        exec 3>a/file; echo before >&3
+        mapfile -t daemons < <(jobs -p)
+        # Longer than a node tries to get its lease back.
+        kill -STOP "${{daemons[@]}}"; sleep 18; kill -CONT "${{daemons[@]}}"
+        echo after >&3; exec 3>&-
+        same "$(xargs <b/file)" "before after"
+        "#
+    ));
+}
+
+#[test]
+fn an_outage_of_the_whole_network_leaves_no_stale_cache_or_lock() {
+    needs!("nft");
+    with_three_daemons(&format!(
+        r#"
+        {START}
+        mkdir a/dir; touch a/dir/removed b/lock; ls -l c/dir
+        flock c/lock sh -c 'touch locked; until [ -e cut ]; do sleep 0.1; done' & locker=$!
+        eventually test -e locked
+        nft 'add table ip cut; add chain ip cut arrivals {{ type filter hook input priority 0; policy drop; }}'
+        touch cut
+        exits 1 rm a/dir/removed; says 'Input/output error'
+        wait $locker
+        nft 'delete table ip cut'
+        agree() {{ ls a/dir >listed && ls c/dir | cmp - listed; }}
+        eventually agree
+        eventually flock --nonblock a/lock true
+        "#
+    ));
+}

@@ -22,7 +22,9 @@ use super::{Cluster, Fate};
 use crate::net::Net;
 use crate::pool_dir::{Contacts, ENDED_AFTER, PoolDir};
 
-const ASK_TIMEOUT: Duration = Duration::from_millis(1500);
+pub(super) const ASK_TIMEOUT: Duration = Duration::from_millis(1500);
+/// Looks in a row that find the pool gone from its folder.
+const ENDED_AFTER_MISSES: u32 = 5;
 const RETRY: Duration = Duration::from_millis(25);
 
 rpc! {
@@ -206,15 +208,20 @@ impl Cluster {
 
     /// Rereads the pool folder while this node has no lease. That may hang, so no heartbeat waits for it.
     pub(super) async fn follow_folder(self: Arc<Self>) {
-        loop {
+        let mut misses = 0;
+        while misses < ENDED_AFTER_MISSES {
             sleep(2 * HEARTBEAT).await;
             let dir = self.pool_dir.clone();
-            if self.lease_left().is_zero()
-                && let Ok(Ok(Some(found))) = tokio::task::spawn_blocking(move || dir.contacts()).await
-                && found.pool == self.pool
-            {
-                *self.advertised.lock() = found.addresses;
+            if !self.lease_left().is_zero() {
+                misses = 0;
+            } else if let Ok(Ok(found)) = tokio::task::spawn_blocking(move || dir.contacts()).await {
+                match found.filter(|found| found.pool == self.pool) {
+                    Some(found) => (*self.advertised.lock(), misses) = (found.addresses, 0),
+                    None => misses += 1,
+                }
             }
         }
+        tracing::warn!("the pool ended while this node was away");
+        self.end(Fate::Stopped);
     }
 }

@@ -28,7 +28,7 @@ pub use leader::VOTERS;
 
 /// How long a call waits out a failover before it gives EIO.
 pub const PATIENCE: Duration = Duration::from_secs(20);
-/// After this long without a lease, calls fail at once.
+/// After trying this long to get a lease, calls fail at once.
 const STRANDED_AFTER: Duration = Duration::from_secs(12);
 const FAN_OUT: usize = 128;
 
@@ -56,6 +56,8 @@ pub struct Cluster {
     routing: watch::Sender<Arc<Routing>>,
     started: Instant,
     lease_end_nanos: AtomicU64,
+    /// The time spent asking for a lease since the last ran out, and when that was last counted.
+    leaseless: Mutex<(Duration, Instant)>,
     done: watch::Sender<Epoch>,
     fate: watch::Sender<Option<Fate>>,
     /// Set once nothing depends on this node. Until then, one that is off the member list was taken for dead.
@@ -80,6 +82,7 @@ impl Cluster {
             routing: watch::Sender::default(),
             started: Instant::now(),
             lease_end_nanos: AtomicU64::new(0),
+            leaseless: Mutex::new((Duration::ZERO, Instant::now())),
             done: watch::Sender::default(),
             fate: watch::Sender::default(),
             leaving: AtomicBool::new(false),
@@ -142,10 +145,16 @@ impl Cluster {
     }
 
     fn is_stranded(&self) -> bool {
-        self.lease_end() > self.started && self.lease_end().elapsed() > STRANDED_AFTER
+        self.lease_left().is_zero() && self.lease_end() > self.started && self.leaseless.lock().0 > STRANDED_AFTER
     }
 
+    /// Call it after each attempt. Time in which the whole job was suspended does not count.
     fn notice_stranding(&self) {
+        {
+            let (mut leaseless, now) = (self.leaseless.lock(), Instant::now());
+            let spent = (now - leaseless.1).min(2 * join::ASK_TIMEOUT);
+            *leaseless = (if self.lease_left().is_zero() { leaseless.0 + spent } else { Duration::ZERO }, now);
+        }
         if self.is_stranded() {
             self.routing.send_modify(|_| {});
         }

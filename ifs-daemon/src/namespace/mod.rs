@@ -8,6 +8,7 @@ mod leases;
 mod machine;
 mod names;
 mod reads;
+mod recall;
 mod server;
 mod split;
 mod transact;
@@ -76,6 +77,8 @@ pub struct Namespace {
     watcher: OnceLock<Weak<dyn Watcher>>,
 
     leases: Mutex<Leases>,
+    /// Entries whose recall is under way, once for each change that waits for it.
+    recalling: Mutex<Vec<Leased>>,
     /// For each sender, the serial below which its requests are refused.
     floors: Mutex<FxHashMap<NodeId, u64>>,
     /// An intent or a lock has gone.
@@ -98,6 +101,7 @@ impl Namespace {
             this: this.clone(),
             watcher: OnceLock::new(),
             leases: Mutex::default(),
+            recalling: Mutex::default(),
             floors: Mutex::default(),
             unblocked: Notify::new(),
             ticks: AtomicU64::new(1),

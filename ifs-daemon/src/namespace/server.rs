@@ -6,14 +6,14 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::future::try_join_all;
-use ifs_proto::messages::{Action, Found, Query, Recall};
+use ifs_proto::messages::{Action, Found, Query};
 use ifs_proto::{
     Change, Error, Guard, InodeId, Intent, Leased, Lock, NodeId, PartId, RequestId, Result, Role, SlotId, Step,
 };
 use parking_lot::MutexGuard;
 
 use super::leases::Leases;
+use super::recall::gaining_names;
 use super::{Namespace, machine};
 use crate::slots::{State, Table};
 
@@ -117,30 +117,22 @@ impl Namespace {
 
     /// `floor` is `None` for this node's own one-step changes, which are never retried and need no outcome record.
     pub(super) async fn execute(&self, id: RequestId, floor: Option<u64>, action: &Action) -> Result<Found> {
-        if let Action::Apply { steps, .. } | Action::Prepare { steps, .. } = action {
-            self.before_rename(id.node, steps).await?;
+        if let Action::Apply { steps, .. } = action {
+            self.recall_from_peers(&gaining_names(steps), id.node).await?;
         }
-        let done = self.serve(action.slot(), |state| self.act(state, id, floor, action)).await;
-        let remote = id.node != self.cluster.me();
-        let outdated = done.as_ref().map_or(&[][..], |done| &done.1);
-        if remote {
-            Box::pin(async { tokio::try_join!(self.recall(outdated, id.node), self.slots.backed_up()) }).await?;
-        } else {
+        let act = |state: &mut State| {
+            Ok(self.act(state, id, floor, action)?.map(|(found, keys)| (found, self.outdated(action, keys))))
+        };
+        let done = self.serve(action.slot(), act).await;
+        let outdated = done.as_ref().map_or(&[][..], |done| &done.1.keys);
+        if id.node == self.cluster.me() {
             self.recall(outdated, id.node).await?;
+        } else {
+            let both = async { tokio::join!(self.recall(outdated, id.node), self.slots.backed_up()) };
+            let (recalled, backed_up) = Box::pin(both).await;
+            recalled.and(backed_up)?;
         }
         Ok(done?.0)
-    }
-
-    /// A node that finds a file's old name gone must not still believe that its new name is missing.
-    async fn before_rename(&self, changer: NodeId, steps: &[Step]) -> Result<()> {
-        let is_new = |inode| steps.iter().any(|step| matches!(step, Step::NewInode(id, _) if *id == inode));
-        let parts = steps.iter().filter_map(|step| match step {
-            Step::SetEntry { part, from: None, to: Some(entry), .. } if !is_new(entry.inode) => {
-                Some(Leased::Part(*part))
-            }
-            _ => None,
-        });
-        self.recall_from_peers(&parts.collect::<Vec<_>>(), changer).await
     }
 
     fn act(&self, state: &mut State, id: RequestId, floor: Option<u64>, action: &Action) -> Result<Option<Done>> {
@@ -166,7 +158,7 @@ impl Namespace {
                 None => record = forgettable(state, id.node, floor),
             }
             if matches!(action, Action::Prepare { .. }) && state.table.intents.contains_key(&(id, slot)) {
-                return Ok(Some(Done::default()));
+                return Ok(Some((Found::default(), gaining_names(steps))));
             }
         }
         let all_here = steps.iter().all(|step| step.guard().slot() == slot || state.serves(step.guard().slot()));
@@ -181,7 +173,7 @@ impl Namespace {
                 let intent = Intent { changes, guards: steps.iter().map(Step::guard).collect(), decider: *decider };
                 record.push(Change::Intent(id, slot, Some(Arc::new(intent))));
                 self.slots.commit(state, record);
-                Done::default()
+                (Found::default(), gaining_names(steps))
             }
             (Ok(changes), _) => {
                 record.extend(changes);
@@ -243,6 +235,7 @@ impl Namespace {
                     let leased = remote && leases.holders(&Leased::Part(*id)).any(|node| node == by.node);
                     found.parts.push((*id, *part, leased));
                 }
+                Change::Part(id, None) => leases.release(&Leased::Part(*id), by.node, u64::MAX),
                 Change::Locks(..) | Change::Intent(..) => unblocks = true,
                 _ => {}
             }
@@ -283,39 +276,6 @@ impl Namespace {
             Ok((blocker.is_none() || begun.elapsed() >= wait.min(WAIT / 2)).then_some(blocker))
         });
         blocker.await
-    }
-
-    /// Makes every node but `changer`, this one included, drop what it caches of `outdated`.
-    pub(super) async fn recall(&self, outdated: &[Leased], changer: NodeId) -> Result<()> {
-        if changer == self.cluster.me() || outdated.is_empty() {
-            return self.recall_from_peers(outdated, changer).await;
-        }
-        Box::pin(async { tokio::join!(self.recall_from_peers(outdated, changer), self.invalidate(outdated, &[])) })
-            .await
-            .0
-    }
-
-    async fn recall_from_peers(&self, outdated: &[Leased], changer: NodeId) -> Result<()> {
-        if outdated.is_empty() {
-            return Ok(());
-        }
-        let claims = self.leases.lock().claims(outdated, changer, &self.cluster.routing());
-        if claims.is_empty() {
-            return Ok(());
-        }
-        let recalls = claims.into_iter().map(|(node, claim)| async move {
-            let keys = |leases: &[(Leased, u64)]| leases.iter().map(|lease| lease.0.clone()).collect();
-            let recall = Recall { changed: keys(&claim.changed), unchanged: keys(&claim.unchanged) };
-            let mut in_use = match self.cluster.call(node, &recall).await {
-                // A node is declared dead only after it has stopped using its cache.
-                Err(_) if !self.cluster.routing().view.is_live(node) => Vec::new(),
-                answer => answer?,
-            };
-            in_use.sort_unstable();
-            self.leases.lock().settle(node, &claim, &in_use);
-            Ok(())
-        });
-        Box::pin(try_join_all(recalls)).await.map(drop)
     }
 }
 

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use ifs_proto::messages::{Action, Found, Resolve, Transact};
@@ -119,16 +119,16 @@ impl Pending<'_> {
             }
             Action::Finish { outdated, .. } => outdated.clone(),
         };
-        if !earlier.serves(slot) {
-            namespace.slots.backed_up().await?;
-        }
         let floor =
             namespace.pending.lock().range(RequestId { serial: 0, ..self.id }..).next().unwrap_or(&self.id).serial;
-        let outcome = match namespace.slots.call(slot, &Transact { id: self.id, floor, action }).await {
-            // Its patience ran out, and an earlier attempt may have got through.
-            Err(Error::NotMine) => Err(Error::Unreachable),
-            outcome => outcome,
+        let sent = async {
+            // After the floor was read: outcomes below it are forgotten, so the ends of their intents must be safe.
+            if !earlier.serves(slot) {
+                namespace.slots.backed_up().await?;
+            }
+            namespace.slots.call(slot, &Transact { id: self.id, floor, action }).await
         };
+        let outcome = self.in_doubt(sent.await).await;
         let (mut cache, now) = (namespace.cache.lock(), namespace.tick());
         match &outcome {
             Ok(found) if namespace.may_keep(&earlier, slot) => {
@@ -137,6 +137,19 @@ impl Pending<'_> {
             _ => outdated.iter().for_each(|key| cache.outdate(key, now)),
         }
         outcome.inspect(|found| namespace.pin_orphans(&mut cache, found))
+    }
+
+    /// Gives `Unreachable` where an attempt may have got through, and a later one may get an answer.
+    async fn in_doubt<T>(&self, outcome: Result<T>) -> Result<T> {
+        match outcome {
+            Err(Error::NotMine) => Err(Error::Unreachable),
+            // The node is stranded, but may get its lease back, and must then finish what it has prepared.
+            Err(Error::Fenced) if !self.prepared.is_empty() && self.namespace.cluster.me() == self.id.node => {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                Err(Error::Unreachable)
+            }
+            outcome => outcome,
+        }
     }
 
     /// The steps are of one slot. A failure undoes what was prepared.
@@ -156,10 +169,9 @@ impl Pending<'_> {
         let resolve = Resolve { id: self.id, decider: action.slot() };
         let mut outcome = self.send(action).await;
         while outcome.as_ref().is_err_and(|error| *error == Error::Unreachable) {
-            outcome = match self.namespace.slots.call(resolve.decider, &resolve).await {
+            outcome = match self.in_doubt(self.namespace.slots.call(resolve.decider, &resolve).await).await {
                 Ok(true) => Ok(Found::default()),
                 Ok(false) => Err(Error::Abandoned),
-                Err(Error::NotMine) => Err(Error::Unreachable),
                 Err(error) => Err(error),
             };
         }

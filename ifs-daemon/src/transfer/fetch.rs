@@ -94,7 +94,7 @@ impl Transfer {
         }
     }
 
-    async fn obtain(self: &Arc<Self>, inode: &Arc<Inode>, chunk: ChunkId, way: Way) -> Result<Chunk> {
+    pub(super) async fn obtain(self: &Arc<Self>, inode: &Arc<Inode>, chunk: ChunkId, way: Way) -> Result<Chunk> {
         let (segment, routing) = (inode.layout()?.segment(chunk.segment).ok_or(Error::Stale)?, self.cluster.routing());
         let sources = sources(chunk, segment, &routing);
         let (mut way, mut failure) = (if sources.contains(&routing.me) { Way::Direct } else { way }, Error::Lost);

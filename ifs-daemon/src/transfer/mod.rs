@@ -153,6 +153,9 @@ impl Transfer {
     pub async fn work(&self, routing: &Routing) {
         if routing.view.phase == Phase::Steady {
             self.survey().await;
+            while self.frees_paused.is_on() {
+                tokio::time::sleep(TICK).await;
+            }
             if let Err(error) = self.scrub().await {
                 tracing::info!(%error, "cannot check the store against the records");
             }

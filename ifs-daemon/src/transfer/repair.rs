@@ -221,7 +221,11 @@ impl Transfer {
         let file = Arc::new(file);
         let chunks: Vec<_> = whole.chunks(id).map(|(chunk, _)| chunk).collect();
         let take = async |chunk: ChunkId| {
-            let found = self.chunk(&file, chunk, Way::Direct).await?;
+            // Not through the cache: the owner frees a cached copy of a segment that it does not know yet.
+            let found = match self.local(chunk) {
+                Some(found) => found,
+                None => self.obtain(&file, chunk, Way::Direct).await?,
+            };
             if self.store.keep(chunk, Keep::Held) {
                 Ok(())
             } else {

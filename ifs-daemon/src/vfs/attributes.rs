@@ -128,6 +128,9 @@ impl Vfs {
         let Some((inode, earlier)) = found.inode(id).zip(found.earlier_version) else {
             return self.namespace.inode(id).await;
         };
+        if inode.version != earlier {
+            self.transfer.compact(id, inode);
+        }
         let mut told = self.told.lock();
         if told.pages(id) == super::Pages::of(earlier) {
             told.set_pages(id, super::Pages::of(inode.version));

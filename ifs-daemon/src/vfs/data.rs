@@ -43,6 +43,8 @@ impl Unpublished {
 pub enum Position {
     At(u64),
     End,
+    /// The end too, which the kernel takes to be here, and where it has put the bytes in its pages.
+    CachedEnd(u64),
 }
 
 impl Vfs {
@@ -96,7 +98,7 @@ impl Vfs {
             return Err(Error::TooBig);
         }
         let mut guard = file.unpublished.lock().await;
-        let append = matches!(position, Position::End);
+        let append = !matches!(position, Position::At(_));
         if guard
             .as_ref()
             .is_some_and(|earlier| earlier.append != append || earlier.draft.extent_count() >= MAX_DRAFT_EXTENTS)
@@ -108,6 +110,13 @@ impl Vfs {
             // Publishing frees what this draft has overwritten.
             Box::pin(self.publish_locked(file, &mut guard)).await?;
             written = Box::pin(self.draft(file, &mut guard, position, data, false)).await;
+        }
+        if let (Position::CachedEnd(offset), Some(unpublished)) = (position, &*guard)
+            && unpublished.size(&*self.namespace.inode(file.id).await?) != offset + data.len() as u64
+        {
+            // Another node has moved the end. The writer holds a page until it is answered, so it cannot wait.
+            self.told.lock().set_pages(file.id, Pages::STALE);
+            drop(self.drop_pages(file.id, 0, 0));
         }
         drop(guard);
         if handle.direct {
@@ -134,13 +143,13 @@ impl Vfs {
                 }
                 file.member.store(self.cluster.me().0, SeqCst);
                 let draft = Draft::new(self.transfer.clone(), file.id, inode.hints().clone());
-                slot.insert(Unpublished { draft, append: matches!(position, Position::End), written: 0 })
+                slot.insert(Unpublished { draft, append: !matches!(position, Position::At(_)), written: 0 })
             }
         };
         unpublished.written = self.cluster.net.clock.now();
         match position {
             Position::At(offset) => unpublished.draft.write(offset, data).await,
-            Position::End => {
+            Position::End | Position::CachedEnd(_) => {
                 let end = unpublished.draft.end();
                 unpublished.draft.write(end, data).await.inspect_err(|_| unpublished.draft.truncate(end))
             }
@@ -160,7 +169,9 @@ impl Vfs {
         }
         let (offset, len) = match position {
             Position::At(offset) => (offset, len),
-            Position::End => (self.namespace.inode(file.id).await?.size.saturating_sub(len), 0),
+            Position::End | Position::CachedEnd(_) => {
+                (self.namespace.inode(file.id).await?.size.saturating_sub(len), 0)
+            }
         };
         self.drop_pages(file.id, offset, len).await;
         Ok(())

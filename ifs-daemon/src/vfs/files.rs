@@ -41,7 +41,7 @@ pub struct OpenFile {
 
 /// Counts as a use of the inode for as long as it lives.
 pub struct Opened {
-    vfs: Arc<Vfs>,
+    pub vfs: Arc<Vfs>,
     pub file: Arc<OpenFile>,
 }
 
@@ -194,6 +194,10 @@ impl Vfs {
         let handle = self.open(id, flags, maker.uid != 0).await.map_err(gone)?;
         let mut attr = Attr { watched: false, ..self.attr(id).await? };
         self.vouch(self.namespace.tick(), &mut attr, Some(Naming { dir, name, watched: false }));
+        if !handle.direct {
+            // The kernel may not have known the inode when it was opened, and then its pages got no label.
+            self.told.lock().set_pages(id, Pages::STALE);
+        }
         Ok((attr, handle))
     }
 
@@ -249,12 +253,10 @@ impl Vfs {
         *slot = None;
         if !layout.extents.is_empty() {
             let segments = layout.segments.clone();
-            let inode =
-                self.change(file.id, Update::Publish { layout, append, written }).await.inspect_err(|error| {
-                    file.broken.store(true, SeqCst);
-                    self.transfer.free_if_refused(file.id, &segments, error);
-                })?;
-            self.transfer.compact(file.id, &inode);
+            self.change(file.id, Update::Publish { layout, append, written }).await.inspect_err(|error| {
+                file.broken.store(true, SeqCst);
+                self.transfer.free_if_refused(file.id, &segments, error);
+            })?;
         }
         Ok(())
     }
@@ -312,6 +314,9 @@ impl Vfs {
         let (file, token) = (handle.file(), super::locks::token(handle));
         let entered = self.enter(handle).await;
         let published = if handle.writes && entered.is_ok() { self.publish(file).await } else { entered };
+        if handle.writes && published.is_err() {
+            self.told.lock().set_pages(file.id, Pages::STALE);
+        }
         let unlocked = self.unlock_all(handle, |holder| holder.handle == token).await;
         handle.counters().for_each(|count| _ = count.fetch_sub(1, SeqCst));
         if handle.writes && file.writers.load(SeqCst) == 0 {

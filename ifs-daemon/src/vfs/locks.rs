@@ -1,14 +1,17 @@
 //! flock and fcntl locks. Giving one up publishes first, and getting one drops pages that are out of date.
 
 use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use ifs_proto::messages::Blocker;
-use ifs_proto::{Error, Lock, LockMode, Result, Step};
+use ifs_proto::{Error, InodeId, Lock, LockMode, Result, Step};
 
 use super::files::Handle;
 use super::{Pages, Vfs};
 
+const UNLOCK_RETRY: Duration = Duration::from_millis(250);
 const WAIT_MS: u64 = 1000;
 /// The kernel tells of a flock's end only after the `close` has returned.
 const CLOSE_LAG_MS: u64 = 20;
@@ -58,14 +61,18 @@ impl Vfs {
         if wanted.mode == LockMode::Unlock {
             return if holds { self.set_lock(handle, wanted).await } else { Ok(()) };
         }
-        {
+        let register = || {
             let mut holders = file.holders.lock();
             if !holders.contains(&holder) {
                 holders.push(holder);
             }
-        }
+        };
+        register();
         file.member.store(wanted.node.0, SeqCst);
-        self.acquire(handle, wanted, interrupted).await?;
+        let acquired = self.acquire(handle, wanted, interrupted).await;
+        // Another thread of the process may have closed the file during the wait.
+        register();
+        acquired?;
         let current = Pages::of(self.namespace.inode(file.id).await?.version);
         if ![Pages::NONE, current].contains(&self.told.lock().pages(file.id)) {
             self.drop_pages(file.id, 0, 0).await;
@@ -124,8 +131,23 @@ impl Vfs {
                 pid: 0,
             };
             let published = Box::pin(self.publish(file)).await;
-            outcome = outcome.and(published).and(Box::pin(self.set_lock(handle, unlock)).await);
+            let unlocked = Box::pin(self.set_lock(handle, unlock)).await;
+            if unlocked.is_err() {
+                tokio::spawn(handle.opened.vfs.clone().keep_unlocking(file.id, unlock));
+            }
+            outcome = outcome.and(published).and(unlocked);
         }
         outcome
+    }
+
+    /// A node that outlasts an outage keeps its locks, so those of processes that ended meanwhile must still go.
+    async fn keep_unlocking(self: Arc<Self>, id: InodeId, unlock: Lock) {
+        let is_owner = |holder: &Holder| (holder.owner, holder.flock) == (unlock.owner, unlock.flock);
+        while self.cluster.me() == unlock.node
+            && !self.open_file(id).is_some_and(|file| file.holders.lock().iter().any(is_owner))
+            && self.namespace.transact(vec![Step::Lock(id, unlock)]).await.is_err_and(|error| error != Error::Stale)
+        {
+            tokio::time::sleep(UNLOCK_RETRY).await;
+        }
     }
 }

@@ -168,6 +168,47 @@ def an_open_file_outlives_its_name(a: Path, b: Path, c: Path) -> None:
         assert os.fstat(removed.fileno()).st_nlink == 0
 
 
+def appends_through_readable_descriptors_go_to_the_true_end(*paths: Path) -> None:
+    logs = [os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT) for path in paths]
+    wanted = b""
+    for turn in range(12):
+        log, record = logs[turn % 3], bytes([65 + turn]) * (1 + 700 * turn)
+        fcntl.flock(log, fcntl.LOCK_EX)
+        os.write(log, record)
+        fcntl.flock(log, fcntl.LOCK_UN)
+        wanted += record
+    assert [path.read_bytes() for path in paths] == [wanted] * 3
+    for log in logs:
+        os.close(log)
+
+
+def racing_creators_count_under_a_lock(*folders: Path) -> None:
+    def count(_: int, path: Path) -> None:
+        file = os.open(path, os.O_RDWR | os.O_CREAT)
+        for _ in range(4):
+            fcntl.flock(file, fcntl.LOCK_EX)
+            os.pwrite(file, b"%4d" % (int(os.pread(file, 4, 0) or 0) + 1), 0)
+            fcntl.flock(file, fcntl.LOCK_UN)
+        os.close(file)
+
+    folders[0].mkdir()
+    for name in map(str, range(20)):
+        together(count, *(folder / name for folder in folders))
+        assert [int((folder / name).read_bytes()) for folder in folders] == [12] * 3
+
+
+def a_lock_can_be_given_up_though_the_file_was_closed_during_the_wait(a: Path, b: Path, c: Path) -> None:
+    with a.open("wb") as first, b.open("wb") as second, ThreadPoolExecutor(1) as thread:
+        fcntl.lockf(first, fcntl.LOCK_EX)
+        waiting = thread.submit(fcntl.lockf, second, fcntl.LOCK_EX)
+        for _ in range(100):
+            b.read_bytes()
+        fcntl.lockf(first, fcntl.LOCK_UN)
+        waiting.result()
+        fcntl.lockf(second, fcntl.LOCK_UN)
+        fcntl.lockf(first, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
 def an_output_is_not_older_than_its_input(*paths: Path) -> None:
     paths[0].mkdir()
     (paths[0] / "0").write_bytes(b"data")
@@ -196,6 +237,9 @@ CASES: list[Callable[[Path, Path, Path], None]] = [
     only_overlapping_ranges_with_a_writer_conflict,
     a_lock_wait_can_be_interrupted_and_a_killed_holder_lets_go,
     an_open_file_outlives_its_name,
+    appends_through_readable_descriptors_go_to_the_true_end,
+    racing_creators_count_under_a_lock,
+    a_lock_can_be_given_up_though_the_file_was_closed_during_the_wait,
     an_output_is_not_older_than_its_input,
     a_stream_reaches_all_nodes_at_once,
 ]

@@ -1,0 +1,114 @@
+//! Taking leases back before a change is acknowledged.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use ifs_proto::messages::{Action, Recall};
+use ifs_proto::{Leased, NodeId, Result, Step};
+
+use super::Namespace;
+use super::leases::Claim;
+
+const RETRY: Duration = Duration::from_millis(100);
+
+/// What one change must recall. Its names are on record for as long as this lives.
+pub(super) struct Outdated<'a> {
+    namespace: &'a Namespace,
+    pub keys: Vec<Leased>,
+}
+
+fn is_entry(key: &&Leased) -> bool {
+    matches!(key, Leased::Entry(..))
+}
+
+impl Drop for Outdated<'_> {
+    fn drop(&mut self) {
+        let mut recalling = self.namespace.recalling.lock();
+        for key in self.keys.iter().filter(is_entry) {
+            if let Some(at) = recalling.iter().position(|other| other == key) {
+                recalling.swap_remove(at);
+            }
+        }
+    }
+}
+
+/// The parts in which an existing inode gets a name that was missing. A node that finds its old name gone must not
+/// still believe that.
+pub(super) fn gaining_names(steps: &[Step]) -> Vec<Leased> {
+    let is_new = |inode| steps.iter().any(|step| matches!(step, Step::NewInode(id, _) if *id == inode));
+    let parts = steps.iter().filter_map(|step| match step {
+        Step::SetEntry { part, from: None, to: Some(entry), .. } if !is_new(entry.inode) => Some(Leased::Part(*part)),
+        _ => None,
+    });
+    parts.collect()
+}
+
+impl Namespace {
+    /// Adds what earlier changes to the same names are still recalling, so that this one does not overtake them.
+    /// Call it under the table's lock.
+    pub(super) fn outdated(&self, action: &Action, mut keys: Vec<Leased>) -> Outdated<'_> {
+        let mut recalling = self.recalling.lock();
+        if let Action::Apply { steps, .. } | Action::Prepare { steps, .. } = action {
+            for key in recalling.iter() {
+                let Leased::Entry(at, named, _) = key else { continue };
+                let sets =
+                    |step: &Step| matches!(step, Step::SetEntry { part, name, .. } if (part, name) == (at, named));
+                if steps.iter().any(sets) && !keys.contains(key) {
+                    keys.push(key.clone());
+                }
+            }
+        }
+        recalling.extend(keys.iter().filter(is_entry).cloned());
+        Outdated { namespace: self, keys }
+    }
+
+    /// Makes every node but `changer`, this one included, drop what it caches of `outdated`.
+    pub(super) async fn recall(&self, outdated: &[Leased], changer: NodeId) -> Result<()> {
+        if changer == self.cluster.me() || outdated.is_empty() {
+            return self.recall_from_peers(outdated, changer).await;
+        }
+        Box::pin(async { tokio::join!(self.recall_from_peers(outdated, changer), self.invalidate(outdated, &[])) })
+            .await
+            .0
+    }
+
+    pub(super) async fn recall_from_peers(&self, outdated: &[Leased], changer: NodeId) -> Result<()> {
+        if outdated.is_empty() {
+            return Ok(());
+        }
+        let claims = self.leases.lock().claims(outdated, changer, &self.cluster.routing());
+        if claims.is_empty() {
+            return Ok(());
+        }
+        let me = self.cluster.me();
+        let recalls = claims.into_iter().map(|(node, claim)| async move {
+            let outcome = self.recall_from(node, &claim).await;
+            if let (Err(_), Some(namespace)) = (&outcome, self.this.upgrade()) {
+                tokio::spawn(namespace.keep_recalling(me, node, claim));
+            }
+            outcome
+        });
+        Box::pin(join_all(recalls)).await.into_iter().collect()
+    }
+
+    /// The change stands though its caller got an error, and both nodes may outlast the outage.
+    async fn keep_recalling(self: Arc<Self>, me: NodeId, node: NodeId, claim: Claim) {
+        while self.cluster.me() == me && self.recall_from(node, &claim).await.is_err() {
+            tokio::time::sleep(RETRY).await;
+        }
+    }
+
+    async fn recall_from(&self, node: NodeId, claim: &Claim) -> Result<()> {
+        let keys = |leases: &[(Leased, u64)]| leases.iter().map(|lease| lease.0.clone()).collect();
+        let recall = Recall { changed: keys(&claim.changed), unchanged: keys(&claim.unchanged) };
+        let mut in_use = match self.cluster.call(node, &recall).await {
+            // A node is declared dead only after it has stopped using its cache.
+            Err(_) if !self.cluster.routing().view.is_live(node) => Vec::new(),
+            answer => answer?,
+        };
+        in_use.sort_unstable();
+        self.leases.lock().settle(node, claim, &in_use);
+        Ok(())
+    }
+}
