@@ -19,8 +19,28 @@ macro_rules! decoders {
 }
 
 const DECODERS: &[fn(&[u8])] = decoders![
-    Join, Heartbeat, Propose, Append, Load, Read, Transact, Resolve, Recall, Release, Blocker, Whereabouts, Fetch,
-    FetchMany, Intend, Put, Free, Hold, Repair, Rehint, Prefetch, Import
+    Join,
+    Heartbeat,
+    Propose,
+    Append,
+    Load,
+    Read,
+    Transact,
+    Resolve,
+    Recall,
+    Release,
+    Blocker,
+    Whereabouts,
+    Fetch,
+    FetchMany,
+    Intend,
+    Put,
+    Free,
+    Hold,
+    Repair,
+    Rehint,
+    Prefetch,
+    Import
 ];
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

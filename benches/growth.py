@@ -1,0 +1,146 @@
+#!/usr/bin/env python3
+"""Measures what daemons cost as a pool fills: with many files, with one long file, and at rest. Prints Markdown."""
+
+import argparse
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+MIB = 1 << 20
+IFS = os.environ.get("IFS_BIN", Path(__file__).resolve().parent.parent / "target/release/ifs")
+# Each is the other's backup, so there are two copies of every record.
+NODES = 2
+RAM_MIB_WHILE_STREAMING = 256
+# Long enough for backups to catch up and for a daemon to notice that it is idle.
+SETTLE_SECONDS = 8
+IDLE_SECONDS = 30
+
+
+@dataclass
+class Pool:
+    mounts: list[Path]
+    pids: list[int]
+
+    def memory(self, key: str) -> list[int]:
+        words = [Path(f"/proc/{pid}/status").read_text().split() for pid in self.pids]
+        return [1024 * int(status[status.index(f"{key}:") + 1]) for status in words]
+
+    def settled_memory(self) -> int:
+        time.sleep(SETTLE_SECONDS)
+        return sum(self.memory("RssAnon"))
+
+    def cpu_seconds(self) -> list[float]:
+        threads = [Path(f"/proc/{pid}/task").glob("*/schedstat") for pid in self.pids]
+        return [sum(int(thread.read_text().split()[0]) for thread in daemon) / 1e9 for daemon in threads]
+
+    def print_idle(self, when: str) -> None:
+        before = self.cpu_seconds()
+        time.sleep(IDLE_SECONDS)
+        busiest = max(late - early for early, late in zip(before, self.cpu_seconds(), strict=True))
+        print(f"Idle {when}, the busier daemon takes {busiest / IDLE_SECONDS:.2%} of a core.")
+
+
+@contextmanager
+def pool(*flags: str) -> Iterator[Pool]:
+    with tempfile.TemporaryDirectory() as folder:
+        mounts = [Path(folder, f"n{node}") for node in range(NODES)]
+        shared = ["--pool", f"{folder}/pool", "--listen", "127.0.0.1", "--expect", str(NODES), *flags]
+        daemons = [subprocess.Popen([IFS, "daemon", *shared, "--name", at.name, "--mount", at]) for at in mounts]
+        try:
+            while not all(mount.is_mount() for mount in mounts):
+                if any(daemon.poll() is not None for daemon in daemons):
+                    raise SystemExit("a daemon did not start")
+                time.sleep(0.1)
+            yield Pool(mounts, [daemon.pid for daemon in daemons])
+        finally:
+            subprocess.run([IFS, "down", "--force", "--mount", mounts[0]], check=False)
+            for daemon in daemons:
+                daemon.terminate()
+                daemon.wait()
+
+
+def rate(work: Callable[[str], object], paths: list[str]) -> str:
+    begun = time.perf_counter()
+    for path in paths:
+        work(path)
+    return f"{len(paths) / (time.perf_counter() - begun):,.0f}"
+
+
+def create(path: str) -> None:
+    file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+    os.write(file, bytes(1024))
+    os.close(file)
+
+
+def read(path: str) -> None:
+    file = os.open(path, os.O_RDONLY)
+    if len(os.read(file, 4096)) != 1024:
+        raise SystemExit(f"{path} has the wrong size")
+    os.close(file)
+
+
+def fill(count: int, directories: int) -> None:
+    with pool("--ram-size", f"{count * 4096 + 64 * MIB}") as nodes:
+        for directory in range(directories):
+            (nodes.mounts[0] / str(directory)).mkdir()
+        paths = [f"{nodes.mounts[0]}/{number * directories // count}/file{number:07}" for number in range(count)]
+        empty = nodes.settled_memory()
+        cells = [f"{count:,}", f"{directories:,}", rate(create, paths), rate(os.stat, paths), rate(read, paths)]
+        full = nodes.settled_memory()
+        cells += [rate(os.unlink, paths), f"{(full - empty) / count / NODES:.0f}"]
+        print("|", " | ".join(cells), f"| {(nodes.settled_memory() - empty) / NODES / MIB:.0f} |", flush=True)
+
+
+def files(args: argparse.Namespace) -> None:
+    print("| Files | Directories | Create/s | Stat/s | Read/s | Remove/s | Bytes a file and copy | MiB kept after |")
+    print("|--:" * 8 + "|")
+    for count, directories in (args.files // 10, 1), (args.files, 1), (args.files, 1000):
+        fill(count, directories)
+
+
+def stream(args: argparse.Namespace) -> None:
+    with (
+        tempfile.TemporaryDirectory(dir=args.ssd) as ssd,
+        pool("--ram-size", f"{RAM_MIB_WHILE_STREAMING}MiB", "--ssd", ssd, "--ssd-size", f"{args.gib + 1}GiB") as nodes,
+    ):
+        block = bytearray(os.urandom(MIB))
+        with open(nodes.mounts[0] / "stream", "wb", buffering=0) as out:
+            for _ in range(1024 * args.gib):
+                out.write(block)
+        with open(nodes.mounts[1] / "stream", "rb", buffering=0) as file:
+            if sum(file.read(MIB) == block for _ in range(1024 * args.gib)) != 1024 * args.gib:
+                raise SystemExit("the stream came back wrong")
+        writer, reader = (f"{peak / MIB:.0f} MiB" for peak in nodes.memory("VmHWM"))
+        print(f"Streaming {args.gib} GiB, the writer's daemon peaks at {writer} and the reader's at {reader}.")
+
+
+def idle(args: argparse.Namespace) -> None:
+    with pool() as nodes:
+        nodes.settled_memory()
+        nodes.print_idle("and empty")
+        for number in range(args.files // 10):
+            create(f"{nodes.mounts[0]}/{number}")
+        nodes.settled_memory()
+        nodes.print_idle(f"with {args.files // 10:,} files")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (files, stream, idle)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--files", type=int, default=1_000_000, help="each takes 4 KiB of RAM")
+    parser.add_argument("--gib", type=int, default=20, help="the stream's size; it takes twice that of the disk")
+    parser.add_argument("--ssd", default="/var/tmp", help="a folder on that disk")
+    parser.add_argument("--only", choices=parts)
+    args = parser.parse_args()
+    for name in [args.only] if args.only else parts:
+        parts[name](args)
+        print()
+
+
+if __name__ == "__main__":
+    main()
