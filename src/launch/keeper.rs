@@ -23,6 +23,7 @@ use crate::{machine, namespace, pool, signals, slurm, ssh, wire};
 
 /// How long nodes get to leave after a failed start, before each sterner signal.
 const ABORT_TIME: Duration = Duration::from_secs(5);
+const WORDS_TIME: Duration = Duration::from_secs(2);
 
 pub fn run() -> Result<()> {
     let _ = rustix::process::setsid();
@@ -194,7 +195,7 @@ impl Keeper {
             },
             Message::Said { child, line } => {
                 if let Some((node, how)) = slurm::failed_task(&line) {
-                    let words = self.children[child].last_words.as_ref().filter(|_| !self.hellos.contains_key(node));
+                    let words = if self.hellos.contains_key(node) { None } else { self.await_words(child) };
                     let error = words.map_or(how.into(), |words| format!("{how}: {words}"));
                     return self.lose(vec![node.into()], Some(error));
                 }
@@ -213,6 +214,21 @@ impl Keeper {
             }
         }
         Turn::Nothing
+    }
+
+    /// Why a task never started. srun may report its exit first. The start has failed, so only exits still matter.
+    fn await_words(&mut self, child: usize) -> Option<String> {
+        let deadline = Instant::now() + WORDS_TIME;
+        while self.children[child].last_words.is_none() {
+            match self.next(Some(deadline))? {
+                Message::Exited { child, .. } => self.children[child].running = false,
+                Message::Said { line, .. } if slurm::failed_task(&line).is_none() && !line.is_empty() => {
+                    return Some(line);
+                }
+                _ => {}
+            }
+        }
+        self.children[child].last_words.clone()
     }
 
     /// Only the first word of a node's end counts.

@@ -177,10 +177,10 @@ fn a_job_that_was_suspended_goes_on() {
     with_three_daemons(&format!(
         r#"
         {START}
-        exec 3>a/file; echo before >&3
         mapfile -t daemons < <(jobs -p)
-        # Longer than a node tries to get its lease back.
-        kill -STOP "${{daemons[@]}}"; sleep 18; kill -CONT "${{daemons[@]}}"
+        mkfifo silent; exec 3>a/file; echo before >&3
+        # Longer than a node tries to get its lease back. `sleep` would inherit the file, and wait to close it.
+        kill -STOP "${{daemons[@]}}"; not read -rt 18 <>silent; kill -CONT "${{daemons[@]}}"
         echo after >&3; exec 3>&-
         same "$(xargs <b/file)" "before after"
         "#

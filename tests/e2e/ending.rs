@@ -2,12 +2,15 @@
 
 use crate::harness::script;
 
-/// `daemon NAME` prints the process id of a node of the pool at `$M`.
+/// `daemon NAME` prints the process id of a node that this test launched.
 fn with_daemons(body: &str) {
-    needs!("fuse", "python3");
+    needs!("fuse", "pgrep");
     let tools = r#"
-        pid='import json, sys; print(*(n["pid"] for n in json.load(sys.stdin)["nodes"] if n["name"] == sys.argv[1]))'
-        daemon() { ifs status --json --mount "$M" | python3 -c "$pid" "$1"; }
+        daemon() {
+            for pid in $(pgrep -fx "[^ ]*/ifs internal node $1"); do
+                if grep -qszxF "T=$T" "/proc/$pid/environ"; then echo "$pid"; fi
+            done | grep .
+        }
     "#;
     script(&format!("{tools}\n{body}"));
 }

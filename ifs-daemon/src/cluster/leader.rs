@@ -147,9 +147,10 @@ impl Leader {
         let (lease, others) = {
             let mut reign = self.reign.lock();
             let reign = reign.as_mut().filter(|reign| !reign.condemned.contains(&from)).ok_or(Error::Unreachable)?;
-            let heard = Heard { at: Instant::now(), done: Some(beat.done), usage: beat.usage };
-            let before = reign.members.insert(from, heard);
-            if before.as_ref().is_none_or(|before| before.done != Some(beat.done)) {
+            // A heartbeat may be overtaken by the next, which says that a phase's work is done.
+            let done = reign.members.get(&from).and_then(|heard| heard.done).max(Some(beat.done));
+            let before = reign.members.insert(from, Heard { at: Instant::now(), done, usage: beat.usage });
+            if before.as_ref().is_none_or(|before| before.done != done) {
                 self.progress.notify_one();
             }
             let counted = before.map(|before| before.usage).unwrap_or_default();

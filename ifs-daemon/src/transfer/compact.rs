@@ -42,10 +42,23 @@ fn wasteful(layout: &Layout) -> Vec<Extent> {
 impl Transfer {
     /// Starts a rewrite in the background if the file needs one.
     pub fn compact(self: &Arc<Self>, id: InodeId, inode: &Arc<Inode>) {
-        let extents = inode.layout().map(wasteful).unwrap_or_default();
-        if !extents.is_empty() {
-            let (transfer, inode) = (self.clone(), inode.clone());
-            drop(self.compactions.join(id, || async move { transfer.rewrite(id, &inode, extents).await.map(drop) }));
+        if inode.layout().is_ok_and(|layout| !wasteful(layout).is_empty()) {
+            drop(self.compactions.join(id, || self.clone().keep_compacting(id, inode.clone())));
+        }
+    }
+
+    /// What is written during one rewrite starts no other, so it is looked at afterwards.
+    async fn keep_compacting(self: Arc<Self>, id: InodeId, mut inode: Arc<Inode>) -> Result<()> {
+        loop {
+            let extents = wasteful(inode.layout()?);
+            if extents.is_empty() {
+                return Ok(());
+            }
+            let outcome = self.rewrite(id, &inode, extents).await;
+            let earlier = std::mem::replace(&mut inode, self.namespace.inode(id).await?);
+            if inode.version == earlier.version {
+                return outcome.map(drop);
+            }
         }
     }
 

@@ -73,6 +73,8 @@ pub struct Transfer {
     /// Bytes loaded from a checkpoint that the pool's usage may not show yet.
     loaded_lately: Mutex<u64>,
     unannounced: Queue<InodeId>,
+    /// Files of which this store has chunks that their records do not account for.
+    doubtful: Queue<InodeId>,
     announcing: tokio::sync::Mutex<()>,
     freeing: tokio::sync::Mutex<()>,
 }
@@ -104,12 +106,14 @@ impl Transfer {
             repair_later: Queue::default(),
             loaded_lately: Mutex::default(),
             unannounced: Queue::default(),
+            doubtful: Queue::default(),
             announcing: Default::default(),
             freeing: Default::default(),
         });
         transfer.answer_peers();
         tokio::spawn(transfer.clone().keep_repairing());
         tokio::spawn(transfer.clone().keep_freeing());
+        tokio::spawn(transfer.clone().keep_resolving_doubts());
         tokio::spawn(transfer.clone().keep_announcing());
         tokio::spawn(transfer.clone().tidy());
         transfer
@@ -153,9 +157,6 @@ impl Transfer {
     pub async fn work(&self, routing: &Routing) {
         if routing.view.phase == Phase::Steady {
             self.survey().await;
-            while self.frees_paused.is_on() {
-                tokio::time::sleep(TICK).await;
-            }
             if let Err(error) = self.scrub().await {
                 tracing::info!(%error, "cannot check the store against the records");
             }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use ifs_proto::messages::{Free, Hold, Reclaim, Repair};
-use ifs_proto::{Error, Inode, InodeId, OriginUpdate, Result, SegmentId, StoreId, Update};
+use ifs_proto::{Error, Inode, InodeId, OriginUpdate, Phase, Result, SegmentId, StoreId, Update};
 use rustc_hash::FxHashMap;
 
 use super::Transfer;
@@ -15,6 +15,7 @@ use crate::namespace::{needs_repair, wanted_copies};
 use crate::store::Keep;
 
 const SCRUB_BATCH: usize = 1024;
+const DOUBT_TIME: Duration = Duration::from_secs(3);
 /// How much saved output a node drops at a time when the pool is full.
 const DEMOTE_BYTES: u64 = 256 << 20;
 
@@ -67,7 +68,7 @@ impl Transfer {
     /// The last resort of a write that found every store full.
     pub(super) async fn make_room(&self) {
         // Nothing is freed while the members change.
-        let steady = self.cluster.until(|now| now.view.phase == ifs_proto::Phase::Steady);
+        let steady = self.cluster.until(|now| now.view.phase == Phase::Steady);
         let _ = tokio::time::timeout(crate::cluster::PATIENCE / 2, steady).await;
         // The first round gives leases back, which lets the second free what they kept.
         for _ in 0..2 {
@@ -99,37 +100,62 @@ impl Transfer {
     pub async fn scrub(&self) -> Result<Vec<InodeId>> {
         let (mut from, mut relying) = (InodeId(0), Vec::new());
         loop {
-            let (ids, routing) = (self.store.inodes(from, SCRUB_BATCH), self.cluster.routing());
-            let (Some(&last), Some(me)) = (ids.last(), routing.store_of(routing.me)) else { return Ok(relying) };
+            let ids = self.store.inodes(from, SCRUB_BATCH);
+            let Some(&last) = ids.last() else { return Ok(relying) };
             from = InodeId(last.0 + 1);
-            for (&id, holdings) in ids.iter().zip(self.namespace.whereabouts(&ids).await?) {
-                let Some((inode, _)) = holdings else {
-                    if !self.frees_paused.is_on() {
-                        self.store.free(&[(id, None)]);
-                    }
-                    continue;
+            relying.extend(self.scrub_inodes(&ids).await?);
+        }
+    }
+
+    /// No owner knows that this store has the doubtful chunks, so none will ever say that they can go.
+    pub(super) async fn keep_resolving_doubts(self: Arc<Self>) {
+        loop {
+            self.doubtful.filled().await;
+            tokio::time::sleep(DOUBT_TIME).await;
+            for ids in Vec::from_iter(self.doubtful.take()).chunks(SCRUB_BATCH) {
+                let steady = self.cluster.until(|now| now.view.phase == Phase::Steady).await;
+                let settled = tokio::select! {
+                    outcome = self.scrub_inodes(ids) => outcome.is_ok(),
+                    _ = self.cluster.until(|now| now.view.since != steady.view.since) => false,
                 };
-                for (chunk, _, keep, _) in self.store.chunks_of(id) {
-                    match inode.layout()?.segment(chunk.segment) {
-                        Some(segment) if segment.holders.contains(&me) => {
-                            relying.extend((relying.last() != Some(&id)).then_some(id))
-                        }
-                        // Nobody is about to make this store a holder of a segment that has enough.
-                        Some(segment)
-                            if keep == Keep::Held
-                                && !needs_repair(segment, wanted_copies(&inode, &routing), &routing) =>
-                        {
-                            self.store.keep(chunk, Keep::Cached);
-                            self.unannounced.push(id);
-                        }
-                        None if !routing.view.is_live(chunk.segment.writer()) && !self.frees_paused.is_on() => {
-                            self.store.free(&[(id, Some(chunk.segment))]);
-                        }
-                        _ => {}
+                ids.iter().filter(|_| !settled).for_each(|&id| self.doubtful.push(id));
+            }
+        }
+    }
+
+    async fn scrub_inodes(&self, ids: &[InodeId]) -> Result<Vec<InodeId>> {
+        let (routing, mut relying, mut unwanted) = (self.cluster.routing(), Vec::new(), Vec::new());
+        let Some(me) = routing.store_of(routing.me) else { return Ok(relying) };
+        for (&id, holdings) in ids.iter().zip(self.namespace.whereabouts(ids).await?) {
+            let Some((inode, _)) = holdings else {
+                unwanted.push((id, None));
+                continue;
+            };
+            for (chunk, _, keep, _) in self.store.chunks_of(id) {
+                match inode.layout()?.segment(chunk.segment) {
+                    Some(segment) if segment.holders.contains(&me) => {
+                        relying.extend((relying.last() != Some(&id)).then_some(id))
                     }
+                    Some(_) if keep <= Keep::Pinned => {}
+                    // Nobody is about to make this store a holder of a segment that has enough.
+                    Some(segment) if !needs_repair(segment, wanted_copies(&inode, &routing), &routing) => {
+                        self.store.keep(chunk, Keep::Cached);
+                        self.unannounced.push(id);
+                    }
+                    None if !routing.view.is_live(chunk.segment.writer()) => unwanted.push((id, Some(chunk.segment))),
+                    // A repair or its writer may be about to name it.
+                    _ => self.doubtful.push(id),
                 }
             }
         }
+        // This node's own answers may rest on removals that would be lost with it.
+        self.namespace.slots.backed_up().await?;
+        if self.frees_paused.is_on() {
+            unwanted.iter().for_each(|&(id, _)| self.doubtful.push(id));
+        } else {
+            self.store.free(&unwanted);
+        }
+        Ok(relying)
     }
 
     /// Has the owners move every segment off this store, which is draining. Returns whether none was left.

@@ -83,6 +83,22 @@ fn only_files_without_the_replicas_hint_are_lost_and_they_can_be_made_again() {
 }
 
 #[test]
+fn a_store_that_was_away_while_a_file_was_rewritten_frees_its_old_bytes() {
+    let pool = Pool::with(3, 3, 64 * MIB);
+    let (writer, victim) = (&pool.nodes[0], &pool.nodes[2]);
+    writer.write_synced("file", &noise(0, MIB)).unwrap();
+    writer.settle();
+    victim.kill();
+    eventually("it is down", || writer.status().nodes.iter().any(|node| node.state == NodeState::Down));
+    writer.hint("file", "replicas", "1");
+    writer.write_synced("file", &noise(1, MIB)).unwrap();
+    let _returned = pool.revive(victim);
+    writer.settle();
+    writer.remove("file", false).unwrap();
+    eventually("all is freed", || writer.used_bytes() == 0);
+}
+
+#[test]
 fn without_a_majority_calls_give_eio_within_30_seconds_and_the_pool_resumes_with_one() {
     let pool = Pool::new(3);
     let survivor = &pool.nodes[0];

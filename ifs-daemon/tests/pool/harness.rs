@@ -172,6 +172,16 @@ impl Pool {
         daemon
     }
 
+    /// Starts a killed node on a copy of its store, since this process still has the lock on the original.
+    pub fn revive(&self, killed: &Daemon) -> Arc<Daemon> {
+        let original = killed.store.with_extension("locked");
+        std::fs::rename(&killed.store, &original).unwrap();
+        assert!(
+            std::process::Command::new("cp").arg("-a").args([&original, &killed.store]).status().unwrap().success()
+        );
+        self.join(&killed.name)
+    }
+
     pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
         self.dir.path().join(name)
     }
