@@ -15,7 +15,8 @@ use super::fetch::{Way, sources};
 use crate::store::Keep;
 
 const ANNOUNCE_EVERY: Duration = Duration::from_millis(20);
-const PREFETCH_CHUNKS: usize = 24;
+/// More only fill the switches' queues, until packets are dropped.
+const PREFETCH_CHUNKS: usize = 12;
 
 fn location(id: InodeId, (inode, cached): &Holdings, routing: &Routing) -> Location {
     let mut nodes: BTreeMap<String, u64> = BTreeMap::new();

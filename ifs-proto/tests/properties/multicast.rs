@@ -41,11 +41,11 @@ proptest! {
 }
 
 #[test]
-fn every_reader_uploads_about_one_copy() {
-    let (readers, chunks, mut uploads): (Vec<_>, _, _) = ((0..32).map(NodeId).collect(), 512, [0; 32]);
+fn no_reader_uploads_more_than_one_copy() {
+    let (readers, chunks, mut uploads): (Vec<_>, _, _) = ((0..32).map(NodeId).collect(), 8, [0; 32]);
     for index in 0..chunks {
         let parents = readers.iter().filter_map(|&me| route(chunk(1, index), &readers, me).first().copied());
         parents.for_each(|parent| uploads[parent.0 as usize] += 1);
     }
-    assert!(uploads.iter().all(|&sent| sent < chunks * 5 / 4), "{uploads:?}");
+    assert!(uploads.iter().all(|&sent| sent <= chunks), "{uploads:?}");
 }
