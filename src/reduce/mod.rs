@@ -11,7 +11,7 @@ use std::process::ExitStatus;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use ifs_client::{Client, Mount};
 use ifs_proto::control::{Command, Exit, Program};
 use tree::{Step, Value};
@@ -105,6 +105,9 @@ impl std::fmt::Display for Failure {
 impl std::error::Error for Failure {}
 
 fn spawn(client: &mut Client, node: &str, program: Program) -> Result<()> {
+    // The program carries this user's environment, secrets included.
+    let listener = rustix::net::sockopt::socket_peercred(client.socket())?.uid;
+    ensure!(listener == rustix::process::geteuid(), "the daemon of {:?} is another user's", client.mount().path());
     let Exit { wait_status, stderr } = client.call(&Command::Spawn { node: node.into(), program })?;
     let status = ExitStatus::from_raw(wait_status);
     if status.success() { Ok(()) } else { Err(Failure { node: node.into(), status, stderr }.into()) }

@@ -60,7 +60,8 @@ fn allow_other_gives_files_and_queries_but_none_of_the_daemons_rights() {
             "attach --write-back $T/target common/out" 'detach source' 'refresh source' 'broadcast public'; do
             exits 1 as_user 1 ifs $command
         done
-        exits 1 as_user 1 ifs reduce --output common/id public -- sh -c id '{inputs}'
+        chmod 777 .
+        refuses 1 "is another user's" as_user 1 ifs reduce --output common/id public -- sh -c id '{inputs}'
         same "$(as_user 1 ifs exec --node n1 -- id -u)" 1
 
         # A link that the other user plants in the target must not lead write-back out of it.
