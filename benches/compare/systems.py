@@ -61,42 +61,13 @@ class System:
         for node in range(len(self.mounts)):
             port, space = f"p{bridge}{node}", f"{self.root.name}-{node}"
             call("ip", "netns", "add", space)
-            call(
-                "ip",
-                "link",
-                "add",
-                port,
-                "up",
-                "mtu",
-                9000,
-                "master",
-                f"b{bridge}",
-                "type",
-                "veth",
-                "peer",
-                "eth0",
-                "netns",
-                space,
-            )
+            cable = f"link add {port} up mtu 9000 master b{bridge} type veth peer eth0 netns {space}\n"
+            call("ip", "-batch", "-", feed=cable)
             steps = f"link set lo up\nlink set eth0 up mtu 9000\naddress add {self.ip(node)}/24 dev eth0\n"
             call(*self.on(node), "ip", "-batch", "-", feed=steps)
             for enter, link in [([], port), (self.on(node), "eth0")] if mbit else []:
-                call(
-                    *enter,
-                    "tc",
-                    "qdisc",
-                    "add",
-                    "dev",
-                    link,
-                    "root",
-                    "tbf",
-                    "rate",
-                    f"{mbit}mbit",
-                    "burst",
-                    "128kb",
-                    "latency",
-                    "50ms",
-                )
+                limit = f"qdisc add dev {link} root tbf rate {mbit}mbit burst 128kb latency 50ms\n"
+                call(*enter, "tc", "-batch", "-", feed=limit)
 
     @staticmethod
     def ip(node: int) -> str:
