@@ -32,11 +32,23 @@ fn wasteful(layout: &Layout) -> Vec<Extent> {
     let live = layout.live_bytes();
     let chosen = |extent: &&Extent| {
         layout.segment(extent.segment).is_some_and(|segment| {
-            let mostly_dead = !segment.is_source() && 2 * live[&segment.id] <= segment.len;
+            let mostly_dead = is_mostly_dead(segment, live[&segment.id]);
             scattered && segment.len < SMALL_BYTES || fragmented && extent.len < SMALL_BYTES || mostly_dead
         })
     };
     layout.extents.iter().filter(chosen).copied().collect()
+}
+
+/// The extents in new segments that are mostly dead, as a copy is when another node's rewrite came first.
+fn remnants(before: &Layout, after: &Layout) -> Vec<Extent> {
+    let live = after.live_bytes();
+    let is_remnant =
+        |segment: &Segment| before.segment(segment.id).is_none() && is_mostly_dead(segment, live[&segment.id]);
+    after.extents.iter().filter(|extent| after.segment(extent.segment).is_some_and(is_remnant)).copied().collect()
+}
+
+fn is_mostly_dead(segment: &Segment, live_bytes: u64) -> bool {
+    !segment.is_source() && 2 * live_bytes <= segment.len
 }
 
 impl Transfer {
@@ -54,7 +66,13 @@ impl Transfer {
             if extents.is_empty() {
                 return Ok(());
             }
-            let outcome = self.rewrite(id, &inode, extents).await;
+            let mut outcome = self.rewrite(id, &inode, extents).await;
+            if let Ok(after) = outcome.clone() {
+                let rest = remnants(inode.layout()?, after.layout()?);
+                if !rest.is_empty() {
+                    outcome = self.rewrite(id, &after, rest).await;
+                }
+            }
             let earlier = std::mem::replace(&mut inode, self.namespace.inode(id).await?);
             if inode.version == earlier.version {
                 return outcome.map(drop);

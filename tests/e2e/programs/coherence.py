@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -148,7 +149,7 @@ def a_lock_wait_can_be_interrupted_and_a_killed_holder_lets_go(a: Path, b: Path,
             assert holder.stdout and holder.stdout.readline()
             with b.open("r+b") as file:
                 signal.setitimer(signal.ITIMER_REAL, 0.2)
-                assert not succeeds(lambda: lock(file.fileno(), fcntl.LOCK_EX), errno.EINTR)
+                assert not succeeds(partial(lock, file.fileno(), fcntl.LOCK_EX), errno.EINTR)
                 holder.kill()
                 lock(file.fileno(), fcntl.LOCK_EX)
 
