@@ -4,7 +4,7 @@ set -euo pipefail
 here=$(dirname "$0")
 
 parts=()
-for node in $(python -c 'import ifs; print(*(node.name for node in ifs.Pool().nodes()[-2:]))'); do
+for node in $(python -c 'import ifs; print(*sorted(node.name for node in ifs.Pool().nodes())[-2:])'); do
     ifs exec --node "$node" -- shuf --input-range 1-1000000 --output "part.$node"
     parts+=("part.$node")
 done

@@ -1,6 +1,7 @@
 //! The soak: rounds of work with a kill in each. Between rounds everything is checked, and every daemon is measured.
 
 use std::fs;
+use std::ops::Range;
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -15,9 +16,10 @@ use crate::fault::Fault;
 use crate::usage::{GAUGES, store_mib};
 use crate::work::History;
 
-const NODES: usize = 8;
+const LONG_RUN_NODES: usize = 8;
+const SHORT_RUN_NODES: usize = 4;
 /// A restart would hide a leak, so these are never killed.
-const SPARED: [usize; 2] = [6, 7];
+const SPARED: [usize; 2] = [2, 3];
 /// Commands are given on this node.
 const DESK: usize = SPARED[0];
 const MIN_ROUNDS: usize = 3;
@@ -31,11 +33,12 @@ struct Soak {
     histories: Arc<[History; 2]>,
     checkpoints: Arc<AtomicU64>,
     /// By node and gauge, one for each round.
-    readings: [[Vec<f64>; GAUGES.len()]; NODES],
+    readings: Vec<[Vec<f64>; GAUGES.len()]>,
 }
 
 pub fn soak(mut random: Rng, wanted: Duration) {
-    let (mut soak, begun, mut rounds) = (Soak::start(), Instant::now(), 0);
+    let nodes = if wanted.is_zero() { SHORT_RUN_NODES } else { LONG_RUN_NODES };
+    let (mut soak, begun, mut rounds) = (Soak::start(nodes), Instant::now(), 0);
     while rounds < MIN_ROUNDS || begun.elapsed() < wanted {
         let crew = soak.start_work(&mut random);
         soak.histories.iter().for_each(History::await_progress);
@@ -57,18 +60,23 @@ pub fn soak(mut random: Rng, wanted: Duration) {
 }
 
 impl Soak {
-    fn start() -> Self {
-        let cluster = Cluster::start(NODES, NODES, None);
+    fn start(nodes: usize) -> Self {
+        let cluster = Cluster::start(nodes, nodes, None);
         let desk = &cluster.seats[DESK];
         let (target, attached) = (cluster.dir().join(WRITTEN_BACK), desk.mount.join(WRITTEN_BACK));
         succeed(ifs(desk).args(["attach", "--write-back"]).args([target, attached]));
         let histories = [SCRATCH, WRITTEN_BACK].map(|folder| History::new(cluster.seats.clone(), folder, STREAM_BYTES));
-        Self { cluster, histories: Arc::new(histories), checkpoints: Arc::default(), readings: Default::default() }
+        let readings = vec![Default::default(); nodes];
+        Self { cluster, histories: Arc::new(histories), checkpoints: Arc::default(), readings }
+    }
+
+    fn seats(&self) -> Range<usize> {
+        0..self.cluster.seats.len()
     }
 
     fn start_work(&self, random: &mut Rng) -> Crew {
         let mut crew = Crew::default();
-        for seat in 0..NODES {
+        for seat in self.seats() {
             let histories = self.histories.clone();
             let step = move |random: &mut Rng| histories[random.usize(..histories.len())].step(seat, random);
             crew.add(Duration::from_millis(40), random.fork(), step);
@@ -91,7 +99,7 @@ impl Soak {
 
     fn audit(&self) {
         for history in self.histories.iter() {
-            (0..NODES).for_each(|seat| history.audit(seat));
+            self.seats().for_each(|seat| history.audit(seat));
             history.assert_clean();
             history.sweep(DESK);
             history.assert_clean();
@@ -114,7 +122,7 @@ impl Soak {
 
     fn measure(&mut self, elapsed: Duration) {
         for (index, gauge) in GAUGES.iter().enumerate() {
-            let now: Vec<_> = (0..NODES).map(|seat| (gauge.read)(self.cluster.pid(seat))).collect();
+            let now: Vec<_> = self.seats().map(|seat| (gauge.read)(self.cluster.pid(seat))).collect();
             println!("at {elapsed:.0?}: {}: {now:.0?}", gauge.name);
             self.readings.iter_mut().zip(now).for_each(|(readings, reading)| readings[index].push(reading));
         }
@@ -141,7 +149,7 @@ impl Soak {
         let desk = &self.cluster.seats[DESK];
         fs::remove_dir_all(desk.mount.join(SCRATCH)).unwrap();
         succeed(ifs(desk).arg("detach").arg(desk.mount.join(WRITTEN_BACK)));
-        for seat in 0..NODES {
+        for seat in self.seats() {
             eventually(&format!("the store of n{seat} empties"), || store_mib(self.cluster.pid(seat)) < 0.1);
         }
     }
