@@ -60,7 +60,7 @@ fn one_node_that_loses_its_launcher_does_not_end_the_pool() {
 #!/bin/bash
 host=${*: -2:1}
 exec 3<&0
-sh -c 'echo $$ >"$T/$0.link"; exec cat' "$host" <&3 | sh -c "${*: -1}"
+exec sh -c "${*: -1}" < <(exec sh -c 'echo $$ >"$T/$0.link"; exec cat' "$host" <&3 2>/dev/null)
 END
         chmod +x ssh; printf '%s\n' a b c >hosts
         IFS_SSH=$T/ssh up --hostfile hosts --interface lo
