@@ -2,6 +2,7 @@
 //!
 //! Every daemon runs this loop, but only the first live one saves, so the duty outlives any node.
 
+use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::thread;
@@ -10,12 +11,15 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use ifs_client::{Client, Mount, NodeState, Status};
 use ifs_proto::control::{Command, Identity, Saved};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::settings::{Interval, PoolFlags};
 use crate::{output, pool};
 
 const MIN_AUTO_INTERVAL: Duration = Duration::from_secs(10);
 const MAX_DEADLINE_MARGIN: Duration = Duration::from_secs(30);
+/// For a mount that is listed before its daemon answers.
+const LOOK_AGAIN: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
 /// Writing less than this says more about latency than about the rate.
 const PROBE_BYTES: usize = 8 << 20;
@@ -28,11 +32,14 @@ pub fn own_mount(point: &Path) -> Option<Mount> {
 }
 
 pub fn await_own_mount(point: &Path) -> Mount {
+    // The kernel flags the table when it changes. Reading it over and over would starve the daemons that are joining.
+    let table = File::open("/proc/self/mountinfo").ok();
     loop {
-        match own_mount(point) {
-            Some(mount) => return mount,
-            None => thread::sleep(Duration::from_millis(10)),
+        if let Some(mount) = own_mount(point) {
+            return mount;
         }
+        let mut change = Vec::from_iter(table.iter().map(|table| PollFd::new(table, PollFlags::PRI)));
+        let _ = poll(&mut change, Some(&LOOK_AGAIN));
     }
 }
 
