@@ -531,12 +531,14 @@ impl Filesystem for Adapter {
         request: &Request,
         _: INodeNo,
         fh: FileHandle,
-        owner: LockOwner,
+        _: LockOwner,
         kind: i32,
         pid: u32,
         wait: bool,
         reply: ReplyEmpty,
     ) {
+        // The kernel names the owner by an address, which the next open may get before this one's release has arrived.
+        let owner = LockOwner(fh.0);
         self.set_lock(request, fh, convert::lock(owner, true, (0, u64::MAX), kind, pid), wait, reply);
     }
 }

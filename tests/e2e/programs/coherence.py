@@ -154,6 +154,18 @@ def a_lock_wait_can_be_interrupted_and_a_killed_holder_lets_go(a: Path, b: Path,
                 lock(file.fileno(), fcntl.LOCK_EX)
 
 
+def closing_one_open_does_not_free_the_next_ones_flock(a: Path, b: Path, c: Path) -> None:
+    c.touch()
+    with b.open("rb") as rival:
+        for _ in range(40):
+            first = os.open(a, os.O_RDWR)
+            fcntl.flock(first, fcntl.LOCK_EX)
+            os.close(first)
+            with a.open("r+b") as second:
+                fcntl.flock(second, fcntl.LOCK_EX)
+                assert not succeeds(partial(fcntl.flock, rival, fcntl.LOCK_EX | fcntl.LOCK_NB), errno.EAGAIN)
+
+
 def an_open_file_outlives_its_name(a: Path, b: Path, c: Path) -> None:
     data = os.urandom(300_000)
     a.mkdir()
