@@ -249,6 +249,7 @@ CASES: list[Callable[[Path, Path, Path], None]] = [
     locks_carry_a_count_through_open_files,
     only_overlapping_ranges_with_a_writer_conflict,
     a_lock_wait_can_be_interrupted_and_a_killed_holder_lets_go,
+    closing_one_open_does_not_free_the_next_ones_flock,
     an_open_file_outlives_its_name,
     appends_through_readable_descriptors_go_to_the_true_end,
     racing_creators_count_under_a_lock,
