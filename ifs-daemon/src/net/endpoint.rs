@@ -1,19 +1,24 @@
 //! The QUIC endpoint. The pool's key is one self-signed certificate: each end presents it and trusts nothing else.
 
-use std::net::{IpAddr, UdpSocket};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use ifs_proto::limits::PROTOCOL_VERSION;
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use rustix::net::sockopt::{ip_mtu, ipv6_mtu};
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustls::crypto::ring::cipher_suite;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 use serde::{Deserialize, Serialize};
 
-pub const SERVER_NAME: &str = "pool.ifs";
+const SERVER_NAME: &str = "pool.ifs";
 /// quinn sends ten packets at a time, and a batch over 64 KiB loses segmentation offload.
 const MAX_PACKET_BYTES: u16 = 6500;
+/// What QUIC asks of every path.
+const MIN_PACKET_BYTES: u16 = 1200;
+const IDLE_TIMEOUT_MS: u32 = 10_000;
 /// The kernel grants less where the site allows less.
 const SOCKET_BUFFER_BYTES: usize = 8 << 20;
 
@@ -25,24 +30,42 @@ pub struct Key {
 
 impl Key {
     pub fn generate() -> Result<Self> {
-        let made = rcgen::generate_simple_self_signed([SERVER_NAME.to_owned()])?;
-        Ok(Self { certificate: made.cert.der().to_vec(), secret: made.signing_key.serialize_der() })
+        // Connections open on demand, and a handshake with the default curve, P-384, costs as much as moving a megabyte.
+        let secret = rcgen::KeyPair::generate_for(&rcgen::PKCS_ED25519)?;
+        let certificate = rcgen::CertificateParams::new([SERVER_NAME.to_owned()])?.self_signed(&secret)?;
+        Ok(Self { certificate: certificate.der().to_vec(), secret: secret.serialize_der() })
     }
 }
 
-pub fn bind(ip: IpAddr, key: &Key) -> Result<quinn::Endpoint> {
-    let socket = UdpSocket::bind((ip, 0)).with_context(|| format!("cannot listen on {ip}"))?;
-    rustix::net::sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BUFFER_BYTES)?;
-    rustix::net::sockopt::set_socket_send_buffer_size(&socket, SOCKET_BUFFER_BYTES)?;
-    let (mut server, mut client) = tls(key).context("the pool's key is damaged")?;
-    let transport = Arc::new(transport()?);
-    server.transport_config(transport.clone());
-    client.transport_config(transport);
-    let mut config = quinn::EndpointConfig::default();
-    config.max_udp_payload_size(MAX_PACKET_BYTES)?;
-    let mut endpoint = quinn::Endpoint::new(config, Some(server), socket, Arc::new(quinn::TokioRuntime))?;
-    endpoint.set_default_client_config(client);
-    Ok(endpoint)
+pub struct Endpoint {
+    pub quic: quinn::Endpoint,
+    server: quinn::ServerConfig,
+    client: quinn::ClientConfig,
+}
+
+impl Endpoint {
+    pub fn bind(ip: IpAddr, key: &Key) -> Result<Self> {
+        let socket = UdpSocket::bind((ip, 0)).with_context(|| format!("cannot listen on {ip}"))?;
+        rustix::net::sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BUFFER_BYTES)?;
+        rustix::net::sockopt::set_socket_send_buffer_size(&socket, SOCKET_BUFFER_BYTES)?;
+        let (server, client) = tls(key).context("the pool's key is damaged")?;
+        let mut config = quinn::EndpointConfig::default();
+        config.max_udp_payload_size(MAX_PACKET_BYTES)?;
+        let quic = quinn::Endpoint::new(config, Some(server.clone()), socket, Arc::new(quinn::TokioRuntime))?;
+        Ok(Self { quic, server, client })
+    }
+
+    pub fn connect(&self, peer: SocketAddr) -> Result<quinn::Connecting, quinn::ConnectError> {
+        let mut client = self.client.clone();
+        client.transport_config(transport(peer));
+        self.quic.connect_with(client, peer, SERVER_NAME)
+    }
+
+    pub async fn accept(&self, incoming: quinn::Incoming) -> Result<quinn::Connection, quinn::ConnectionError> {
+        let mut server = self.server.clone();
+        server.transport_config(transport(incoming.remote_address()));
+        incoming.accept_with(Arc::new(server))?.await
+    }
 }
 
 fn tls(key: &Key) -> Result<(quinn::ServerConfig, quinn::ClientConfig)> {
@@ -73,14 +96,28 @@ fn tls(key: &Key) -> Result<(quinn::ServerConfig, quinn::ClientConfig)> {
     ))
 }
 
-fn transport() -> Result<quinn::TransportConfig> {
+/// The largest payload that the kernel's route to `peer` takes. Asking sends nothing.
+fn route_payload(peer: SocketAddr) -> std::io::Result<u32> {
+    let family = if peer.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let socket = rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    rustix::net::connect(&socket, &peer)?;
+    let (mtu, header_bytes) = if peer.is_ipv4() { (ip_mtu(socket)?, 28) } else { (ipv6_mtu(socket)?, 48) };
+    Ok(mtu.saturating_sub(header_bytes))
+}
+
+fn transport(peer: SocketAddr) -> Arc<quinn::TransportConfig> {
     let mut discovery = quinn::MtuDiscoveryConfig::default();
     discovery.upper_bound(MAX_PACKET_BYTES).black_hole_cooldown(Duration::from_secs(2));
+    if let Ok(payload) = route_payload(peer) {
+        // One probe of the right size, where a search takes eight that are parsed a byte at a time.
+        let bytes = payload.clamp(MIN_PACKET_BYTES.into(), MAX_PACKET_BYTES.into()) as u16;
+        discovery.upper_bound(bytes).minimum_change((bytes - MIN_PACKET_BYTES) / 2 + 1);
+    }
     let mut transport = quinn::TransportConfig::default();
     transport
         .mtu_discovery_config(Some(discovery))
         .initial_rtt(Duration::from_millis(10))
-        .max_idle_timeout(Some(Duration::from_secs(10).try_into()?))
+        .max_idle_timeout(Some(quinn::VarInt::from_u32(IDLE_TIMEOUT_MS).into()))
         .keep_alive_interval(Some(Duration::from_secs(3)))
         .max_concurrent_bidi_streams(512u32.into())
         .max_concurrent_uni_streams(0u32.into())
@@ -89,5 +126,5 @@ fn transport() -> Result<quinn::TransportConfig> {
         .datagram_receive_buffer_size(None)
         // Chunks should arrive one after another, so that the first can be relayed while the next is on its way.
         .send_fairness(false);
-    Ok(transport)
+    Arc::new(transport)
 }

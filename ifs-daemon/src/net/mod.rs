@@ -23,6 +23,7 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 pub use clock::Clock;
+use endpoint::Endpoint;
 pub use endpoint::Key;
 use vigil::Vigil;
 
@@ -38,7 +39,7 @@ type Handler = Arc<dyn Fn(Arc<Net>, Header, Bytes) -> BoxFuture<'static, Frame> 
 pub struct Net {
     pub address: SocketAddr,
     pub clock: Clock,
-    endpoint: quinn::Endpoint,
+    endpoint: Endpoint,
     vigil: Arc<Vigil>,
     identity: Mutex<(NodeId, Epoch)>,
     links: Mutex<FxHashMap<SocketAddr, Arc<Link>>>,
@@ -54,9 +55,9 @@ struct Link {
 
 impl Net {
     pub fn bind(ip: IpAddr, key: &Key) -> anyhow::Result<Arc<Self>> {
-        let endpoint = endpoint::bind(ip, key)?;
+        let endpoint = Endpoint::bind(ip, key)?;
         let net = Arc::new(Self {
-            address: endpoint.local_addr()?,
+            address: endpoint.quic.local_addr()?,
             clock: Clock::default(),
             endpoint,
             vigil: Vigil::start(),
@@ -76,7 +77,7 @@ impl Net {
 
     /// Drops the handlers too, which hold the layers above.
     pub fn close(&self) {
-        self.endpoint.close(0u32.into(), b"");
+        self.endpoint.quic.close(0u32.into(), b"");
         self.handlers.write().clear();
     }
 
@@ -160,7 +161,7 @@ impl Net {
             if let Some(connection) = current.as_ref().filter(|connection| connection.close_reason().is_none()) {
                 return Ok(connection.clone());
             }
-            let connecting = self.endpoint.connect(to, endpoint::SERVER_NAME).map_err(|_| Error::Unreachable)?;
+            let connecting = self.endpoint.connect(to).map_err(|_| Error::Unreachable)?;
             let connection = connecting.await.map_err(lost)?;
             self.listen(connection.clone());
             Ok(current.insert(connection).clone())
@@ -169,11 +170,11 @@ impl Net {
     }
 
     async fn accept(self: Arc<Self>) {
-        while let Some(incoming) = self.endpoint.accept().await {
+        while let Some(incoming) = self.endpoint.quic.accept().await {
             let net = self.clone();
             tokio::spawn(async move {
                 let peer = incoming.remote_address();
-                match incoming.await {
+                match net.endpoint.accept(incoming).await {
                     Ok(connection) => {
                         // The newest connection is the likeliest to be alive, so requests to the peer use it too.
                         if let Ok(mut current) = net.link(peer).connection.try_lock() {
