@@ -29,6 +29,8 @@ pub struct OpenFile {
     pub id: InodeId,
     pub unpublished: tokio::sync::Mutex<Option<Unpublished>>,
     pub holders: Mutex<Vec<Holder>>,
+    /// Held while an ended holder's locks are freed. A new holder waits for it.
+    pub unlocking: tokio::sync::Mutex<()>,
     /// The node as which it was written or locked, or 0. Published writes too may be lost with a node that is fenced.
     pub member: AtomicU32,
     /// Writes or locks were lost, so its descriptors give EIO.
@@ -114,10 +116,10 @@ impl Vfs {
     }
 
     /// Called before the inode is read, so that a recall either finds it open or comes before the read.
-    fn hold_open(self: &Arc<Self>, id: InodeId) -> Opened {
+    pub(super) fn hold_open(self: &Arc<Self>, id: InodeId) -> Opened {
         let fresh = || {
-            let (unpublished, holders, member, broken, writers, cachers, mappers) = Default::default();
-            Arc::new(OpenFile { id, unpublished, holders, member, broken, writers, cachers, mappers })
+            let (unpublished, holders, unlocking, member, broken, writers, cachers, mappers) = Default::default();
+            Arc::new(OpenFile { id, unpublished, holders, unlocking, member, broken, writers, cachers, mappers })
         };
         let (me, mut told) = (self.cluster.me(), self.told.lock());
         let (file, count) = told.open.entry(id).or_insert_with(|| (fresh(), 0));

@@ -8,7 +8,7 @@ use std::time::Duration;
 use ifs_proto::messages::Blocker;
 use ifs_proto::{Error, InodeId, Lock, LockMode, Result, Step};
 
-use super::files::Handle;
+use super::files::{Handle, OpenFile};
 use super::{Pages, Vfs};
 
 const UNLOCK_RETRY: Duration = Duration::from_millis(250);
@@ -22,6 +22,12 @@ pub struct Holder {
     pub owner: u64,
     pub flock: bool,
     pub handle: usize,
+}
+
+impl Holder {
+    fn owns(&self, lock: &Lock) -> bool {
+        (self.owner, self.flock) == (lock.owner, lock.flock)
+    }
 }
 
 pub fn token(handle: &Handle) -> usize {
@@ -52,7 +58,7 @@ impl Vfs {
         self.enter(handle).await?;
         let (file, wanted) = (handle.file(), Lock { node: self.cluster.me(), ..wanted });
         let holder = Holder { owner: wanted.owner, flock: wanted.flock, handle: token(handle) };
-        let holds = file.holders.lock().iter().any(|held| (held.owner, held.flock) == (holder.owner, holder.flock));
+        let holds = file.holders.lock().iter().any(|held| held.owns(&wanted));
         if holds && wanted.mode != LockMode::Exclusive && file.mappers.load(SeqCst) > 0 {
             // This is how stores through a mapping get written back.
             self.drop_pages(file.id, 0, 0).await;
@@ -68,6 +74,7 @@ impl Vfs {
             }
         };
         register();
+        drop(file.unlocking.lock().await);
         file.member.store(wanted.node.0, SeqCst);
         let acquired = self.acquire(handle, wanted, interrupted).await;
         // Another thread of the process may have closed the file during the wait.
@@ -131,7 +138,7 @@ impl Vfs {
                 pid: 0,
             };
             let published = Box::pin(self.publish(file)).await;
-            let unlocked = Box::pin(self.set_lock(handle, unlock)).await;
+            let unlocked = Box::pin(self.unlock_unless_held(file, unlock)).await;
             if unlocked.is_err() {
                 tokio::spawn(handle.opened.vfs.clone().keep_unlocking(file.id, unlock));
             }
@@ -140,12 +147,20 @@ impl Vfs {
         outcome
     }
 
+    /// The kernel names an open's locks by its address, which the next open may get before this one's release is done.
+    /// The locks then stay until that open ends too.
+    async fn unlock_unless_held(&self, file: &OpenFile, unlock: Lock) -> Result<()> {
+        let _turn = file.unlocking.lock().await;
+        if file.holders.lock().iter().any(|holder| holder.owns(&unlock)) {
+            return Ok(());
+        }
+        self.namespace.transact(vec![Step::Lock(file.id, unlock)]).await.map(drop)
+    }
+
     /// A node that outlasts an outage keeps its locks, so those of processes that ended meanwhile must still go.
     async fn keep_unlocking(self: Arc<Self>, id: InodeId, unlock: Lock) {
-        let is_owner = |holder: &Holder| (holder.owner, holder.flock) == (unlock.owner, unlock.flock);
         while self.cluster.me() == unlock.node
-            && !self.open_file(id).is_some_and(|file| file.holders.lock().iter().any(is_owner))
-            && self.namespace.transact(vec![Step::Lock(id, unlock)]).await.is_err_and(|error| error != Error::Stale)
+            && self.unlock_unless_held(&self.hold_open(id).file, unlock).await.is_err_and(|error| error != Error::Stale)
         {
             tokio::time::sleep(UNLOCK_RETRY).await;
         }

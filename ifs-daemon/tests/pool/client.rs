@@ -147,7 +147,11 @@ impl File<'_> {
     }
 
     pub fn lock(&self, flock: bool, mode: LockMode, waits: bool) -> Result<()> {
-        let lock = Lock { node: NodeId(0), owner: self.owner(), flock, mode, first: 0, last: u64::MAX, pid: 0 };
+        self.lock_as(self.owner(), flock, mode, waits)
+    }
+
+    pub fn lock_as(&self, owner: u64, flock: bool, mode: LockMode, waits: bool) -> Result<()> {
+        let lock = Lock { node: NodeId(0), owner, flock, mode, first: 0, last: u64::MAX, pid: 0 };
         self.daemon.run(self.daemon.node.vfs.lock(&self.handle, lock, waits.then(std::future::pending)))
     }
 

@@ -152,6 +152,20 @@ fn a_counter_under_a_lock_loses_no_increment() {
 }
 
 #[test]
+fn a_late_release_leaves_the_lock_of_the_next_open_at_its_address() {
+    const ADDRESS: u64 = 7;
+    let pool = Pool::new(2);
+    pool.nodes[0].write("file", b"").unwrap();
+    let [closed, next, rival] = [0, 0, 1].map(|node| pool.nodes[node].open("file", libc::O_RDWR).unwrap());
+    closed.lock_as(ADDRESS, false, LockMode::Exclusive, false).unwrap();
+    next.lock_as(ADDRESS, false, LockMode::Exclusive, false).unwrap();
+    closed.close().unwrap();
+    assert_eq!(rival.lock(false, LockMode::Shared, false), Err(Error::Locked));
+    next.close().unwrap();
+    assert_eq!(rival.lock(false, LockMode::Shared, false), Ok(()));
+}
+
+#[test]
 fn a_file_that_is_replaced_reads_whole_and_never_older() {
     let pool = Pool::new(3);
     let version = |number: u8| vec![number; 200_000];
