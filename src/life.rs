@@ -3,6 +3,8 @@
 //! That cannot be left to `ifs run`: Slurm signals only a step's own tasks, and kills the rest unwarned. Nodes agree
 //! that the whole pool is ending by seeing that none of them is mounted any more.
 
+use std::fs::File;
+use std::path::Path;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -11,7 +13,8 @@ use std::{env, thread};
 use anyhow::{Result, anyhow};
 use ifs_client::{Client, Mount};
 use ifs_daemon::Config;
-use ifs_proto::control::{Command, NodeState, NodeStatus, PoolStatus};
+use ifs_proto::control::{Command, Identity, NodeState, NodeStatus, PoolStatus};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
 
 use crate::{machine, pool, signals, unattended};
@@ -23,6 +26,8 @@ const SIGNAL_SPREAD: Duration = Duration::from_millis(200);
 const BATCH_SIGNAL_SPREAD: Duration = Duration::from_secs(10);
 /// By then a node that does not answer has been declared dead, if the pool has a majority.
 const FAILOVER_TIME: Duration = Duration::from_secs(10);
+/// For a mount that is listed before its daemon answers.
+const LOOK_AGAIN: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
@@ -44,19 +49,21 @@ pub struct Life {
 
 impl Life {
     /// `on_mounted` runs once the mount is up. Signals end the daemon, and so does the sender.
-    pub fn begin(config: Config, on_mounted: impl FnOnce() + Send + 'static) -> Result<(Arc<Self>, Sender<Ending>)> {
+    pub fn begin(
+        config: Config,
+        on_mounted: impl FnOnce(&Mount) + Send + 'static,
+    ) -> Result<(Arc<Self>, Sender<Ending>)> {
         let (stop, mount, failure, last_out) = Default::default();
         let (life, (sender, endings)) = (Arc::new(Self { config, stop, mount, failure, last_out }), mpsc::channel());
         let (on_signal, watcher, ender) = (sender.clone(), life.clone(), life.clone());
         signals::on(&signals::ENDING, move |_| _ = on_signal.send(Ending::Signalled))?;
         signals::on(&signals::FOR_TASKS, drop)?;
         thread::spawn(move || {
-            watcher.mount.get_or_init(|| unattended::await_own_mount(&watcher.config.mount));
-            on_mounted();
+            on_mounted(watcher.mount.get_or_init(|| await_own_mount(&watcher.config.mount)));
         });
         thread::spawn(move || {
             let ending = endings.recv().unwrap_or(Ending::Abandoned);
-            let mount = ender.mount.get().cloned().or_else(|| unattended::own_mount(&ender.config.mount));
+            let mount = ender.mount.get().cloned().or_else(|| own_mount(&ender.config.mount));
             if let Some(mount) = mount.filter(|_| ending != Ending::Aborted)
                 && let Err(error) = ender.wind_down(mount, ending, &endings)
             {
@@ -122,6 +129,25 @@ impl Life {
         }
         let _ = client.call::<()>(&Command::Stop);
         Ok(())
+    }
+}
+
+/// The mount at `point`, if this process serves it.
+fn own_mount(point: &Path) -> Option<Mount> {
+    let mount = pool::mounted_at(point)?;
+    let identity: Identity = Client::connect(mount.clone()).ok()?.query(&Command::Identify).ok()?;
+    (identity.pid == std::process::id()).then_some(mount)
+}
+
+fn await_own_mount(point: &Path) -> Mount {
+    // The kernel flags the table when it changes. Reading it over and over would starve the daemons that are joining.
+    let table = File::open(Mount::TABLE).ok();
+    loop {
+        if let Some(mount) = own_mount(point) {
+            return mount;
+        }
+        let mut change = Vec::from_iter(table.iter().map(|table| PollFd::new(table, PollFlags::PRI)));
+        let _ = poll(&mut change, Some(&LOOK_AGAIN));
     }
 }
 

@@ -2,7 +2,6 @@
 //!
 //! Every daemon runs this loop, but only the first live one saves, so the duty outlives any node.
 
-use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::thread;
@@ -10,38 +9,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use ifs_client::{Client, Mount, NodeState, Status};
-use ifs_proto::control::{Command, Identity, Saved};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use ifs_proto::control::{Command, Saved};
 
+use crate::output;
 use crate::settings::{Interval, PoolFlags};
-use crate::{output, pool};
 
 const MIN_AUTO_INTERVAL: Duration = Duration::from_secs(10);
 const MAX_DEADLINE_MARGIN: Duration = Duration::from_secs(30);
-/// For a mount that is listed before its daemon answers.
-const LOOK_AGAIN: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
 /// Writing less than this says more about latency than about the rate.
 const PROBE_BYTES: usize = 8 << 20;
-
-/// The mount at `point`, if this process serves it.
-pub fn own_mount(point: &Path) -> Option<Mount> {
-    let mount = pool::mounted_at(point)?;
-    let identity: Identity = Client::connect(mount.clone()).ok()?.query(&Command::Identify).ok()?;
-    (identity.pid == std::process::id()).then_some(mount)
-}
-
-pub fn await_own_mount(point: &Path) -> Mount {
-    // The kernel flags the table when it changes. Reading it over and over would starve the daemons that are joining.
-    let table = File::open("/proc/self/mountinfo").ok();
-    loop {
-        if let Some(mount) = own_mount(point) {
-            return mount;
-        }
-        let mut change = Vec::from_iter(table.iter().map(|table| PollFd::new(table, PollFlags::PRI)));
-        let _ = poll(&mut change, Some(&LOOK_AGAIN));
-    }
-}
 
 /// How many live nodes come before this one.
 pub fn rank(status: &Status, name: &str) -> u32 {
@@ -53,11 +30,10 @@ pub fn save(client: &mut Client, dir: &Path) -> Result<Saved> {
     Ok(client.call(&Command::Checkpoint { dir: dir.into() })?)
 }
 
-/// Starts the loop for the daemon that this process is about to become, if the flags call for one.
-pub fn start(flags: &PoolFlags, name: &str, point: &Path) {
-    let Some(dir) = &flags.checkpoint else { return };
+/// The loop for the daemon that this process is about to become. It returns at once if the flags call for none.
+pub fn checkpoints(flags: &PoolFlags, name: &str) -> impl FnOnce(&Mount) + use<> {
     let now = Instant::now();
-    let mut timer = Timer {
+    let timer = flags.checkpoint.as_ref().map(|dir| Timer {
         dir: dir.to_path_buf(),
         name: name.into(),
         every: flags.checkpoint_every,
@@ -68,12 +44,11 @@ pub fn start(flags: &PoolFlags, name: &str, point: &Path) {
         last_cost: Duration::ZERO,
         written_at_last_save: None,
         bytes_per_second: None,
-    };
-    let point = point.to_owned();
-    thread::spawn(move || {
-        let mount = await_own_mount(&point);
+    });
+    move |mount| {
+        let Some(mut timer) = timer else { return };
         while timer.every.is_some() || timer.deadline.is_some() {
-            thread::sleep(timer.step(&mount).unwrap_or_else(|error| {
+            thread::sleep(timer.step(mount).unwrap_or_else(|error| {
                 tracing::warn!(
                     "{}: no checkpoint was saved to {:?}: {}",
                     timer.name,
@@ -84,7 +59,7 @@ pub fn start(flags: &PoolFlags, name: &str, point: &Path) {
                 RETRY_PAUSE
             }));
         }
-    });
+    }
 }
 
 struct Timer {

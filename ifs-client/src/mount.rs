@@ -9,8 +9,6 @@ use ifs_proto::control::FS_TYPE;
 
 use crate::{Error, Result};
 
-const MOUNT_TABLE: &str = "/proc/self/mountinfo";
-
 /// A pool's mount on this machine.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mount {
@@ -22,6 +20,9 @@ pub struct Mount {
 }
 
 impl Mount {
+    #[doc(hidden)]
+    pub const TABLE: &str = "/proc/self/mountinfo";
+
     /// The pool that holds one of `paths`, else the one at `mount`, `IFS_MOUNT`, the current directory, `/ifs`,
     /// or where `ifs up` mounts when it cannot use `/ifs`.
     ///
@@ -89,7 +90,7 @@ impl Mount {
     /// Every ifs mount that this process can see, those of dead daemons included.
     #[doc(hidden)]
     pub fn all() -> Result<Vec<Self>> {
-        let table = fs::read(MOUNT_TABLE).map_err(|cause| Error::File { path: MOUNT_TABLE.into(), cause })?;
+        let table = fs::read(Self::TABLE).map_err(|cause| Error::File { path: Self::TABLE.into(), cause })?;
         Ok(table.split(|&byte| byte == b'\n').filter_map(Self::parse).collect())
     }
 

@@ -68,9 +68,11 @@ fn serve(host: &str) -> Result<()> {
         sharers: place.sharers,
         launcher: survey.launcher,
     })?;
-    unattended::start(&flags, name, &config.mount);
-    let node = name.to_owned();
-    let (life, end) = Life::begin(config, move || report(&node, News::Mounted))?;
+    let (node, checkpoints) = (name.to_owned(), unattended::checkpoints(&flags, name));
+    let (life, end) = Life::begin(config, move |mount| {
+        report(&node, News::Mounted);
+        checkpoints(mount);
+    })?;
     thread::spawn(move || match wire::receive(&mut io::stdin().lock()) {
         Ok(Some(Abort)) => end.send(Ending::Aborted),
         _ => end.send(Ending::Abandoned),
