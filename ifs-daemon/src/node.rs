@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use ifs_proto::{Body, Change, Inode, InodeId, Phase, Profile, Result, Routing, Standing};
+use ifs_proto::{Body, Change, Inode, InodeId, Phase, Profile, Result, Routing, SharedInode, Standing};
 use tokio::time::{sleep, timeout};
 
 use crate::Config;
@@ -116,7 +116,11 @@ impl Node {
             let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
             let body = Body::Directory { parent: InodeId::ROOT, home: None };
             let root = Inode::new(libc::S_IFDIR | 0o755, uid, gid, body, self.transfer.cluster.net.clock.now());
-            self.transfer.namespace.slots.load(vec![Change::Inode(InodeId::ROOT, Some(Arc::new(root)))]).await?;
+            self.transfer
+                .namespace
+                .slots
+                .load(vec![Change::Inode(InodeId::ROOT, Some(SharedInode::new(root)))])
+                .await?;
         }
         Ok(())
     }

@@ -6,11 +6,13 @@ macro_rules! id {
     ($(#[$doc:meta])* $name:ident($inner:ty)) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        // Every entry and chunk that a daemon keeps would otherwise carry four bytes of padding.
+        #[repr(Rust, packed(4))]
         pub struct $name(pub $inner);
 
         impl std::fmt::Display for $name {
             fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                self.0.fmt(out)
+                { self.0 }.fmt(out)
             }
         }
     };

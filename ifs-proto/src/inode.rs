@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, Hints, InodeId, Layout, Nanos, NodeId, PartId, Result, hash_bytes};
 
 pub type Name = Box<[u8]>;
+/// Without the weak count of the standard `Arc`, a small file's inode takes the allocator's next size down.
+pub type SharedInode = triomphe::Arc<Inode>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inode {

@@ -1,7 +1,5 @@
 //! Requests between daemons, each with the type of its reply.
 
-use std::sync::Arc;
-
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -109,7 +107,7 @@ rpc! {
     Whereabouts { inodes: Vec<InodeId> } -> Vec<Option<Holdings>>;
 }
 
-pub type Holdings = (Arc<Inode>, Vec<(StoreId, Cached)>);
+pub type Holdings = (SharedInode, Vec<(StoreId, Cached)>);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Query {
@@ -172,7 +170,7 @@ impl Action {
 /// Records as they are after a read or change. The inodes and entries are leased to the receiver.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Found {
-    pub inodes: Vec<(InodeId, Arc<Inode>)>,
+    pub inodes: Vec<(InodeId, SharedInode)>,
     pub entries: Vec<(PartId, Name, Entry)>,
     /// Each with whether it is leased too.
     pub parts: Vec<(PartId, Part, bool)>,
@@ -183,7 +181,7 @@ pub struct Found {
 }
 
 impl Found {
-    pub fn inode(&self, id: InodeId) -> Option<&Arc<Inode>> {
+    pub fn inode(&self, id: InodeId) -> Option<&SharedInode> {
         self.inodes.iter().find(|found| found.0 == id).map(|found| &found.1)
     }
 }

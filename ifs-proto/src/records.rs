@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Inode, InodeId, Lock, Name, Nanos, PartId, RequestId, SegmentId, SlotId, StoreId};
+use crate::{InodeId, Lock, Name, Nanos, PartId, RequestId, SegmentId, SharedInode, SlotId, StoreId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
@@ -70,7 +70,7 @@ impl Guard {
 /// `None` deletes the record.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Change {
-    Inode(InodeId, Option<Arc<Inode>>),
+    Inode(InodeId, Option<SharedInode>),
     Part(PartId, Option<Part>),
     Entry(PartId, Name, Option<Entry>),
     Cached(InodeId, StoreId, Option<Cached>),

@@ -18,7 +18,7 @@ use std::ffi::OsString;
 use std::sync::Arc;
 
 use ifs_proto::control::Saved;
-use ifs_proto::{Epoch, Error, Inode, InodeId, Packed, Result, Segment, rpc};
+use ifs_proto::{Epoch, Error, InodeId, Packed, Result, Segment, SharedInode, rpc};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -68,7 +68,7 @@ pub struct ToPack {
     inode: InodeId,
     segment: Segment,
     /// The whole inode, if the segment is to be read from its attached folder.
-    attached: Option<Arc<Inode>>,
+    attached: Option<SharedInode>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ifs_proto::{Backing, Body, ChunkId, Error, Inode, Layout, Packed, Result, StoreId};
+use ifs_proto::{Backing, Body, ChunkId, Error, Inode, Layout, Packed, Result, SharedInode, StoreId};
 use parking_lot::Mutex;
 
 use super::share::Share;
@@ -76,7 +76,7 @@ impl Checkpoints {
             }
         }
         let body = Body::File(Layout { segments: [segment].into(), ..Layout::default() });
-        let file = item.attached.clone().unwrap_or_else(|| Arc::new(Inode::new(libc::S_IFREG, 0, 0, body, 0)));
+        let file = item.attached.clone().unwrap_or_else(|| SharedInode::new(Inode::new(libc::S_IFREG, 0, 0, body, 0)));
         match self.transfer.chunk(&file, id, Way::Direct).await {
             Ok(chunk) => Ok(Some(chunk)),
             // Write-back may have got to the source first. Then the next attempt finds the file saved.

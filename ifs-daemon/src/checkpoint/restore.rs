@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{anyhow, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use ifs_proto::{Backing, Body, Change, Error, NodeId, Result, Routing, StoreId};
+use ifs_proto::{Backing, Body, Change, Error, NodeId, Result, Routing, SharedInode, StoreId};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
@@ -108,7 +108,7 @@ fn adopt(record: &mut Change, heirs: &[StoreId], checkpoint: &Checkpoint) -> any
     let trusted = checkpoint.owner == rustix::process::geteuid().as_raw();
     let writes_back = inode.attachment().is_some_and(|attachment| attachment.writable);
     ensure!(trusted || !writes_back, "{:?} is another user's, and has a write-back folder attached", checkpoint.dir);
-    if let Body::File(layout) = &mut Arc::make_mut(inode).body {
+    if let Body::File(layout) = &mut SharedInode::make_mut(inode).body {
         for segment in &mut layout.segments {
             if let Some(Backing::Pack(packed)) = segment.backing.as_deref_mut() {
                 packed.home = heirs[packed.home.0 as usize];

@@ -9,7 +9,7 @@ use anyhow::Context;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ifs_proto::{
     Backing, Body, Change, Epoch, Error, Inode, InodeId, Layout, NodeId, OriginUpdate, Packed, Result, Routing,
-    Segment, SegmentId, Step, StoreId, Update,
+    Segment, SegmentId, SharedInode, Step, StoreId, Update,
 };
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -46,7 +46,7 @@ pub struct Share {
 /// The records that this node served at the cut.
 struct Snapshot {
     routing: Arc<Routing>,
-    inodes: Vec<(InodeId, Arc<Inode>)>,
+    inodes: Vec<(InodeId, SharedInode)>,
     directories: Vec<Change>,
     /// For segments whose holders have died, a node with a cached copy.
     cachers: FxHashMap<(InodeId, SegmentId), NodeId>,
@@ -73,7 +73,7 @@ impl Snapshot {
         Self { routing: routing.clone(), inodes, directories, cachers }
     }
 
-    fn segments(&self) -> impl Iterator<Item = (InodeId, &Arc<Inode>, &Segment)> {
+    fn segments(&self) -> impl Iterator<Item = (InodeId, &SharedInode, &Segment)> {
         self.inodes.iter().flat_map(|(id, inode)| to_pack(inode).iter().map(move |segment| (*id, inode, segment)))
     }
 
@@ -249,7 +249,7 @@ impl Checkpoints {
             }
             files += u64::from(live.links > 0 && !live.is_dir());
             lost_files += u64::from(to_pack(&inode).iter().any(|segment| segment.backing.is_none()));
-            out.push(&Change::Inode(*id, Some(Arc::new(inode))))?;
+            out.push(&Change::Inode(*id, Some(SharedInode::new(inode))))?;
         }
         snapshot.directories.iter().try_for_each(|record| out.push(record))?;
         *share.packed.lock() = places;

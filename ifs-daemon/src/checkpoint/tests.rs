@@ -38,7 +38,7 @@ impl Sample {
         (inode.atime, inode.ctime, inode.mtime_set) = (-1, TIME + 1, TIME + 2);
         inode.size = inode.layout().map_or(inode.size, Layout::end);
         dress(&mut inode);
-        self.0.push(Change::Inode(id, Some(Arc::new(inode))));
+        self.0.push(Change::Inode(id, Some(SharedInode::new(inode))));
         Entry { inode: id, kind: mode & libc::S_IFMT }
     }
 

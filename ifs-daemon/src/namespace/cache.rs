@@ -4,12 +4,11 @@
 //! began, and whatever was recalled, changed or released since then is used once and not kept.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use ifs_proto::messages::Found;
-use ifs_proto::{Entry, Inode, InodeId, Leased, Name, Part, PartId, hash_bytes, mix};
+use ifs_proto::{Entry, InodeId, Leased, Name, Part, PartId, SharedInode, hash_bytes, mix};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::server::CACHEABLE_ENTRIES;
@@ -90,7 +89,7 @@ pub enum Prefetch {
 
 #[derive(Default)]
 pub struct Cache {
-    pub inodes: BTreeMap<InodeId, Arc<Inode>>,
+    pub inodes: BTreeMap<InodeId, SharedInode>,
     entries: FxHashMap<PartId, FxHashMap<Name, Entry>>,
     parts: FxHashMap<PartId, LeasedPart>,
     heads: FxHashMap<PartId, (Part, Instant)>,

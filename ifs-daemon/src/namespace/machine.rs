@@ -1,10 +1,9 @@
 //! The namespace as a state machine: steps and a table go in, changes come out. Nothing here waits or sends.
 
-use std::sync::Arc;
-
 use ifs_proto::limits::MAX_LOCKS_PER_FILE;
 use ifs_proto::{
-    Change, Entry, Error, Inode, InodeId, Lock, Name, Nanos, Part, PartId, Result, Role, Step, StoreId, Update, View,
+    Change, Entry, Error, Inode, InodeId, Lock, Name, Nanos, Part, PartId, Result, Role, SharedInode, Step, StoreId,
+    Update, View,
 };
 
 use super::update;
@@ -26,7 +25,7 @@ pub fn run(table: &Table, view: &View, now: Nanos, steps: &[Step]) -> Result<Vec
         draft.step(step, view)?;
     }
     let mut changes = draft.others;
-    changes.extend(draft.inodes.into_iter().map(|(id, inode)| Change::Inode(id, Some(Arc::new(inode)))));
+    changes.extend(draft.inodes.into_iter().map(|(id, inode)| Change::Inode(id, Some(SharedInode::new(inode)))));
     changes.extend(draft.parts.into_iter().map(|(id, part)| Change::Part(id, part)));
     Ok(changes)
 }
@@ -164,7 +163,7 @@ mod tests {
         let [layout, mut copy] = [1, 2].map(|segment| Layout::backed(SegmentId(segment), 9, Backing::Source));
         copy.segments[0].holders.push(StoreId(7));
         let swap = Update::Swap { originals: layout.extents.to_vec(), copy };
-        table.apply(&Change::Inode(id, Some(Arc::new(Inode::new(libc::S_IFREG, 0, 0, Body::File(layout), 0)))));
+        table.apply(&Change::Inode(id, Some(SharedInode::new(Inode::new(libc::S_IFREG, 0, 0, Body::File(layout), 0)))));
         for update in [swap, Update::Holders { segment: SegmentId(1), from: Vec::new(), to: vec![StoreId(7)] }] {
             assert_eq!(run(&table, &View::default(), 1, &[Step::Update(id, update)]), Err(Error::NoSpace));
         }

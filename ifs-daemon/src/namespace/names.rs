@@ -1,10 +1,9 @@
 //! Making, linking, removing and renaming: each reads what it needs, and sends steps that check it all again.
 
-use std::sync::Arc;
-
 use ifs_proto::limits::{MAX_DEPTH, MAX_NAME_BYTES};
 use ifs_proto::{
-    Body, Entry, Error, Home, Inode, InodeId, Origin, OriginUpdate, Part, PartId, Place, Result, Step, Update,
+    Body, Entry, Error, Home, Inode, InodeId, Origin, OriginUpdate, Part, PartId, Place, Result, SharedInode, Step,
+    Update,
 };
 
 use super::{Namespace, retry};
@@ -23,7 +22,7 @@ pub enum RenameMode {
 /// A name in a directory that may be changed.
 struct Site {
     place: Place,
-    dir: Arc<Inode>,
+    dir: SharedInode,
 }
 
 impl Site {
@@ -93,7 +92,7 @@ impl Namespace {
         name: &[u8],
         template: &Inode,
         announce: impl Fn(InodeId) -> T,
-    ) -> Result<(InodeId, Arc<Inode>, T)> {
+    ) -> Result<(InodeId, SharedInode, T)> {
         retry(|| async {
             let (site, mut steps) = (self.site(dir, name).await?, Vec::with_capacity(2));
             let part = self.part_at(&site, &mut steps)?;

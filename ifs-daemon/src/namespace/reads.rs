@@ -1,10 +1,8 @@
 //! Reading records: from this node's own table, else from its cache, else from the owner under a lease.
 
-use std::sync::Arc;
-
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ifs_proto::messages::{Found, Holdings, Import, Query, Read, Whereabouts};
-use ifs_proto::{Entry, Error, Guard, Inode, InodeId, Leased, Name, Part, PartId, Result, Role};
+use ifs_proto::{Entry, Error, Guard, Inode, InodeId, Leased, Name, Part, PartId, Result, Role, SharedInode};
 
 use super::cache::{Cache, Prefetch, Tick};
 use super::{Namespace, retry};
@@ -46,11 +44,11 @@ impl Namespace {
         Ok((found, begun))
     }
 
-    pub async fn inode(&self, id: InodeId) -> Result<Arc<Inode>> {
+    pub async fn inode(&self, id: InodeId) -> Result<SharedInode> {
         Ok(self.see_inode(id).await?.0)
     }
 
-    pub async fn see_inode(&self, id: InodeId) -> Result<Seen<Arc<Inode>>> {
+    pub async fn see_inode(&self, id: InodeId) -> Result<Seen<SharedInode>> {
         let own = |table: &Table| table.inodes.get(&id).cloned().ok_or(Error::Stale);
         match self.near(Guard::Inode(id), own, |cache| cache.inodes.get(&id).cloned()).await? {
             Some(inode) => Ok((inode, true)),
@@ -59,13 +57,13 @@ impl Namespace {
     }
 
     /// From the owner, for a reader whose cached extents led nowhere.
-    pub async fn fresh_inode(&self, id: InodeId) -> Result<Arc<Inode>> {
+    pub async fn fresh_inode(&self, id: InodeId) -> Result<SharedInode> {
         self.ask(Query::Inode(id)).await?.0.inode(id).cloned().ok_or(Error::Stale)
     }
 
     /// The cached inodes that were made after this one in the same slot: most likely its directory's next files.
-    pub fn cached_after(&self, id: InodeId, limit: usize) -> Vec<(InodeId, Arc<Inode>)> {
-        let near = |inodes: &std::collections::BTreeMap<InodeId, Arc<Inode>>| {
+    pub fn cached_after(&self, id: InodeId, limit: usize) -> Vec<(InodeId, SharedInode)> {
+        let near = |inodes: &std::collections::BTreeMap<InodeId, SharedInode>| {
             let later = inodes.range(id..).take_while(|(other, _)| other.slot() == id.slot());
             later.take(limit).map(|(id, inode)| (*id, inode.clone())).collect()
         };
@@ -90,7 +88,7 @@ impl Namespace {
     }
 
     /// A directory whose entries are in the pool, read from the attached folder first if need be.
-    pub async fn directory(&self, id: InodeId) -> Result<Arc<Inode>> {
+    pub async fn directory(&self, id: InodeId) -> Result<SharedInode> {
         let dir = self.inode(id).await?;
         dir.home()?;
         if dir.links > 0 && dir.origin().is_some_and(|origin| origin.unlisted) {

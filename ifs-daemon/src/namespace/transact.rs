@@ -4,12 +4,11 @@
 //! prepared: applying its steps is the decision. If the sender dies, owners of intents ask that slot what it decided.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use ifs_proto::messages::{Action, Found, Resolve, Transact};
-use ifs_proto::{Error, Inode, InodeId, Leased, RequestId, Result, SlotId, Step, Update};
+use ifs_proto::{Error, InodeId, Leased, RequestId, Result, SharedInode, SlotId, Step, Update};
 
 use super::Namespace;
 use super::cache::Tick;
@@ -72,7 +71,7 @@ impl Namespace {
     }
 
     /// Returns the inode afterwards.
-    pub async fn update(&self, id: InodeId, update: Update) -> Result<Arc<Inode>> {
+    pub async fn update(&self, id: InodeId, update: Update) -> Result<SharedInode> {
         match self.transact(vec![Step::Update(id, update)]).await?.inode(id) {
             Some(inode) => Ok(inode.clone()),
             None => self.inode(id).await,

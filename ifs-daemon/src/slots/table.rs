@@ -5,13 +5,13 @@ use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 
 use ifs_proto::{
-    Cached, Change, Entry, Guard, Inode, InodeId, Intent, Lock, Name, Part, PartId, RequestId, SlotId, StoreId,
+    Cached, Change, Entry, Guard, InodeId, Intent, Lock, Name, Part, PartId, RequestId, SharedInode, SlotId, StoreId,
 };
 
 /// Changed only through [`Table::apply`]. A clone is a snapshot, and shares the inodes.
 #[derive(Clone, Default)]
 pub struct Table {
-    pub inodes: BTreeMap<InodeId, Arc<Inode>>,
+    pub inodes: BTreeMap<InodeId, SharedInode>,
     pub parts: BTreeMap<PartId, Part>,
     pub entries: BTreeMap<PartId, BTreeMap<Name, Entry>>,
     pub cached: BTreeMap<(InodeId, StoreId), Cached>,

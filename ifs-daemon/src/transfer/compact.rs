@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use futures_util::future::try_join_all;
-use ifs_proto::{Error, Extent, Inode, InodeId, Layout, Result, Segment, Step, Update};
+use ifs_proto::{Error, Extent, InodeId, Layout, Result, Segment, SharedInode, Step, Update};
 
 use super::Transfer;
 use super::draft::Draft;
@@ -53,14 +53,14 @@ fn is_mostly_dead(segment: &Segment, live_bytes: u64) -> bool {
 
 impl Transfer {
     /// Starts a rewrite in the background if the file needs one.
-    pub fn compact(self: &Arc<Self>, id: InodeId, inode: &Arc<Inode>) {
+    pub fn compact(self: &Arc<Self>, id: InodeId, inode: &SharedInode) {
         if inode.layout().is_ok_and(|layout| !wasteful(layout).is_empty()) {
             drop(self.compactions.join(id, || self.clone().keep_compacting(id, inode.clone())));
         }
     }
 
     /// What is written during one rewrite starts no other, so it is looked at afterwards.
-    async fn keep_compacting(self: Arc<Self>, id: InodeId, mut inode: Arc<Inode>) -> Result<()> {
+    async fn keep_compacting(self: Arc<Self>, id: InodeId, mut inode: SharedInode) -> Result<()> {
         loop {
             let extents = wasteful(inode.layout()?);
             if extents.is_empty() {
@@ -81,7 +81,7 @@ impl Transfer {
     }
 
     /// Brings into the pool what the file still reads from an attached folder.
-    pub async fn copy_up(self: &Arc<Self>, id: InodeId, inode: Arc<Inode>) -> Result<Arc<Inode>> {
+    pub async fn copy_up(self: &Arc<Self>, id: InodeId, inode: SharedInode) -> Result<SharedInode> {
         if !inode.has_source_bytes() {
             return Ok(inode);
         }
@@ -90,7 +90,12 @@ impl Transfer {
         self.rewrite(id, &inode, layout.extents.iter().filter(from_source).copied().collect()).await
     }
 
-    async fn rewrite(self: &Arc<Self>, id: InodeId, inode: &Arc<Inode>, originals: Vec<Extent>) -> Result<Arc<Inode>> {
+    async fn rewrite(
+        self: &Arc<Self>,
+        id: InodeId,
+        inode: &SharedInode,
+        originals: Vec<Extent>,
+    ) -> Result<SharedInode> {
         let (mut draft, mut cursor) = (Draft::new(self.clone(), id, inode.hints().clone()), Cursor::default());
         for run in originals.chunk_by(|a, b| a.end() == b.offset) {
             let (start, end) = (run[0].offset, run[run.len() - 1].end());

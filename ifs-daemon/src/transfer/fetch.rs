@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use ifs_proto::messages::{Fetch, FetchMany, Fetched, Sum};
-use ifs_proto::{Backing, ChunkId, Error, Inode, NodeId, Result, Routing, Segment, mix, multicast};
+use ifs_proto::{Backing, ChunkId, Error, Inode, NodeId, Result, Routing, Segment, SharedInode, mix, multicast};
 
 use super::Transfer;
 use super::flights::Flight;
@@ -18,6 +18,8 @@ const RELAY_TIMEOUT_PER_HOP: Duration = Duration::from_millis(300);
 const REDIRECTS: u32 = 2;
 /// Chunks kept in memory after arrival, for the read that is about to want them.
 const RECENT_CHUNKS: usize = 128;
+/// After this the store's copy will do. Memory that is used again is far cheaper than fresh pages.
+const RECENT_FOR: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 pub enum Way {
@@ -53,14 +55,14 @@ impl Transfer {
         self.recent.lock().iter().rev().find(|recent| recent.0 == chunk).map(|recent| recent.1.clone())
     }
 
-    pub async fn chunk(self: &Arc<Self>, inode: &Arc<Inode>, chunk: ChunkId, way: Way) -> Result<Chunk> {
+    pub async fn chunk(self: &Arc<Self>, inode: &SharedInode, chunk: ChunkId, way: Way) -> Result<Chunk> {
         match self.local(chunk) {
             Some(found) => Ok(found),
             None => self.start_fetch(inode, chunk, way).await,
         }
     }
 
-    pub(super) fn start_fetch(self: &Arc<Self>, inode: &Arc<Inode>, chunk: ChunkId, way: Way) -> Flight<Chunk> {
+    pub(super) fn start_fetch(self: &Arc<Self>, inode: &SharedInode, chunk: ChunkId, way: Way) -> Flight<Chunk> {
         self.fetches.join(chunk, || {
             let (transfer, inode) = (self.clone(), inode.clone());
             async move {
@@ -77,10 +79,12 @@ impl Transfer {
     pub(super) fn keep_copy(&self, inode: &Inode, id: ChunkId, chunk: &Chunk) {
         {
             let mut recent = self.recent.lock();
-            if recent.len() >= RECENT_CHUNKS {
+            while let Some((oldest, _, arrived)) = recent.front()
+                && (recent.len() >= RECENT_CHUNKS || arrived.elapsed() > RECENT_FOR && self.store.contains(*oldest))
+            {
                 recent.pop_front();
             }
-            recent.push_back((id, chunk.clone()));
+            recent.push_back((id, chunk.clone(), Instant::now()));
         }
         self.cache(inode, id, chunk);
     }
@@ -94,7 +98,7 @@ impl Transfer {
         }
     }
 
-    pub(super) async fn obtain(self: &Arc<Self>, inode: &Arc<Inode>, chunk: ChunkId, way: Way) -> Result<Chunk> {
+    pub(super) async fn obtain(self: &Arc<Self>, inode: &SharedInode, chunk: ChunkId, way: Way) -> Result<Chunk> {
         let (segment, routing) = (inode.layout()?.segment(chunk.segment).ok_or(Error::Stale)?, self.cluster.routing());
         let sources = sources(chunk, segment, &routing);
         let (mut way, mut failure) = (if sources.contains(&routing.me) { Way::Direct } else { way }, Error::Lost);

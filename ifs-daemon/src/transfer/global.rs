@@ -15,7 +15,7 @@ use bytes::Bytes;
 use ifs_proto::limits::{CHUNK_BYTES, MAX_DEPTH};
 use ifs_proto::{
     Attachment, Backing, Body, ChunkId, Entry, Error, Home, Inode, InodeId, Layout, Name, Nanos, Origin, OriginUpdate,
-    Packed, Part, PartId, Place, Result, SavedState, Segment, Stamp, Step, Update,
+    Packed, Part, PartId, Place, Result, SavedState, Segment, SharedInode, Stamp, Step, Update,
 };
 
 use super::{Anchored, Transfer};
@@ -68,7 +68,7 @@ impl Transfer {
     }
 
     /// Where the global file system has the inode now.
-    pub async fn source_path(&self, inode: &Arc<Inode>) -> Result<PathBuf> {
+    pub async fn source_path(&self, inode: &SharedInode) -> Result<PathBuf> {
         let (mut inode, mut names) = (inode.clone(), Vec::new());
         while names.len() <= MAX_DEPTH {
             let origin = inode.origin().ok_or(Error::SourceChanged)?;
@@ -85,7 +85,7 @@ impl Transfer {
         Err(Error::NameTooLong)
     }
 
-    pub(super) async fn backed_chunk(self: &Arc<Self>, inode: &Arc<Inode>, chunk: ChunkId) -> Result<Chunk> {
+    pub(super) async fn backed_chunk(self: &Arc<Self>, inode: &SharedInode, chunk: ChunkId) -> Result<Chunk> {
         let segment =
             inode.layout()?.segment(chunk.segment).filter(|segment| segment.backing.is_some()).ok_or(Error::Lost)?;
         let first = ChunkId { index: chunk.index - chunk.index % BLOCK_CHUNKS, ..chunk };
@@ -113,7 +113,7 @@ impl Transfer {
 
     async fn read_block(
         &self,
-        inode: &Arc<Inode>,
+        inode: &SharedInode,
         segment: Segment,
         indexes: std::ops::Range<u32>,
     ) -> Result<Vec<Chunk>> {

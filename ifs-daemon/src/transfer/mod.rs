@@ -49,7 +49,7 @@ pub struct Transfer {
 
     fetches: Flights<ChunkId, Chunk>,
     blocks: Flights<ChunkId, Vec<Chunk>>,
-    recent: Mutex<VecDeque<(ChunkId, Chunk)>>,
+    recent: Mutex<VecDeque<(ChunkId, Chunk, Instant)>>,
     swarms: Swarms,
     /// Fetches under way, and when their time was last counted.
     fetching: Mutex<(u32, Instant)>,

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use ifs_proto::limits::{CHUNK_BYTES, SEGMENT_BYTES};
 use ifs_proto::messages::{FetchMany, Intend, Repair};
-use ifs_proto::{Backing, ChunkId, Error, Extent, Inode, InodeId, Result, Segment};
+use ifs_proto::{Backing, ChunkId, Error, Extent, Inode, InodeId, Result, Segment, SharedInode};
 
 use super::Transfer;
 use super::fetch::{Way, sources};
@@ -77,7 +77,7 @@ impl Transfer {
     pub async fn read(
         self: &Arc<Self>,
         id: InodeId,
-        inode: &Arc<Inode>,
+        inode: &SharedInode,
         range: Range<u64>,
         ahead: &Ahead,
         out: &mut Vec<Bytes>,
@@ -96,7 +96,7 @@ impl Transfer {
     }
 
     /// The inode to try again with, if the bytes may have moved since the extents were read.
-    async fn after_failure(&self, id: InodeId, tried: &Inode, error: Error, since: Instant) -> Result<Arc<Inode>> {
+    async fn after_failure(&self, id: InodeId, tried: &Inode, error: Error, since: Instant) -> Result<SharedInode> {
         if error == Error::Fenced || since.elapsed() > crate::cluster::PATIENCE {
             return Err(error);
         }
@@ -119,7 +119,7 @@ impl Transfer {
     async fn read_once(
         self: &Arc<Self>,
         id: InodeId,
-        inode: &Arc<Inode>,
+        inode: &SharedInode,
         range: Range<u64>,
         ahead: &Ahead,
         out: &mut Vec<Bytes>,
@@ -183,13 +183,13 @@ impl Transfer {
         chunks.filter(|(chunk, _)| !self.store.contains(*chunk))
     }
 
-    fn fetch_range(self: &Arc<Self>, id: InodeId, inode: &Arc<Inode>, range: Range<u64>, way: &Way) {
+    fn fetch_range(self: &Arc<Self>, id: InodeId, inode: &SharedInode, range: Range<u64>, way: &Way) {
         for (chunk, _) in self.missing(id, inode, range).take_while(|_| self.fetches.count() < MAX_FETCHES) {
             drop(self.start_fetch(inode, chunk, way.clone()));
         }
     }
 
-    fn fetch_ahead(self: &Arc<Self>, id: InodeId, inode: &Arc<Inode>, ahead: &Ahead) {
+    fn fetch_ahead(self: &Arc<Self>, id: InodeId, inode: &SharedInode, ahead: &Ahead) {
         self.fetch_range(id, inode, ahead.fetch.clone(), &Way::Tree);
         // Readers that enrol early find the trees complete when they get there.
         for (chunk, segment) in
@@ -205,7 +205,12 @@ impl Transfer {
     }
 
     /// When small files are read in the order that they were made, the next ones come along.
-    async fn small_file(self: &Arc<Self>, inode: &Arc<Inode>, chunk: ChunkId, way: Way) -> Result<crate::store::Chunk> {
+    async fn small_file(
+        self: &Arc<Self>,
+        inode: &SharedInode,
+        chunk: ChunkId,
+        way: Way,
+    ) -> Result<crate::store::Chunk> {
         let batch = {
             let mut scan = self.small_scan.lock();
             let follows = chunk.inode.0.checked_sub(scan.0.0).is_some_and(|gap| (1..=2).contains(&gap));

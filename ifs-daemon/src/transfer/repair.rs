@@ -7,7 +7,8 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ifs_proto::messages::Hold;
 use ifs_proto::{
-    Backing, Body, ChunkId, Error, Inode, InodeId, Layout, OriginUpdate, Result, Routing, Segment, StoreId, Update, mix,
+    Backing, Body, ChunkId, Error, Inode, InodeId, Layout, OriginUpdate, Result, Routing, Segment, SharedInode,
+    StoreId, Update, mix,
 };
 
 use super::Transfer;
@@ -28,7 +29,7 @@ fn is_unloaded(segment: &Segment, routing: &Routing) -> bool {
 
 impl Transfer {
     /// The inodes that this node serves and that satisfy `wanted`. Lets other work run meanwhile.
-    pub async fn scan(&self, wanted: impl Fn(&Inode, &Routing) -> bool) -> Vec<(InodeId, Arc<Inode>)> {
+    pub async fn scan(&self, wanted: impl Fn(&Inode, &Routing) -> bool) -> Vec<(InodeId, SharedInode)> {
         let (mut found, mut from) = (Vec::new(), Some(InodeId(0)));
         while let Some(first) = from.take() {
             {
@@ -218,7 +219,7 @@ impl Transfer {
         let whole = ifs_proto::Extent { offset: 0, len: segment.len, segment: segment.id, at: 0 };
         let mut file = Inode::new(libc::S_IFREG, 0, 0, Body::File(Layout::new(vec![whole], vec![segment.clone()])), 0);
         file.extra_mut().hints.tier = tier;
-        let file = Arc::new(file);
+        let file = SharedInode::new(file);
         let chunks: Vec<_> = whole.chunks(id).map(|(chunk, _)| chunk).collect();
         let take = async |chunk: ChunkId| {
             // Not through the cache: the owner frees a cached copy of a segment that it does not know yet.

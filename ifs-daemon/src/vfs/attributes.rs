@@ -1,10 +1,9 @@
 //! `stat`, `chmod` and their kin, and `statfs`.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use ifs_proto::limits::MAX_FILE_BYTES;
-use ifs_proto::{Attributes, Body, Error, Inode, InodeId, Nanos, Result, Step, Update};
+use ifs_proto::{Attributes, Body, Error, Inode, InodeId, Nanos, Result, SharedInode, Step, Update};
 
 use super::Vfs;
 use crate::namespace::{KERNEL_TTL, retry};
@@ -123,7 +122,7 @@ impl Vfs {
     }
 
     /// Makes a change that the kernel's pages reflect already, and keeps them if they were current before it.
-    pub(super) async fn change(&self, id: InodeId, update: Update) -> Result<Arc<Inode>> {
+    pub(super) async fn change(&self, id: InodeId, update: Update) -> Result<SharedInode> {
         let found = self.namespace.transact(vec![Step::Update(id, update)]).await?;
         let Some((inode, earlier)) = found.inode(id).zip(found.earlier_version) else {
             return self.namespace.inode(id).await;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ifs_proto::{Body, Entry, Error, Inode, InodeId, Layout, Name, Result};
+use ifs_proto::{Body, Entry, Error, Inode, InodeId, Layout, Name, Result, SharedInode};
 
 use super::kernel::Naming;
 use super::{Attr, READ, SEARCH, Vfs, WRITE};
@@ -57,7 +57,7 @@ impl Vfs {
         name: &[u8],
         template: &Inode,
         announce: impl Fn(InodeId) -> T,
-    ) -> Result<(Attr, Arc<Inode>, T)> {
+    ) -> Result<(Attr, SharedInode, T)> {
         self.may_change(dir).await?;
         let begun = self.namespace.tick();
         let (id, inode, announced) = self.namespace.make(dir, name, template, announce).await?;

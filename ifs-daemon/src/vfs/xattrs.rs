@@ -1,7 +1,7 @@
 //! User xattrs, and the `user.ifs.` ones that stand for hints and locations.
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use ifs_proto::{Error, HINT_KEYS, Inode, InodeId, Placement, Result, Update, XATTR_PREFIX};
+use ifs_proto::{Error, HINT_KEYS, InodeId, Placement, Result, SharedInode, Update, XATTR_PREFIX};
 
 use super::{READ, Vfs, WRITE};
 use crate::namespace::retry;
@@ -100,7 +100,7 @@ impl Vfs {
             to.set(key, value)?;
             self.namespace.update(id, Update::Hints { from, to }).await.map(Some)
         });
-        let inode: std::sync::Arc<Inode> = match hinted.await {
+        let inode: SharedInode = match hinted.await {
             Ok(None) | Err(Error::Stale) => return Ok(Vec::new()),
             Ok(Some(inode)) => inode,
             Err(error) => return Err(error),

@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 use ifs_proto::control::Unsaved;
-use ifs_proto::{Change, Error, Inode, InodeId, NodeId, Result, rpc};
+use ifs_proto::{Change, Error, Inode, InodeId, NodeId, Result, SharedInode, rpc};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -57,7 +57,7 @@ pub enum Job {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Collected {
     id: InodeId,
-    inode: Arc<Inode>,
+    inode: SharedInode,
     in_use: bool,
 }
 

@@ -10,11 +10,10 @@ use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use ifs_proto::control::Unsaved;
 use ifs_proto::limits::MAX_DEPTH;
-use ifs_proto::{Attachment, Error, Inode, InodeId, Nanos, OriginUpdate, Place, Result, SavedState, Update};
+use ifs_proto::{Attachment, Error, InodeId, Nanos, OriginUpdate, Place, Result, SavedState, SharedInode, Update};
 
 use super::target::{self, Expected, Likeness};
 use super::{Collected, WriteBack};
@@ -32,7 +31,7 @@ pub struct Report {
 }
 
 pub struct Item {
-    pub inode: Arc<Inode>,
+    pub inode: SharedInode,
     pub names: Vec<Place>,
     pub saved: SavedState,
     in_use: bool,

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
 
-use ifs_proto::{Error, Inode, InodeId, NodeId, Result, Routing, SavedState, rpc};
+use ifs_proto::{Error, Inode, InodeId, NodeId, Result, Routing, SavedState, SharedInode, rpc};
 
 use super::{WriteBack, target};
 use crate::transfer::{Anchored, Cursor};
@@ -48,12 +48,12 @@ impl WriteBack {
     }
 
     /// Returns once the inode no longer needs the target's copy, even if this node dies.
-    pub(super) async fn copy_up(&self, id: InodeId) -> Result<Arc<Inode>> {
+    pub(super) async fn copy_up(&self, id: InodeId) -> Result<SharedInode> {
         let inode = self.transfer.copy_up(id, self.namespace.fresh_inode(id).await?).await?;
         self.namespace.slots.backed_up().await.map(|()| inode)
     }
 
-    async fn write(&self, root: InodeId, id: InodeId, inode: &Arc<Inode>, path: Anchored) -> Result<SavedState> {
+    async fn write(&self, root: InodeId, id: InodeId, inode: &SharedInode, path: Anchored) -> Result<SavedState> {
         let (made, template) = (path.clone(), inode.clone());
         let file = self.transfer.lane(root).run(move || target::create(&made, &template)).await?.map(Arc::new);
         if let Some(file) = &file {
@@ -75,7 +75,7 @@ impl WriteBack {
         self.transfer.lane(root).run(finish).await
     }
 
-    async fn copy_bytes(&self, root: InodeId, id: InodeId, inode: &Arc<Inode>, file: &Arc<File>) -> Result<()> {
+    async fn copy_bytes(&self, root: InodeId, id: InodeId, inode: &SharedInode, file: &Arc<File>) -> Result<()> {
         let (layout, mut cursor, mut offset) = (inode.layout()?, Cursor::default(), 0);
         while let Some(start) = layout.slice(offset..u64::MAX).next().map(|extent| extent.offset) {
             offset = layout.slice(start..start + WRITE_BYTES).last().map_or(start, |extent| extent.end());

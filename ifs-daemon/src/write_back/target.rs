@@ -15,7 +15,7 @@ use crate::transfer::global::{TEMPORARY_PREFIX, stamp, user_xattrs};
 
 /// `role` keeps a file's new bytes apart from its old ones, which may be waiting in the same directory.
 pub fn temporary_name(id: InodeId, role: &str) -> Name {
-    format!("{TEMPORARY_PREFIX}{role}-{:x}", id.0).into_bytes().into()
+    format!("{TEMPORARY_PREFIX}{role}-{:x}", { id.0 }).into_bytes().into()
 }
 
 /// What is there, if anything, and whether it is a directory.
@@ -86,7 +86,7 @@ pub fn remove_directory(id: InodeId, path: &Path) -> Result<()> {
     let is_parked = path.file_name().is_some_and(|name| name.as_bytes().starts_with(TEMPORARY_PREFIX.as_bytes()));
     match fs::remove_dir(path).map_err(Error::from) {
         Err(Error::Os(libc::ENOTEMPTY | libc::EEXIST)) if is_parked => {
-            Ok(fs::rename(path, path.with_file_name(format!("ifs-displaced-{:x}", id.0)))?)
+            Ok(fs::rename(path, path.with_file_name(format!("ifs-displaced-{:x}", { id.0 })))?)
         }
         Err(Error::Os(libc::ENOTEMPTY | libc::EEXIST | libc::ENOENT | libc::ENOTDIR)) => Ok(()),
         outcome => outcome,

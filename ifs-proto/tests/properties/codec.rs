@@ -32,7 +32,7 @@ fn changes() -> Vec<Change> {
     inode.extra_mut().hints.placement = Some(Placement::With("group".into()));
     inode.extra_mut().origin = Some(Origin { root_path: Some("/data".into()), ..Origin::default() });
     let mut changes = vec![
-        Change::Inode(InodeId(7), Some(Arc::new(inode))),
+        Change::Inode(InodeId(7), Some(SharedInode::new(inode))),
         Change::Entry(PartId::default(), b"name"[..].into(), Some(Entry { inode: InodeId(7), kind: 0o100000 })),
     ];
     changes.push(intent(changes.clone()));

@@ -10,7 +10,8 @@ use anyhow::{Context, Result, ensure};
 use ifs_proto::limits::{MAX_FILE_BYTES, MAX_LINKS, MAX_NAME_BYTES, MAX_XATTR_BYTES};
 use ifs_proto::{
     Attachment, Backing, Body, Change, Entry, Extent, Extra, HINT_KEYS, Hints, Home, Inode, InodeId, Layout, NODE_BITS,
-    Name, Origin, Packed, Part, PartId, Place, Role, SERIAL_BITS, SavedState, Segment, SegmentId, Stamp, StoreId,
+    Name, Origin, Packed, Part, PartId, Place, Role, SERIAL_BITS, SavedState, Segment, SegmentId, SharedInode, Stamp,
+    StoreId,
 };
 
 use super::manifest::{Checkpoint, MAX_COUNT};
@@ -112,7 +113,7 @@ impl<'a> Intake<'a> {
             }
             v1::Record::Inode(inode) => {
                 let id = self.id(inode.id)?;
-                Change::Inode(id, Some(Arc::new(self.inode(inode).with_context(|| format!("inode {id}"))?)))
+                Change::Inode(id, Some(SharedInode::new(self.inode(inode).with_context(|| format!("inode {id}"))?)))
             }
             v1::Record::Part { id, mtime, ctime, entries, subdirs, role } => {
                 ensure!(subdirs <= entries && entries < MAX_COUNT, "a directory has an impossible number of entries");
