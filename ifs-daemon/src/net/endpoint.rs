@@ -9,7 +9,7 @@ use ifs_proto::limits::PROTOCOL_VERSION;
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use rustix::net::sockopt::{ip_mtu, ipv6_mtu};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
-use rustls::crypto::ring::cipher_suite;
+use rustls::crypto::ring::{cipher_suite, kx_group};
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 use serde::{Deserialize, Serialize};
 
@@ -72,6 +72,7 @@ fn tls(key: &Key) -> Result<(quinn::ServerConfig, quinn::ClientConfig)> {
     #[allow(deprecated, reason = "deprecated only for lacking post-quantum key exchange; ring is far lighter to build")]
     let mut provider = rustls::crypto::ring::default_provider();
     provider.cipher_suites = vec![cipher_suite::TLS13_AES_128_GCM_SHA256];
+    provider.kx_groups = vec![kx_group::X25519];
     let provider = Arc::new(provider);
     let chain = vec![CertificateDer::from(key.certificate.clone())];
     let secret = || PrivatePkcs8KeyDer::from(key.secret.clone()).into();
