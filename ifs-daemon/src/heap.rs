@@ -3,6 +3,8 @@
 
 use std::time::Duration;
 
+use crate::tick::tick;
+
 /// Left to itself, glibc unmaps and maps again the buffers of nearly every chunk.
 const KEPT_BYTES: i32 = 16 << 20;
 const LOOK_EVERY: Duration = Duration::from_secs(2);
@@ -15,7 +17,7 @@ pub async fn manage(progress: impl Fn() -> u64) {
     }
     let (mut seen, mut trimmed) = (progress(), None);
     loop {
-        tokio::time::sleep(LOOK_EVERY).await;
+        tick(LOOK_EVERY).await;
         let now = progress();
         if std::mem::replace(&mut seen, now) == now && trimmed.replace(now) != Some(now) {
             // SAFETY: as above.

@@ -3,6 +3,8 @@
 //! The modules are listed from the bottom layer up, and each uses only those before it.
 #![doc(hidden)]
 
+mod tick;
+
 mod config;
 mod heap;
 mod lane;

@@ -21,6 +21,7 @@ use super::raft::Voter;
 use super::{Cluster, Fate};
 use crate::net::Net;
 use crate::pool_dir::{Contacts, ENDED_AFTER, PoolDir};
+use crate::tick::tick;
 
 pub(super) const ASK_TIMEOUT: Duration = Duration::from_millis(1500);
 /// Looks in a row that find the pool gone from its folder.
@@ -210,7 +211,7 @@ impl Cluster {
     pub(super) async fn follow_folder(self: Arc<Self>) {
         let mut misses = 0;
         while misses < ENDED_AFTER_MISSES {
-            sleep(2 * HEARTBEAT).await;
+            tick(2 * HEARTBEAT).await;
             let dir = self.pool_dir.clone();
             if !self.lease_left().is_zero() {
                 misses = 0;

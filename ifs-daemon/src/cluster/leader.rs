@@ -15,11 +15,12 @@ use openraft::{BasicNode, ChangeMembers};
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
+use tokio::time::{sleep, timeout, timeout_at};
 
 use super::raft::Voter;
 use crate::net::Net;
 use crate::pool_dir::{BEAT, Contacts, PoolDir};
+use crate::tick::tick;
 
 pub const LEASE: Duration = Duration::from_millis(4500);
 pub const HEARTBEAT: Duration = Duration::from_millis(500);
@@ -164,7 +165,7 @@ impl Leader {
         // While the pool forms, telling everyone of each join would cost the square of its size.
         let is_news = |view: &Arc<View>| view.epoch > beat.known && view.phase != Phase::Forming;
         if beat.hold {
-            let _ = timeout(HEARTBEAT, voter.agreed.wait_for(is_news)).await;
+            let _ = timeout_at(tick(HEARTBEAT).deadline(), voter.agreed.wait_for(is_news)).await;
         }
         let view = voter.view();
         let view = (view.epoch > beat.known).then(|| View::clone(&view));
@@ -292,7 +293,7 @@ impl Leader {
     async fn advertise(self: Arc<Self>, pool_dir: PoolDir, pool: u64) {
         let mut written: (Option<Instant>, Vec<_>) = (None, Vec::new());
         loop {
-            sleep(HEARTBEAT).await;
+            tick(HEARTBEAT).await;
             let Some(voter) = self.leading() else { continue };
             let addresses = contacts(&voter.view());
             if written.0.is_some_and(|at| at.elapsed() < BEAT) && written.1 == addresses {

@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 
 use crate::cluster::Cluster;
 use crate::stats::Stats;
+use crate::tick::tick;
 use bookings::Bookings;
 use contract::Contract;
 use forecast::Forecaster;
@@ -52,7 +53,7 @@ impl Monitor {
         let (mut busy_cores, mut bandwidth) = (Forecaster::default(), Forecaster::default());
         let (mut counted_bytes, mut counted_nanos) = (0, 0);
         loop {
-            tokio::time::sleep(SAMPLE_EVERY).await;
+            tick(SAMPLE_EVERY).await;
             busy_cores.observe(machine.busy_cores());
             let bytes = stats.remote_read_bytes.get() - counted_bytes;
             let nanos = stats.fetching_nanos.get() - counted_nanos;

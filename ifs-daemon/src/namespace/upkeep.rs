@@ -11,6 +11,7 @@ use tokio::time::sleep;
 use super::cache::MAX_RECORDS;
 use super::server::forgettable;
 use super::{KERNEL_TTL, Namespace};
+use crate::tick::tick;
 
 const TICK: Duration = Duration::from_millis(500);
 /// Ticks after which an intent's sender is presumed stuck.
@@ -22,8 +23,10 @@ const REAP_BATCH: usize = 1024;
 impl Namespace {
     pub(super) async fn reap_orphans(self: Arc<Self>) {
         loop {
-            let _ = tokio::time::timeout(TICK, self.chores.orphaned.filled()).await;
-            sleep(Duration::from_millis(50)).await;
+            tokio::select! {
+                () = self.chores.orphaned.filled() => sleep(Duration::from_millis(50)).await,
+                () = tick(TICK) => {}
+            }
             self.chores.orphaned.take();
             self.reap().await;
         }
@@ -68,7 +71,7 @@ impl Namespace {
     pub(super) async fn tidy(self: Arc<Self>) {
         let (mut intents, mut steady_since) = (Vec::<((RequestId, SlotId), u32)>::new(), Instant::now());
         loop {
-            sleep(TICK).await;
+            tick(TICK).await;
             self.leases.lock().cool();
             self.give_back();
             let mut state = self.slots.lock();

@@ -29,6 +29,7 @@ use crate::lane::Lane;
 use crate::namespace::{Namespace, Pause, Queue};
 use crate::stats::{Counter, Stats};
 use crate::store::{Chunk, Keep, Store};
+use crate::tick::tick;
 pub use anchor::Anchored;
 pub use copies::lost_bytes;
 pub use draft::Draft;
@@ -165,8 +166,8 @@ impl Transfer {
 
     async fn tidy(self: Arc<Self>) {
         let mut fetched = 0;
-        for tick in 0u64.. {
-            tokio::time::sleep(TICK).await;
+        for round in 0u64.. {
+            tick(TICK).await;
             self.swarms.expire();
             let now = self.stats.remote_read_bytes.get() + self.stats.global_read_bytes.get();
             if std::mem::replace(&mut fetched, now) == now {
@@ -177,7 +178,7 @@ impl Transfer {
             if !losses.damaged.is_empty() {
                 tokio::spawn(self.clone().heal(losses.damaged));
             }
-            if tick % 4 == 0 {
+            if round % 4 == 0 {
                 self.repair_later.take().into_iter().for_each(|id| self.namespace.chores.repairs.push(id));
                 *self.loaded_lately.lock() /= 4;
             }

@@ -14,7 +14,7 @@ use crate::transfer::{Ahead, Draft};
 /// A draft in this many pieces is published, so that it can be compacted.
 const MAX_DRAFT_EXTENTS: usize = 1 << 16;
 /// How much is dropped at a time behind a streaming reader, and how far behind.
-const DROP_BYTES: u64 = 4 << 20;
+const DROP_BYTES: u64 = 2 << 20;
 
 pub struct Unpublished {
     pub draft: Draft,

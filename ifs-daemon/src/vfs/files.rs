@@ -22,7 +22,7 @@ const FOR_EXEC: i32 = 0x20;
 /// Copies of files this large are on record by the time `close` returns; the rest follow within moments.
 const ANNOUNCE_AT_CLOSE_BYTES: u64 = 256 << 10;
 /// A file this large is likely to be read just once.
-const STREAM_BYTES: u64 = 64 << 20;
+const STREAM_BYTES: u64 = 16 << 20;
 
 /// What all of this node's descriptors of one file share.
 pub struct OpenFile {

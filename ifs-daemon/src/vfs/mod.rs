@@ -20,6 +20,7 @@ use parking_lot::Mutex;
 use crate::cluster::Cluster;
 pub use crate::namespace::RenameMode;
 use crate::namespace::{Namespace, Queue, Watcher};
+use crate::tick::tick;
 use crate::transfer::Transfer;
 use access::{Access, READ, SEARCH, WRITE};
 pub use attributes::{Attr, NOW, Space};
@@ -73,7 +74,7 @@ impl Vfs {
 
     async fn tidy(self: Arc<Self>) {
         loop {
-            tokio::time::sleep(PUBLISH_APPENDS_EVERY).await;
+            tick(PUBLISH_APPENDS_EVERY).await;
             self.told.lock().shrink();
             self.publish_all(true).await;
         }
