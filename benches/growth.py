@@ -16,8 +16,6 @@ IFS = os.environ.get("IFS_BIN", Path(__file__).resolve().parent.parent / "target
 # Each is the other's backup, so there are two copies of every record.
 NODES = 2
 RAM_MIB_WHILE_STREAMING = 256
-# Long enough for backups to catch up and for a daemon to notice that it is idle.
-SETTLE_SECONDS = 8
 IDLE_SECONDS = 30
 
 
@@ -30,8 +28,8 @@ class Pool:
         words = [Path(f"/proc/{pid}/status").read_text().split() for pid in self.pids]
         return [1024 * int(status[status.index(f"{key}:") + 1]) for status in words]
 
-    def settled_memory(self) -> int:
-        time.sleep(SETTLE_SECONDS)
+    def settled_memory(self, seconds: float) -> int:
+        time.sleep(seconds)
         return sum(self.memory("RssAnon"))
 
     def cpu_seconds(self) -> list[float]:
@@ -84,23 +82,23 @@ def read(path: str) -> None:
     os.close(file)
 
 
-def fill(count: int, directories: int) -> None:
+def fill(count: int, directories: int, settle: float) -> None:
     with pool("--ram-size", f"{count * 4096 + 64 * MIB}") as nodes:
         for directory in range(directories):
             (nodes.mounts[0] / str(directory)).mkdir()
         paths = [f"{nodes.mounts[0]}/{number * directories // count}/file{number:07}" for number in range(count)]
-        empty = nodes.settled_memory()
+        empty = nodes.settled_memory(settle)
         cells = [f"{count:,}", f"{directories:,}", rate(create, paths), rate(os.stat, paths), rate(read, paths)]
-        full = nodes.settled_memory()
+        full = nodes.settled_memory(settle)
         cells += [rate(os.unlink, paths), f"{(full - empty) / count / NODES:.0f}"]
-        print("|", " | ".join(cells), f"| {(nodes.settled_memory() - empty) / NODES / MIB:.0f} |", flush=True)
+        print("|", " | ".join(cells), f"| {(nodes.settled_memory(settle) - empty) / NODES / MIB:.0f} |", flush=True)
 
 
 def files(args: argparse.Namespace) -> None:
     print("| Files | Directories | Create/s | Stat/s | Read/s | Remove/s | Bytes a file and copy | MiB kept after |")
     print("|--:" * 8 + "|")
     for count, directories in (args.files // 10, 1), (args.files, 1), (args.files, 1000):
-        fill(count, directories)
+        fill(count, directories, args.settle)
 
 
 def stream(args: argparse.Namespace) -> None:
@@ -121,11 +119,11 @@ def stream(args: argparse.Namespace) -> None:
 
 def idle(args: argparse.Namespace) -> None:
     with pool() as nodes:
-        nodes.settled_memory()
+        nodes.settled_memory(args.settle)
         nodes.print_idle("and empty")
         for number in range(args.files // 10):
             create(f"{nodes.mounts[0]}/{number}")
-        nodes.settled_memory()
+        nodes.settled_memory(args.settle)
         nodes.print_idle(f"with {args.files // 10:,} files")
 
 
@@ -135,6 +133,7 @@ def main() -> None:
     parser.add_argument("--files", type=int, default=1_000_000, help="each takes 4 KiB of RAM")
     parser.add_argument("--gib", type=int, default=20, help="the stream's size; it takes twice that of the disk")
     parser.add_argument("--ssd", default="/var/tmp", help="a folder on that disk")
+    parser.add_argument("--settle", type=float, default=8, help="seconds for daemons to catch up and trim their heaps")
     parser.add_argument("--only", choices=parts)
     args = parser.parse_args()
     for name in [args.only] if args.only else parts:

@@ -6,6 +6,7 @@
 mod harness;
 
 mod bad_input;
+mod benches;
 mod checkpoints;
 mod clusters;
 mod collectives;

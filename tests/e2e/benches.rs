@@ -1,0 +1,25 @@
+//! The commands of the page on performance run, at a small size. Their figures are not looked at.
+
+use crate::harness::script;
+
+#[test]
+fn the_comparison_fills_its_table() {
+    needs!("fuse", "root", "ip");
+    script(
+        r#"
+        IFS_BIN=$(command -v ifs) "$ROOT/benches/compare/run" --rounds 1 --systems ifs,tmpfs files >table
+        same "$(grep -cE '^\| [0-9]+ \| [^|]+( \| [0-9,]+){2} \|' table)" 10
+        "#,
+    );
+}
+
+#[test]
+fn growth_fills_its_table() {
+    needs!("fuse", "python3");
+    script(
+        r#"
+        IFS_BIN=$(command -v ifs) "$ROOT/benches/growth.py" --only files --files 1000 --settle 0 >table
+        same "$(grep -cE '^(\| -?[0-9,]+ ){8}\|$' table)" 3
+        "#,
+    );
+}
