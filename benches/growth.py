@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,7 @@ IFS = os.environ.get("IFS_BIN", Path(__file__).resolve().parent.parent / "target
 NODES = 2
 RAM_MIB_WHILE_STREAMING = 256
 IDLE_SECONDS = 30
+TURNS = 100
 
 
 @dataclass
@@ -27,10 +28,6 @@ class Pool:
     def memory(self, key: str) -> list[int]:
         words = [Path(f"/proc/{pid}/status").read_text().split() for pid in self.pids]
         return [1024 * int(status[status.index(f"{key}:") + 1]) for status in words]
-
-    def settled_memory(self, seconds: float) -> int:
-        time.sleep(seconds)
-        return sum(self.memory("RssAnon"))
 
     def cpu_seconds(self) -> list[float]:
         threads = [Path(f"/proc/{pid}/task").glob("*/schedstat") for pid in self.pids]
@@ -62,11 +59,16 @@ def pool(*flags: str) -> Iterator[Pool]:
                 daemon.wait()
 
 
-def rate(work: Callable[[str], object], paths: list[str]) -> str:
-    begun = time.perf_counter()
-    for path in paths:
-        work(path)
-    return f"{len(paths) / (time.perf_counter() - begun):,.0f}"
+def rates(work: Callable[[str], object], lists: list[list[str]]) -> list[float]:
+    """The lists take turns, so that the machine's slow spells strike all alike."""
+    seconds = [0.0] * len(lists)
+    for turn in range(TURNS):
+        for at, paths in enumerate(lists):
+            begun = time.perf_counter()
+            for path in paths[len(paths) * turn // TURNS : len(paths) * (turn + 1) // TURNS]:
+                work(path)
+            seconds[at] += time.perf_counter() - begun
+    return [len(paths) / taken for paths, taken in zip(lists, seconds, strict=True)]
 
 
 def create(path: str) -> None:
@@ -82,23 +84,33 @@ def read(path: str) -> None:
     os.close(file)
 
 
-def fill(count: int, directories: int, settle: float) -> None:
-    with pool("--ram-size", f"{count * 4096 + 64 * MIB}") as nodes:
-        for directory in range(directories):
-            (nodes.mounts[0] / str(directory)).mkdir()
-        paths = [f"{nodes.mounts[0]}/{number * directories // count}/file{number:07}" for number in range(count)]
-        empty = nodes.settled_memory(settle)
-        cells = [f"{count:,}", f"{directories:,}", rate(create, paths), rate(os.stat, paths), rate(read, paths)]
-        full = nodes.settled_memory(settle)
-        cells += [rate(os.unlink, paths), f"{(full - empty) / count / NODES:.0f}"]
-        print("|", " | ".join(cells), f"| {(nodes.settled_memory(settle) - empty) / NODES / MIB:.0f} |", flush=True)
+def lay_out(mount: Path, count: int, directories: int) -> list[str]:
+    for directory in range(directories):
+        (mount / str(directory)).mkdir()
+    return [f"{mount}/{number * directories // count}/file{number:07}" for number in range(count)]
 
 
 def files(args: argparse.Namespace) -> None:
+    shapes = (args.files // 10, 1), (args.files, 1), (args.files, 1000)
+    with ExitStack() as stack:
+        pools = [stack.enter_context(pool("--ram-size", f"{count * 4096 + 64 * MIB}")) for count, _ in shapes]
+        lists = [lay_out(nodes.mounts[0], *shape) for nodes, shape in zip(pools, shapes, strict=True)]
+
+        def memory_a_node() -> list[float]:
+            time.sleep(args.settle)
+            return [sum(nodes.memory("RssAnon")) / NODES for nodes in pools]
+
+        empty = memory_a_node()
+        columns = [rates(create, lists), rates(os.stat, lists), rates(read, lists)]
+        full = memory_a_node()
+        columns.append(rates(os.unlink, lists))
+        emptied = memory_a_node()
     print("| Files | Directories | Create/s | Stat/s | Read/s | Remove/s | Bytes a file and copy | MiB kept after |")
     print("|--:" * 8 + "|")
-    for count, directories in (args.files // 10, 1), (args.files, 1), (args.files, 1000):
-        fill(count, directories, args.settle)
+    for at, (count, directories) in enumerate(shapes):
+        growth = (full[at] - empty[at]) / count, (emptied[at] - empty[at]) / MIB
+        cells = count, directories, *(column[at] for column in columns), *growth
+        print("|", " | ".join(f"{cell:,.0f}" for cell in cells), "|")
 
 
 def stream(args: argparse.Namespace) -> None:
@@ -119,11 +131,11 @@ def stream(args: argparse.Namespace) -> None:
 
 def idle(args: argparse.Namespace) -> None:
     with pool() as nodes:
-        nodes.settled_memory(args.settle)
+        time.sleep(args.settle)
         nodes.print_idle("and empty")
         for number in range(args.files // 10):
             create(f"{nodes.mounts[0]}/{number}")
-        nodes.settled_memory(args.settle)
+        time.sleep(args.settle)
         nodes.print_idle(f"with {args.files // 10:,} files")
 
 
