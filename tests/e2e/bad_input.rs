@@ -58,7 +58,7 @@ fn a_busy_mount_point_and_a_taken_name_are_refused() {
         up --pool pool; echo kept >m/file
         refuses 1 'busy|in use|already' run -- true
         refuses 1 'name' ifs daemon --pool pool --mount other --name n0 --listen 127.0.0.1 --ram ram
-        not mounted "$T/other"
+        is_false mounted "$T/other"
         same "$(cat m/file)" kept
         ifs down
         "#,

@@ -22,7 +22,7 @@ fn drain_retires_a_node_and_keeps_its_files() {
         r#"
         on n2 'seq 99999 >file'; retired=$(mount_of n2)
         ifs drain n2
-        eventually not mounted "$retired"
+        eventually is_false mounted "$retired"
         same "$(ifs status --names | sort | xargs)" "n0 n1"
         cmp file <(seq 99999)
         "#,
@@ -99,7 +99,7 @@ fn the_automatic_interval_follows_the_failure_rate() {
         head -c 20M /dev/urandom >steady/file
         up --checkpoint often --checkpoint-every auto --mtbf 1m
         eventually test -e often/manifest.json
-        not test -e rarely/manifest.json
+        absent rarely/manifest.json
         ifs down; ifs down --mount steady
         "#,
     );

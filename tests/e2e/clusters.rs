@@ -29,7 +29,8 @@ END
 "#;
 
 const MOUNTS: &str = r#"
-    no_mounts() { not grep ' fuse.ifs ' $(sed 's|.*|/proc/&/mounts|' /run/cluster/*.server); }
+    some_mount() { grep ' fuse.ifs ' $(sed 's|.*|/proc/&/mounts|' /run/cluster/*.server); }
+    no_mounts() { is_false some_mount; }
 "#;
 
 fn on_slurm(script: &str) {
@@ -55,7 +56,7 @@ fn slurm_needs_no_flag() {
         batch --wait <<<'set -e; cd "$(ifs up)"; srun sh -c "hostname >>hosts"; sort hosts >"$T/hosts"; cd /; ifs down'
         same "$(xargs <hosts)" "c1 c2 c3"
         no_mounts
-        eventually not compgen -G '.ifs-pool-*'
+        eventually is_false compgen -G '.ifs-pool-*'
         "#,
     );
 }
@@ -87,7 +88,7 @@ fn scancel_saves_and_leaves_no_mount() {
             no_mounts
         done
         same "$(xargs <out/state)" "round round"
-        not compgen -G '.ifs-pool-*'
+        is_false compgen -G '.ifs-pool-*'
         "#,
     );
 }
@@ -97,11 +98,11 @@ fn a_slurm_node_that_fails_is_named() {
     on_slurm(
         r#"
         srun --nodelist=c2 touch local/ram
-        not batch --wait <<<'ifs run --ram local/ram -- true'
+        exits 1 batch --wait <<<'ifs run --ram local/ram -- true'
         grep '^ifs: c2: .*local/ram' job.log
         no_mounts
         cp "$(command -v ifs)" tool; srun --nodelist=c1,c2 cp tool local/ifs
-        not batch --wait <<<'local/ifs run -- true'
+        exits 1 batch --wait <<<'local/ifs run -- true'
         grep '^ifs: c3: .*No such file' job.log
         no_mounts
         "#,
@@ -142,7 +143,7 @@ fn ssh_failures_are_named_and_a_killed_run_leaves_no_mount() {
         printf 'c1\nc2\nc3\n' >nodes
         ifs run --mount m --hostfile nodes --interface eth0 -- sh -c 'echo $$ >"$T/pid"; exec sleep 600' &
         eventually test -s pid
-        not no_mounts
+        some_mount
         kill -KILL $!
         eventually no_mounts
         eventually ended "$(cat pid)"

@@ -38,7 +38,7 @@ fn gather_packs_what_tar_would() {
         ifs gather --output - out | tar -d
         ifs gather --output out/self.tar out; ifs gather --output out/self.tar out
         on n1 'tar -df out/self.tar'
-        not grep -a -e self.tar -e draft <(list out/self.tar)
+        names=$(list out/self.tar); is_false grep -a -e self.tar -e draft <<<"$names"
         "#,
     );
 }
@@ -117,7 +117,8 @@ fn interrupting_reduce_stops_every_combiner() {
             : >"$T/pids"
             ifs reduce --output out in* -- sh -c 'sleep 600 & echo $! >>"$T/pids"; wait' '{inputs}' &
             eventually both_run
-            kill -$signal $!; not wait $!
+            kill -$signal $!
+            if [[ $signal == INT ]]; then ends_with 1 $!; else ends_with 137 $!; fi
             for pid in $(cat "$T/pids"); do eventually ended "$pid"; done
             # What a killed reduction leaves, the next one clears.
             [[ $signal == INT ]] || ifs reduce --output "$T/next" in* -- cat '{inputs}'

@@ -13,7 +13,7 @@ fn with_three_daemons(body: &str) {
         ready() {{ for node in a b c; do eventually mounted "$T/$node"; done; }}
         {body}
         same "$(ifs status --names | xargs) $(ifs lost)" "a b c "
-        not grep rejoining ?.log
+        is_false grep rejoining ?.log
         ifs down
         "#
     ));
@@ -117,7 +117,7 @@ fn a_store_that_another_program_fills() {
             RAM=$T/ram-$node start $node
         done
         ready
-        fill() { not cat /dev/zero >"ram-$1/filler"; }
+        fill() { fails 'No space left on device' dd if=/dev/zero of="ram-$1/filler" bs=4K; }
         head -c 3000000 /dev/urandom >noise
         cp noise a/before
         # The store fills under a file that is half written.
@@ -162,7 +162,7 @@ fn a_global_file_system_that_hangs_holds_up_only_the_calls_that_need_it() {
         cmp {c/in,disk/data}/warm
         echo more >b/out/next
         same "$(cat a/out/{file,next} c/other/file | xargs)" "result more fine"
-        for call in "${waiting[@]}"; do not ended "$call"; done
+        for call in "${waiting[@]}"; do running "$call"; done
 
         kill -CONT $server
         for call in "${waiting[@]}"; do wait "$call"; done
@@ -180,7 +180,7 @@ fn a_job_that_was_suspended_goes_on() {
         mapfile -t daemons < <(jobs -p)
         mkfifo silent; exec 3>a/file; echo before >&3
         # Longer than a node tries to get its lease back. `sleep` would inherit the file, and wait to close it.
-        kill -STOP "${{daemons[@]}}"; not read -rt 18 <>silent; kill -CONT "${{daemons[@]}}"
+        kill -STOP "${{daemons[@]}}"; read -rt 18 <>silent || same $? 142; kill -CONT "${{daemons[@]}}"
         echo after >&3; exec 3>&-
         same "$(xargs <b/file)" "before after"
         "#

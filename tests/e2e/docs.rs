@@ -1,8 +1,8 @@
 //! The manual's commands are run, and its tables are held to the real flags.
 
 use std::fs;
-use std::process::Command;
 
+use crate::common::clean_command;
 use crate::harness::{IFS, ROOT, script};
 
 pub fn page(name: &str) -> String {
@@ -52,7 +52,7 @@ fn semantics() {
 
 #[test]
 fn every_command_and_flag_is_in_the_manual() {
-    let help = |args: &[&str]| String::from_utf8(Command::new(IFS).args(args).output().unwrap().stdout).unwrap();
+    let help = |args: &[&str]| String::from_utf8(clean_command(IFS).args(args).output().unwrap().stdout).unwrap();
     let pages =
         fs::read_dir(format!("{ROOT}/docs")).unwrap().filter_map(|file| fs::read_to_string(file.unwrap().path()).ok());
     let manual: String = pages.collect();

@@ -15,7 +15,7 @@ fn the_release_archive_runs_the_readmes_command() {
         mkdir prefix; tar -C prefix --strip-components=1 -xf "$archive"
         grep -q 'fan\\-in' prefix/share/man/man1/ifs-reduce.1
         bash -c '. prefix/share/bash-completion/completions/ifs; complete -p ifs'
-        not grep -rlw keeper prefix/share/{man,zsh}
+        is_false grep -rlw keeper prefix/share/{man,zsh}
         PATH=$T/prefix/bin:/usr/bin:/bin
         cd prefix/share/doc/ifs
         test -e scheduler-hook/python/src/ifs/py.typed

@@ -70,7 +70,7 @@ fn allow_other_gives_files_and_queries_but_none_of_the_daemons_rights() {
         as_user 1 sh -c 'echo planted >target/trap/file'
         ifs flush || true
         same "$(cat "$T/secret/file") $(ls -A common)" "hidden "
-        not test -e "$T/saved"
+        absent "$T/saved"
         "#,
     );
 }
@@ -111,7 +111,7 @@ fn odd_names_stay_text() {
         r#"
         M=$T/$'odd \'"$(touch made), \\ \xff'
         up --local 2; cd "$M"
-        not test -e "$T/made"
+        absent "$T/made"
         ifs down
         "#,
     );
@@ -122,12 +122,12 @@ fn odd_names_stay_text() {
         for name in "${names[@]}"; do on n1 'seq 99 >"./$0"' "$name"; done
         table=$(ifs locate -- "${names[@]}")
         same "$(wc -l <<<"$table")" 7
-        not grep -a $'\e\\|\xff' <<<"$table"
+        is_false grep -a $'\e\\|\xff' <<<"$table"
         printf '%s\0' "${names[@]}" | ifs reduce -0 --from - --output "$T/all" -- cat '{inputs}'
         same "$(wc -l <"$T/all")" 594
         refuses 1 'No such file' ifs broadcast -- $'no\n\e[2Jfile'
-        not grep -a $'\e' <<<"$said"
-        not test -e made
+        is_false grep -a $'\e' <<<"$said"
+        absent made
         "#,
     );
 }

@@ -13,6 +13,8 @@ use ifs_client::Mount;
 use rustix::process::{Pid, Signal};
 use tempfile::TempDir;
 
+use crate::common::clean_command;
+
 pub const IFS: &str = env!("CARGO_BIN_EXE_ifs");
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 const DEADLINE: Duration = Duration::from_secs(300);
@@ -109,10 +111,9 @@ impl Sandbox {
         fs::write(&file, format!("{}\n{script}\n", include_str!("prelude.sh"))).unwrap();
         let path = format!("{}:{}:/usr/sbin", Path::new(IFS).parent().unwrap().display(), env::var("PATH").unwrap());
         let mut words = wrapper.iter().chain(&["bash"]);
-        let mut command = Command::new(words.next().unwrap());
+        let mut command = clean_command(words.next().unwrap());
         command.args(words).arg(&file).current_dir(&dir).process_group(0);
-        command.env_clear().envs(env::vars_os().filter(|(name, _)| name == "IFS_LOG"));
-        command.env("PATH", path).env("ROOT", ROOT).env("M", dir.join("m")).env("LC_ALL", "C");
+        command.env("PATH", path).env("ROOT", ROOT).env("M", dir.join("m"));
         command.envs(["T", "HOME", "TMPDIR"].map(|name| (name, &dir)));
         command.stdin(Stdio::null()).stdout(File::create(&out).unwrap()).stderr(File::create(&err).unwrap());
         let (mut child, begun) = (command.spawn().unwrap(), Instant::now());
@@ -132,7 +133,7 @@ impl Drop for Sandbox {
     fn drop(&mut self) {
         for mount in Mount::all().unwrap().iter().filter(|mount| mount.path().starts_with(self.path())) {
             for flag in ["--discard", "--force"] {
-                let _ = Command::new(IFS).args(["down", flag, "--mount"]).arg(mount.path()).output();
+                let _ = clean_command(IFS).args(["down", flag, "--mount"]).arg(mount.path()).output();
             }
         }
     }

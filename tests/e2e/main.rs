@@ -2,6 +2,8 @@
 //!
 //! Most tests are short shell scripts, as users write them. `harness.rs` runs them and `prelude.sh` has their helpers.
 
+#[path = "../common/mod.rs"]
+mod common;
 #[macro_use]
 mod harness;
 
@@ -19,7 +21,9 @@ mod launching;
 mod moving;
 mod place;
 mod posix;
+mod prelude;
 mod programs;
 mod queries;
 mod restoring;
 mod targets;
+mod tiers;

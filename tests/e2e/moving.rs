@@ -11,12 +11,12 @@ fn an_attached_folder_is_read_only_until_refreshed_or_detached() {
         ifs attach ../source deep/in
         same "$(on n1 'cat deep/in/below/file')" one
         exits 1 touch deep/in/new; says 'Read-only'
-        not test -e deep/in/later
+        absent deep/in/later
         echo second >"$T/source/below/file"; echo new >"$T/source/later"
         ifs refresh deep/in/later deep/in/below/file
         same "$(on n1 'cat deep/in/below/file deep/in/later' | xargs)" "second new"
         ifs detach deep/in
-        not test -e deep/in
+        absent deep/in
         test -e "$T/source/later"
         "#,
     );

@@ -127,7 +127,7 @@ fn requirements_filter_the_nodes() {
 /// Lets the daemon of `n2` run only in short gasps, until `relent`.
 const STARVE: &str = r#"
     is() { ifs status | grep -qE "^$1 +$2"; }
-    timed() { not grep -q 'service_seconds":null' <<<"$(ifs slow --json)"; }
+    timed() { [[ $(ifs slow --json | grep -o 'service_seconds":[0-9]' | wc -l) == 4 ]]; }
     starve() {
         while kill -STOP "$1" && sleep 0.4 && kill -CONT "$1" && [[ ! -e $T/relent ]]; do sleep 0.05; done &
     }
@@ -145,7 +145,7 @@ fn a_slow_node_gets_no_tasks_until_it_recovers() {
     let body = r#"
         starve "${pids[2]}"
         eventually is n2 slow
-        not grep -q n2 <<<"$(ifs place --json file)"
+        ranking=$(ifs place --json file); is_false grep n2 <<<"$ranking"
         touch "$T/relent"
         is_back() { [[ $(ifs place --seconds 0 file) == n2 ]]; }
         eventually is_back
@@ -162,7 +162,7 @@ fn a_slow_node_is_drained_if_asked() {
         sum=$(on n2 'cksum file')
         ifs slow --slow-drain >/dev/null
         starve "${pids[2]}"
-        leaving() { not is n2 '(up|slow)'; }
+        leaving() { local table; table=$(ifs status) && is_false grep -E '^n2 +(up|slow)' <<<"$table"; }
         eventually leaving; touch "$T/relent"
         eventually ended "${pids[2]}"
         same "$(cksum file)" "$sum"

@@ -13,9 +13,6 @@ run() { ifs run --mount "$M" "$@"; }
 # on NODE SCRIPT [ARGUMENT...]
 on() { ifs exec --node "$1" -- bash -euc "$2" "${@:3}"; }
 
-# Unlike `! CMD`, this stops the script.
-not() { if "$@"; then return 1; fi; }
-
 same() { [[ $1 == "$2" ]] || { printf 'got:  %s\nwant: %s\n' "$1" "$2" >&2 && return 1; }; }
 
 # exits STATUS CMD...: its standard error is left in $said.
@@ -29,10 +26,23 @@ says() { grep -qE -- "$1" <<<"$said" || same "$said" "$1"; }
 
 # refuses STATUS PATTERN CMD...: with exactly one line, which matches.
 refuses() {
-    exits "$1" "${@:3}"
-    says "$2"
+    exits "$1" "${@:3}" && says "$2" || return
     [[ $said != *$'\n'* ]] || same "$said" "one line"
 }
+
+# fails PATTERN CMD...: it exits with status 1 or 2, as a program that reports an error does, and the error matches.
+fails() {
+    local status=0
+    said=$("${@:2}" 2>&1 >/dev/null) || status=$?
+    ((status == 1 || status == 2)) || { echo "status $status: $said" >&2 && return 1; }
+    says "$1"
+}
+
+# is_false CMD...: a question such as `grep` is answered no, which is status 1 and no error message.
+is_false() { exits 1 "$@" && same "$said" ""; }
+
+# absent PATH: unlike `test ! -e`, this does not take a broken mount for a missing file.
+absent() { fails 'No such file or directory' stat -- "$1"; }
 
 eventually() {
     local deadline=$((SECONDS + 60))
@@ -44,9 +54,11 @@ eventually() {
 
 mounted() { grep -qF " $1 fuse.ifs " /proc/self/mounts; }
 
-nothing_mounted() { not grep -q " $T/[^ ]* fuse.ifs " /proc/self/mounts; }
+nothing_mounted() { is_false grep -q " $T/[^ ]* fuse.ifs " /proc/self/mounts; }
 
-ended() { not grep -qsE '^State:\s+[^Z[:space:]]' "/proc/$1/status"; }
+running() { grep -qsE '^State:\s+[^Z[:space:]]' "/proc/$1/status"; }
+
+ended() { [[ $1 =~ ^[0-9]+$ ]] && ! running "$1"; }
 
 # ends_with STATUS PID
 ends_with() {

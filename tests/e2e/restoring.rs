@@ -116,7 +116,7 @@ fn attached_bytes_are_skipped_and_unsaved_outputs_kept() {
         seq 99999 >m/out/new; rm m/out/old
         ifs checkpoint saved; ifs down --discard; exec 3>&-
         run --restore saved -- cmp data/file out/copy
-        cmp out/new <(seq 99999); cmp out/log <(seq 9999; echo more); not test -e out/old
+        cmp out/new <(seq 99999); cmp out/log <(seq 9999; echo more); absent out/old
         "#,
     );
 }
@@ -156,10 +156,10 @@ fn a_dead_nodes_files_are_read_from_the_checkpoint_or_stay_lost() {
         seq 99999 >n2/kept; ifs checkpoint saved
         seq 99999 >n2/late; sync n2/late
         kill -KILL $victim; fusermount3 -uz n2
-        cmp n1/kept <(seq 99999); not cat n1/late
+        cmp n1/kept <(seq 99999); fails 'Input/output error' cat n1/late
         exits 0 ifs checkpoint saved; says 'lacks lost bytes of 1 file'
         ifs down; up --restore saved
-        cmp m/kept <(seq 99999); not cat m/late; same "$(ifs lost --json | grep -oE 'late|kept')" late
+        cmp m/kept <(seq 99999); fails 'Input/output error' cat m/late; same "$(ifs lost --json | grep -oE 'late|kept')" late
         ifs down
         "#,
     );
@@ -205,7 +205,7 @@ fn a_save_outlives_a_node_that_dies_during_it() {
             eventually eval 'ifs status --mount n1 --json | grep -q "\"degraded\":0"'
             seq 999999 >n$victim/file; sync n$victim/file
             ifs checkpoint --mount n1 saved
-            not ls n$victim/; fusermount3 -uz n$victim
+            fails 'not connected|connection abort' ls n$victim/; fusermount3 -uz n$victim
             ifs checkpoint --extract saved plain; cmp plain/file <(seq 999999)
             ifs down --mount n1; wait
         done

@@ -12,6 +12,7 @@ use ifs_client::{Client, Mount, NodeState, Status};
 use rustix::process::{Pid, Signal};
 use tempfile::TempDir;
 
+use crate::common::clean_command;
 use crate::network::Network;
 
 /// The program under test.
@@ -31,7 +32,7 @@ pub fn succeed(command: &mut Command) -> String {
 
 /// The `ifs` command with a deadline, for the pool at `seat`.
 pub fn ifs(seat: &Seat) -> Command {
-    let mut command = Command::new("timeout");
+    let mut command = clean_command("timeout");
     command.arg("60").arg(program()).env("IFS_MOUNT", &seat.mount);
     command
 }
@@ -108,7 +109,7 @@ impl Cluster {
     pub fn spawn(&mut self, seat: usize) {
         let (mut command, address) = match &self.network {
             Some(network) => (network.command(seat, &program()), Network::address(seat)),
-            None => (Command::new(program()), "127.0.0.1".into()),
+            None => (clean_command(program()), "127.0.0.1".into()),
         };
         let log = File::options().create(true).append(true).open(self.log(seat)).unwrap();
         command.current_dir(&self.dir).env("IFS_LOG", "info").stdout(log.try_clone().unwrap()).stderr(log);

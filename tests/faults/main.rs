@@ -5,6 +5,8 @@
 //! own, and take turns.
 
 mod cluster;
+#[path = "../common/mod.rs"]
+mod common;
 mod crew;
 mod doomed;
 mod fault;

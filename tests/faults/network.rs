@@ -4,12 +4,14 @@ use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
+use crate::common::clean_command;
+
 /// A shell that keeps a namespace alive, and runs commands in it.
 struct Host(Child);
 
 impl Host {
     fn new() -> Option<Self> {
-        let mut command = Command::new("unshare");
+        let mut command = clean_command("unshare");
         command.args(["--net", "sh", "-e"]).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
         let mut host = Self(command.spawn().ok()?);
         host.run("PATH=$PATH:/usr/sbin; ip link set lo up").map(|()| host)
@@ -52,7 +54,7 @@ impl Network {
     }
 
     pub fn command(&self, seat: usize, program: &Path) -> Command {
-        let mut command = Command::new("nsenter");
+        let mut command = clean_command("nsenter");
         command.args(["--net", "--target", &self.hosts[seat].0.id().to_string()]).arg(program);
         command
     }
