@@ -1,4 +1,4 @@
-//! One connection to a daemon: a line out, lines back.
+//! One connection to a daemon. Each command is a line of JSON, and so is each answer.
 
 use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
@@ -6,10 +6,10 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use ifs_proto::control::{Answer, Command, Identity, MAX_LINE_BYTES};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::wire::{Answer, Command, Identity, MAX_LINE_BYTES};
 use crate::{Error, Mount, Result};
 
 /// Longer than a failover, after which a live daemon answers one way or the other.

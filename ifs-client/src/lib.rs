@@ -1,6 +1,6 @@
 //! Ask an ifs pool where files are.
 //!
-//! A [`Mount`] is this machine's door to a pool, and a [`Client`] is one lasting connection to the daemon behind it.
+//! A [`Mount`] is a pool's mount on this machine, and a [`Client`] is one lasting connection to the daemon behind it.
 //!
 //! ```no_run
 //! use ifs_client::{Client, Mount};
@@ -24,9 +24,8 @@ mod client;
 mod error;
 mod locate;
 mod mount;
-#[cfg(test)]
-mod released;
 mod status;
+mod wire;
 
 pub use client::Client;
 pub use error::{Error, Result};

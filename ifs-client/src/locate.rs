@@ -6,9 +6,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::{panic, thread};
 
-use ifs_proto::control::{self, Command, MAX_INODES};
 use walkdir::WalkDir;
 
+use crate::wire::{self, Command, MAX_INODES};
 use crate::{Client, Error, Result};
 
 /// A lookup may cross the network, so long lists are looked up side by side.
@@ -48,13 +48,13 @@ impl Client {
         inodes.dedup();
         let mut held = HashMap::with_capacity(inodes.len());
         for batch in inodes.chunks(MAX_INODES) {
-            let found: Vec<Option<control::Location>> = self.query(&Command::Locate { inodes: batch.to_vec() })?;
+            let found: Vec<Option<wire::Location>> = self.query(&Command::Locate { inodes: batch })?;
             held.extend(batch.iter().zip(found).filter_map(|(&inode, found)| Some((inode, found?))));
         }
         trees.iter().map(|tree| tree.as_deref().map(|files| self.add_up(files, &held)).transpose()).collect()
     }
 
-    fn add_up(&mut self, files: &[File], held: &HashMap<u64, control::Location>) -> Result<Location> {
+    fn add_up(&mut self, files: &[File], held: &HashMap<u64, wire::Location>) -> Result<Location> {
         let mut sum = Location::default();
         for file in files {
             sum.size = sum.size.saturating_add(file.size);

@@ -5,8 +5,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Component, Path, PathBuf};
 use std::{env, fs};
 
-use ifs_proto::control::FS_TYPE;
-
+use crate::wire::FS_TYPE;
 use crate::{Error, Result};
 
 /// A pool's mount on this machine.
@@ -61,7 +60,7 @@ impl Mount {
         &self.point
     }
 
-    /// Its daemon's.
+    /// The path of its daemon's Unix socket.
     #[doc(hidden)]
     pub fn socket(&self) -> &Path {
         &self.socket

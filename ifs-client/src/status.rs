@@ -3,9 +3,9 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use ifs_proto::control::{self, Command, NodeStatus, PoolStatus, TierSpace};
 use serde::{Serialize, Serializer};
 
+use crate::wire::{self, Command, NodeStatus, PoolStatus, TierSpace};
 use crate::{Client, Result};
 
 /// A pool at one moment.
@@ -87,7 +87,7 @@ pub struct Space {
 impl Client {
     /// Asks every node how it is doing.
     pub fn status(&mut self) -> Result<Status> {
-        let PoolStatus { nodes, degraded, .. } = self.query(&Command::Status)?;
+        let PoolStatus { nodes, degraded } = self.query(&Command::Status)?;
         Ok(Status { nodes: nodes.into_iter().map(node).collect(), degraded })
     }
 }
@@ -108,10 +108,10 @@ fn node(status: NodeStatus) -> Node {
     Node {
         name: status.name,
         state: match status.state {
-            control::NodeState::Up => NodeState::Up,
-            control::NodeState::Slow => NodeState::Slow,
-            control::NodeState::Draining => NodeState::Draining,
-            control::NodeState::Down => NodeState::Down,
+            wire::NodeState::Up => NodeState::Up,
+            wire::NodeState::Slow => NodeState::Slow,
+            wire::NodeState::Draining => NodeState::Draining,
+            wire::NodeState::Down => NodeState::Down,
         },
         hostname: status.hostname,
         address: status.address,

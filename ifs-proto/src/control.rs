@@ -1,6 +1,6 @@
 //! What a command and its local daemon say over the Unix socket.
 //!
-//! A mount's type in `/proc/self/mountinfo` is [`FS_TYPE`], and its source is the socket's path. Each line sent is one
+//! A mount's type in `/proc/self/mountinfo` is `fuse.ifs`, and its source is the socket's path. Each line sent is one
 //! JSON [`Command`]; each line received is one JSON [`Answer`]. Commands on a connection run one after another, and
 //! closing it cancels the one that runs. Files are named by `st_ino`, so the kernel has resolved the path and checked
 //! the caller's rights.
@@ -12,7 +12,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::load::{Booking, NodeLoad, SlowChange};
 
-pub const FS_TYPE: &str = "fuse.ifs";
 /// The longest line that either side accepts.
 pub const MAX_LINE_BYTES: u64 = 64 << 20;
 /// The most inodes in one command.

@@ -4,11 +4,10 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use ifs_proto::control::{NodeState, NodeStatus};
-use ifs_proto::load::{Booking, NodeLoad};
 use rustc_hash::FxHashMap;
 
 use crate::queue::{Booked, Queue};
+use crate::wire::{Booking, NodeLoad, NodeState, NodeStatus};
 use crate::{Error, Result, Task};
 
 /// Until some node has measured it: 1 Gbit/s.

@@ -24,6 +24,7 @@ mod error;
 mod placer;
 mod queue;
 mod task;
+mod wire;
 
 pub use board::{Candidate, Placement};
 pub use error::{Error, Result};

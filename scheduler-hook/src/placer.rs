@@ -4,10 +4,9 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use ifs_client::Client;
-use ifs_proto::control::{Command, PoolStatus};
-use ifs_proto::load::{Booking, Ledger};
 
 use crate::board::{Board, Holding, Holdings};
+use crate::wire::{Booking, BookingList, Command, PoolStatus};
 use crate::{Candidate, Placement, Result, Task};
 
 /// Daemons forecast no more often than this.
@@ -103,17 +102,17 @@ impl Placer {
         let pid = task.until_finished.then(std::process::id);
         let mut attempts = 0;
         loop {
-            let ledger = self.read_ledger()?;
+            let list = self.read_bookings()?;
             let mut best = self.board.rank(task, &holdings, count, self.now())?;
             best.truncate(count);
             let booking = |node: &Candidate| {
-                let earlier = ledger.bookings.iter().filter(|(booking, _)| booking.node == node.name).count();
+                let earlier = list.bookings.iter().filter(|(booking, _)| booking.node == node.name).count();
                 let glance = pid.is_none() && task.duration.is_none() && earlier < GLANCES;
                 let seconds = if glance { GLANCE_SECONDS } else { task.seconds() };
                 Booking { node: node.name.clone(), cores: task.busy_cores(), seconds, pid }
             };
             attempts += 1;
-            let seen = (attempts < BOOKING_ATTEMPTS).then_some(ledger.version);
+            let seen = (attempts < BOOKING_ATTEMPTS).then_some(list.version);
             let booked = self.client.query(&Command::Book { seen, bookings: best.iter().map(booking).collect() });
             if unless_refused(booked)?.unwrap_or(true) {
                 return Ok(best);
@@ -125,10 +124,10 @@ impl Placer {
         self.epoch.elapsed().as_secs_f64()
     }
 
-    fn read_ledger(&mut self) -> Result<Ledger> {
-        let ledger: Ledger = unless_refused(self.client.query(&Command::Bookings))?.unwrap_or_default();
-        self.board.set_bookings(&ledger.bookings, self.now());
-        Ok(ledger)
+    fn read_bookings(&mut self) -> Result<BookingList> {
+        let list: BookingList = unless_refused(self.client.query(&Command::Bookings))?.unwrap_or_default();
+        self.board.set_bookings(&list.bookings, self.now());
+        Ok(list)
     }
 
     fn look<'a>(&mut self, tasks: &'a [Task]) -> Result<Holdings<'a>> {
@@ -140,7 +139,7 @@ impl Placer {
         let begun = Instant::now();
         if self.forecast_until.is_none_or(|until| begun >= until) {
             self.board.set_nodes(&self.client.query::<PoolStatus>(&Command::Status)?.nodes);
-            self.read_ledger()?;
+            self.read_bookings()?;
             // A silent node makes the asking slow, and it must not take up most of the time.
             self.forecast_until = Some(Instant::now() + FORECAST_LIFE.max(4 * begun.elapsed()));
         }

@@ -25,5 +25,6 @@ mod prelude;
 mod programs;
 mod queries;
 mod restoring;
+mod surface;
 mod targets;
 mod tiers;

@@ -4,6 +4,7 @@ mod codec;
 mod layout;
 mod locks;
 mod multicast;
+mod released;
 mod ring;
 mod view;
 

@@ -1,27 +1,18 @@
 use std::time::Duration;
 
-use ifs_proto::control::NodeReport;
-
 use super::*;
+use crate::wire::NodeReport;
 
 const MB: u64 = 1_000_000;
 
 /// Nodes `n0`, `n1`, … on machines of their own, each with two cores and 100 MB/s.
 fn board(count: usize, change: impl Fn(usize, &mut NodeStatus, &mut NodeLoad)) -> Board {
     let member = |at: usize| {
-        let mut status = NodeStatus {
-            name: format!("n{at}"),
-            state: NodeState::Up,
-            address: String::new(),
-            hostname: String::new(),
-            mount: "/ifs".into(),
-            labels: Vec::new(),
-            report: None,
-        };
+        let mut status = NodeStatus { name: format!("n{at}"), state: NodeState::Up, labels: Vec::new(), report: None };
         let mut load =
             NodeLoad { machine: at as u64, cores: 2, fetch_bytes_per_second: Some(1e8), ..NodeLoad::default() };
         change(at, &mut status, &mut load);
-        NodeStatus { report: Some(NodeReport { load, ..NodeReport::default() }), ..status }
+        NodeStatus { report: Some(NodeReport { load }), ..status }
     };
     let mut board = Board::default();
     board.set_nodes(&(0..count).map(member).collect::<Vec<_>>());

@@ -1,11 +1,14 @@
-//! What released libraries say to a daemon, and expect back. Programs link these crates and outlive the daemon that they
+//! What released libraries say to a daemon, and expect back. Programs link those crates and outlive the daemon that they
 //! were built with, so a message here may gain keys that have a default, and may never lose or change one.
 
-use ifs_proto::control::{Answer, Command, Identity, Location, NodeState, PoolStatus};
+use ifs_proto::control::{Answer, Command, Identity, Location, MAX_INODES, NodeState, PoolStatus};
 use ifs_proto::load::Ledger;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+
+/// Released clients ask about this many files at once.
+const _: () = assert!(MAX_INODES >= 16_384);
 
 fn holds(new: &Value, old: &Value) -> bool {
     match (new, old) {
