@@ -35,6 +35,11 @@ pub fn is_writable(dir: &Path) -> bool {
     dir.is_dir() && rustix::fs::access(dir, Access::WRITE_OK | Access::EXEC_OK).is_ok()
 }
 
+/// Fails unless `dir` is a folder whose entries can be reached by name. It need not be possible to list them.
+pub fn check_searchable(dir: &Path) -> std::io::Result<()> {
+    dir.join(".").metadata().map(drop)
+}
+
 /// Makes a folder in a place that all users share, and refuses one that somebody else made first.
 pub fn make_own_dir(dir: &Path) -> Result<()> {
     // Others may pass through, to reach a mount started with --allow-other.

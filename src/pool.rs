@@ -61,11 +61,18 @@ pub fn mounted_at(point: &Path) -> Option<Mount> {
 
 /// Flushes the attachments at or below `inodes`; all, if none is given.
 pub fn flush(client: &mut Client, inodes: Vec<u64>) -> Result<()> {
-    require_saved(client.call(&Command::Flush { inodes })?)
+    require_saved(client.call(&Command::Flush { inodes, within_ms: None })?)
 }
 
-/// Names the files that did not reach the global file system, and fails if there are any.
-pub fn require_saved(unsaved: Vec<Unsaved>) -> Result<()> {
+/// Shows the notes, names the files that did not reach the global file system, and fails if there are any.
+pub fn require_saved(outcome: Vec<Unsaved>) -> Result<()> {
+    let (notes, unsaved): (Vec<_>, Vec<_>) = outcome.into_iter().partition(|file| file.is_note);
+    for note in notes.iter().take(MAX_UNSAVED_SHOWN) {
+        output::note(format_args!("{}: {}", output::text(&note.path), note.cause));
+    }
+    if notes.len() > MAX_UNSAVED_SHOWN {
+        output::note(format_args!("and {} like these", output::count(notes.len() - MAX_UNSAVED_SHOWN, "more note")));
+    }
     for file in unsaved.iter().take(MAX_UNSAVED_SHOWN) {
         output::note(format_args!("not saved: {}: {}", output::text(&file.path), file.cause));
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use ifs_proto::control::Launcher;
 use ifs_proto::load::SlowRule;
 
-/// All paths are absolute.
+/// All paths are absolute, unless a field says otherwise.
 #[derive(Clone, Debug)]
 pub struct Config {
     pub pool_dir: PathBuf,
@@ -25,10 +25,26 @@ pub struct Config {
     pub labels: Vec<String>,
     pub launcher: Launcher,
     pub slow: SlowRule,
+    /// The most calls that the whole pool has in flight on the file system of an attached folder.
+    pub global_calls: u32,
+    /// The command line's `--input` and `--output`. After a restore they win over what the checkpoint has attached.
+    pub attachments: Vec<Attached>,
     /// A checkpoint to start from.
     pub restore: Option<PathBuf>,
+    /// Which of that folder's generations to start from. The default is the newest.
+    pub generation: Option<u64>,
     /// Only passed on in `Identity`, so that `ifs down` knows where to save.
     pub checkpoint: Option<PathBuf>,
+}
+
+/// A folder of the global file system, and where it appears in the pool.
+#[derive(Clone, Debug)]
+pub struct Attached {
+    /// Relative to the mount.
+    pub name: PathBuf,
+    /// Absolute, and free of symbolic links.
+    pub source: PathBuf,
+    pub writable: bool,
 }
 
 /// The daemon makes `dir` if need be, and keeps its bytes in a folder of its own below it.

@@ -35,7 +35,7 @@ mod control;
 mod node;
 
 pub use cluster::Fate;
-pub use config::{Config, TierConfig};
+pub use config::{Attached, Config, TierConfig};
 pub use control::Socket;
 pub use monitor::memory;
 pub use node::Node;

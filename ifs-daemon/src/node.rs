@@ -64,7 +64,7 @@ impl Node {
     pub async fn join(self: &Arc<Self>) -> anyhow::Result<()> {
         tokio::select! {
             entered = self.enter() => entered,
-            error = self.checkpoints.restore_failed(self.config.restore.as_deref()) => Err(error),
+            error = self.checkpoints.restore_failed(&self.config) => Err(error),
         }
     }
 
@@ -79,7 +79,7 @@ impl Node {
             capacity_bytes: store.space().iter().map(|tier| tier.size_bytes).sum(),
         };
         if self.founder {
-            let first_id = self.checkpoints.choose(config.restore.as_deref()).await?;
+            let first_id = self.checkpoints.choose(config).await?;
             cluster.found(&profile, first_id, config.expect, config.replicas).await.context("cannot start the pool")?;
         }
         let formed = async {

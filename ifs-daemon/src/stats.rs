@@ -23,6 +23,15 @@ pub struct Stats {
     pub global_read_bytes: Counter,
     pub written_bytes: Counter,
     pub sent_bytes: Counter,
+    /// File calls that the pool answered.
+    pub requests: Counter,
+    /// Calls made to the file systems of attached folders.
+    pub global_calls: Counter,
+    /// Bytes and files written back to the global file system.
+    pub global_written_bytes: Counter,
+    pub saved_files: Counter,
+    /// Bytes of attached files that were read from the pool instead of the global file system.
+    pub cache_hit_bytes: Counter,
     /// Time during which at least one fetch from another node was under way.
     pub fetching_nanos: Counter,
     /// Chunks that the store read or wrote, and the time that took.

@@ -36,8 +36,14 @@ pub enum Command {
     Lost,
     /// `()`. Shows the absolute path `source` in the empty directory `inode`.
     Attach { source: OsString, inode: u64, write_back: bool },
-    /// `Vec<Unsaved>`, empty on success. Flushes the attachments that hold or lie below `inodes`; all, if none is given.
-    Flush { inodes: Vec<u64> },
+    /// `Vec<Unsaved>`, which holds only notes on success. Flushes the attachments that hold or lie below `inodes`; all,
+    /// if none is given.
+    Flush {
+        inodes: Vec<u64>,
+        /// With a time limit, small files go first, and the answer lists what did not fit.
+        #[serde(default)]
+        within_ms: Option<u64>,
+    },
     /// `()`. Looks at the source of this file or tree again.
     Refresh { inode: u64 },
     /// `Vec<Unsaved>`. Flushes; if that saved everything, removes the attached directory from the pool.
@@ -141,6 +147,21 @@ pub struct NodeReport {
     pub written_bytes: u64,
     /// Bytes served to other nodes.
     pub sent_bytes: u64,
+    /// File calls that the pool answered.
+    #[serde(default)]
+    pub requests: u64,
+    /// Calls made to the file systems of attached folders.
+    #[serde(default)]
+    pub global_calls: u64,
+    /// Bytes written back to the global file system.
+    #[serde(default)]
+    pub global_written_bytes: u64,
+    /// Files written back to the global file system.
+    #[serde(default)]
+    pub saved_files: u64,
+    /// Bytes of attached files that were read from the pool instead of the global file system.
+    #[serde(default)]
+    pub cache_hit_bytes: u64,
     /// The write-back backlog among the files whose records this node owns.
     pub unsaved_files: u64,
     pub unsaved_bytes: u64,
@@ -173,11 +194,15 @@ pub struct LostFile {
     pub lost_bytes: u64,
 }
 
+/// A path that write-back did not bring to the global file system as the pool has it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Unsaved {
     /// Where it should be on the global file system.
     pub path: OsString,
     pub cause: String,
+    /// A note is shown to the user, but is not a failure: for example, a newer file at the target was left alone.
+    #[serde(default)]
+    pub is_note: bool,
 }
 
 /// A path or word that means the same on every node, although their mount points may differ.

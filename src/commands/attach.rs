@@ -10,8 +10,8 @@ use ifs_proto::Error;
 use ifs_proto::control::{Command, MAX_INODES, Word};
 
 use crate::lists::PathList;
-use crate::output;
 use crate::pool::{self, MountPoints, PoolChoice};
+use crate::{machine, output};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -54,7 +54,7 @@ pub fn run(args: Args) -> Result<()> {
     if args.write_back {
         fs::create_dir_all(&source).with_context(|| format!("cannot create {:?}", args.source))?;
     }
-    source.read_dir().with_context(|| format!("cannot attach {:?}", args.source))?;
+    machine::check_searchable(&source).with_context(|| format!("cannot attach {:?}", args.source))?;
     let new: Vec<_> = path.ancestors().take_while(|dir| !dir.exists()).collect();
     let attached = attach(&mut client, source, &path, args.write_back);
     if args.if_missing && attached.as_ref().is_err_and(|error| error.to_string() == Error::Attached.to_string()) {

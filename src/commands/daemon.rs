@@ -51,7 +51,7 @@ pub fn run(Args { name, listen, expect, pool: mut flags }: Args) -> Result<()> {
     };
     flags.settle()?;
     let seat = Seat { name, pool_dir, mount, listen, expect, sharers: 1, launcher: Launcher::Ssh };
-    let config = flags.config(seat)?;
+    let config = flags.config(seat, Vec::new())?;
     let checkpoints = unattended::checkpoints(&flags, &config.name);
     Life::begin(config, checkpoints)?.0.serve()
 }

@@ -5,14 +5,25 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use ifs_daemon::Attached;
+use serde::{Deserialize, Serialize};
 
+use crate::machine;
 use crate::output::Usage;
+use crate::settings::AbsolutePath;
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Attachment {
-    pub folder: PathBuf,
+    pub folder: AbsolutePath,
     /// Relative to the mount.
-    pub name: PathBuf,
+    pub name: OsString,
     pub write_back: bool,
+}
+
+impl From<Attachment> for Attached {
+    fn from(Attachment { folder, name, write_back }: Attachment) -> Self {
+        Self { name: name.into(), source: folder.to_path_buf(), writable: write_back }
+    }
 }
 
 /// Checks them all, so that a mistake shows before any node starts.
@@ -21,7 +32,8 @@ pub fn parse(inputs: &[OsString], outputs: &[OsString]) -> Result<Vec<Attachment
     for (word, write_back) in inputs.iter().map(|word| (word, false)).chain(outputs.iter().map(|word| (word, true))) {
         let flag = if write_back { "--output" } else { "--input" };
         let new = one(word, write_back).with_context(|| format!("{flag} {word:?}"))?;
-        let clash = all.iter().any(|old| old.name.starts_with(&new.name) || new.name.starts_with(&old.name));
+        let holds = |outer: &Attachment, inner: &Attachment| Path::new(&inner.name).starts_with(&outer.name);
+        let clash = all.iter().any(|old| holds(old, &new) || holds(&new, old));
         ensure!(!clash, Usage(format!("{flag} {word:?}: the name {:?} is taken; add :NAME", new.name)));
         all.push(new);
     }
@@ -40,8 +52,9 @@ fn one(word: &OsStr, write_back: bool) -> Result<Attachment> {
     ensure!(plain, Usage("it needs a :NAME, which is a relative path without `..`".into()));
     if write_back {
         std::fs::create_dir_all(&folder)?;
-        ensure!(crate::machine::is_writable(&folder), "cannot write there");
     }
-    folder.read_dir()?;
-    Ok(Attachment { folder, name, write_back })
+    machine::check_searchable(&folder)?;
+    ensure!(!write_back || machine::is_writable(&folder), "cannot write there");
+    let name = name.components().collect::<PathBuf>().into();
+    Ok(Attachment { folder: AbsolutePath::new(folder.canonicalize()?)?, name, write_back })
 }

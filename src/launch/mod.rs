@@ -79,7 +79,8 @@ impl Pool {
         let (mut leash, events) = starter.stdin.take().zip(starter.stdout.take()).context("no pipes to the keeper")?;
         starter.wait()?;
         let start_dir = AbsolutePath::new(".").ok();
-        wire::send(&mut leash, &Request { flags: flags.pool, launcher, hosts, start_dir, may_use_namespace })?;
+        let request = Request { flags: flags.pool, attachments, launcher, hosts, start_dir, may_use_namespace };
+        wire::send(&mut leash, &request)?;
         let mut events = BufReader::new(events);
         let targets = loop {
             match wire::receive(&mut events)?.context("the launcher died")? {
@@ -103,7 +104,7 @@ impl Pool {
             }
             drop(alive);
         });
-        Ok(Self { leash, targets, gone, ended, attachments, restored: restored.is_some() })
+        Ok(Self { leash, targets, gone, ended, attachments: request.attachments, restored: restored.is_some() })
     }
 
     /// Attaches `--input` and `--output`. Failure has been reported by the time this returns false.

@@ -59,7 +59,7 @@ fn serve(host: &str) -> Result<()> {
     if survey.launcher == Launcher::Ssh {
         flags.labels.push(format!("{}{host}", ssh::LABEL));
     }
-    let config = flags.config(Seat {
+    let seat = Seat {
         name: name.into(),
         pool_dir: plan.pool_dir.to_path_buf(),
         mount: plan.mount_of(name),
@@ -67,7 +67,8 @@ fn serve(host: &str) -> Result<()> {
         expect: plan.places.len() as u32,
         sharers: place.sharers,
         launcher: survey.launcher,
-    })?;
+    };
+    let config = flags.config(seat, survey.attachments.into_iter().map(Into::into).collect())?;
     let (node, checkpoints) = (name.to_owned(), unattended::checkpoints(&flags, name));
     let (life, end) = Life::begin(config, move |mount| {
         report(&node, News::Mounted);

@@ -40,6 +40,7 @@ impl Candidates {
         let mounts = Mount::defaults().into_iter().chain([own_dir.with_extension("mnt")]);
         let survey = Survey {
             flags: request.flags.clone(),
+            attachments: request.attachments.clone(),
             launcher: request.launcher.clone(),
             may_use_namespace: request.may_use_namespace,
             mounts: mounts

@@ -7,6 +7,7 @@ use std::net::IpAddr;
 use ifs_proto::control::Launcher;
 use serde::{Deserialize, Serialize};
 
+use super::attachments::Attachment;
 use crate::settings::network::Address;
 use crate::settings::{AbsolutePath, PoolFlags};
 use crate::task::Target;
@@ -15,6 +16,7 @@ use crate::task::Target;
 #[derive(Serialize, Deserialize)]
 pub struct Request {
     pub flags: PoolFlags,
+    pub attachments: Vec<Attachment>,
     pub launcher: Launcher,
     /// Node names; for ssh, destinations.
     pub hosts: Vec<String>,
@@ -44,6 +46,7 @@ pub enum Event {
 #[derive(Serialize, Deserialize)]
 pub struct Survey {
     pub flags: PoolFlags,
+    pub attachments: Vec<Attachment>,
     pub launcher: Launcher,
     pub may_use_namespace: bool,
     /// Candidates for the flags that were not given, best first.

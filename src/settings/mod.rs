@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use ifs_client::Mount;
-use ifs_daemon::{Config, TierConfig};
+use ifs_daemon::{Attached, Config, TierConfig};
 use ifs_proto::control::Launcher;
 use serde::{Deserialize, Serialize};
 pub use slow::SlowFlags;
@@ -60,6 +60,9 @@ pub struct PoolFlags {
     /// How long to wait for every node to arrive
     #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = duration)]
     pub join_timeout: Duration,
+    /// The most calls that the whole pool has in flight on the file system of an attached folder
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = clap::value_parser!(u32).range(1..=65_536))]
+    pub global_calls: u32,
     /// Start from this checkpoint
     #[arg(long, value_name = "DIR")]
     pub restore: Option<AbsolutePath>,
@@ -107,7 +110,7 @@ impl PoolFlags {
         Ok(())
     }
 
-    pub fn config(&self, seat: Seat) -> Result<Config> {
+    pub fn config(&self, seat: Seat, attachments: Vec<Attached>) -> Result<Config> {
         let tier = |dir: &Path, asked: Option<Size>, memory: Option<u64>| -> Result<TierConfig> {
             let disk = machine::disk_space(dir)?;
             let by_memory = memory.map_or(u64::MAX, |bytes| bytes / 100 * DEFAULT_RAM_PERCENT);
@@ -132,6 +135,9 @@ impl PoolFlags {
             launcher: seat.launcher,
             checkpoint: self.checkpoint.as_deref().map(Path::to_owned),
             slow: self.slow.change().applied_to(Default::default()),
+            global_calls: self.global_calls,
+            attachments,
+            generation: None,
             restore: self.restore.as_deref().map(Path::to_owned),
         })
     }

@@ -4,7 +4,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,6 +16,7 @@ use tokio::time::{sleep, timeout};
 
 use super::stored::{Checkpoint, RecordFile, read_records};
 use super::{Checkpoints, RestoreFailed, WhatToRestore};
+use crate::Config;
 
 const FILES_AT_ONCE: usize = 4;
 const BATCH_BYTES: usize = 1 << 20;
@@ -27,8 +28,8 @@ fn cannot_restore(cause: impl std::fmt::Display) -> anyhow::Error {
 
 impl Checkpoints {
     /// Called by the founder. Returns the first node id that the pool may use.
-    pub async fn choose(&self, dir: Option<&Path>) -> anyhow::Result<NodeId> {
-        let Some(dir) = dir else { return Ok(NodeId(1)) };
+    pub async fn choose(&self, config: &Config) -> anyhow::Result<NodeId> {
+        let Some(dir) = &config.restore else { return Ok(NodeId(1)) };
         let checkpoint = self.open(dir.into()).await?;
         self.cluster.net.clock.observe(checkpoint.manifest.time);
         Ok(NodeId(self.founded_on.lock().insert(checkpoint).manifest.next_node))
@@ -83,14 +84,16 @@ impl Checkpoints {
     }
 
     /// Ends, while the pool is starting, if another node finds that the checkpoint cannot be restored.
-    pub async fn restore_failed(&self, dir: Option<&Path>) -> anyhow::Error {
+    pub async fn restore_failed(&self, config: &Config) -> anyhow::Error {
         loop {
             sleep(WATCH_EVERY).await;
             if let Some(cause) = self.restore_failure.borrow().as_ref() {
                 return cannot_restore(cause);
             }
             // A founder that refuses its checkpoint goes before it has admitted anyone.
-            let Some(dir) = dir.filter(|_| self.cluster.me() == NodeId::default()) else { continue };
+            let Some(dir) = config.restore.as_ref().filter(|_| self.cluster.me() == NodeId::default()) else {
+                continue;
+            };
             let (pool_dir, pool) = (self.cluster.pool_dir.clone(), self.cluster.pool);
             let contacts = self.on_global(move || pool_dir.contacts()).await;
             let ended = contacts.is_ok_and(|found| found.is_none_or(|found| found.pool != pool || found.are_vacant()));

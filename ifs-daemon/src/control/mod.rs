@@ -106,10 +106,10 @@ impl Control {
             Command::Attach { source, inode, write_back } => {
                 output.done(self.write_back.attach(source.into(), InodeId(inode), write_back).await?).await
             }
-            Command::Flush { inodes } => {
+            Command::Flush { inodes, within_ms } => {
                 // What open files have been given is output too. A node that does not answer fails the flush itself.
                 self.cluster.call_all(&PublishAll {}).await;
-                output.done(self.write_back.flush(&ids(inodes)?).await?).await
+                output.done(self.write_back.flush(&ids(inodes)?, within_ms.map(Duration::from_millis)).await?).await
             }
             Command::Refresh { inode } => output.done(self.write_back.refresh(InodeId(inode)).await?).await,
             Command::Detach { inode } => output.done(self.write_back.detach(InodeId(inode)).await?).await,

@@ -44,6 +44,11 @@ impl Control {
             global_read_bytes: stats.global_read_bytes.get(),
             written_bytes: stats.written_bytes.get(),
             sent_bytes: stats.sent_bytes.get(),
+            requests: stats.requests.get(),
+            global_calls: stats.global_calls.get(),
+            global_written_bytes: stats.global_written_bytes.get(),
+            saved_files: stats.saved_files.get(),
+            cache_hit_bytes: stats.cache_hit_bytes.get(),
             inodes: self.cluster.usage.lock().own.inodes,
             load: self.monitor.load(),
             ..NodeReport::default()

@@ -234,7 +234,7 @@ impl WriteBack {
     }
 
     /// Flushes the attachments that hold or lie below `inodes`; all, if none is given.
-    pub async fn flush(&self, inodes: &[InodeId]) -> Result<Vec<Unsaved>> {
+    pub async fn flush(&self, inodes: &[InodeId], _within: Option<Duration>) -> Result<Vec<Unsaved>> {
         let roots = self.cluster.under_one_ring(|_| self.cluster.ask_all(&UnsavedRoots {})).await?;
         let (mut holding, mut unsaved) = (BTreeSet::new(), Vec::new());
         for &id in inodes {

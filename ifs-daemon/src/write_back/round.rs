@@ -198,7 +198,7 @@ impl<'a> Round<'a> {
         let places: Vec<_> = item.names.iter().chain(&item.saved.names).cloned().collect();
         self.unfinished.extend(places.iter().map(|place| place.dir));
         let path = self.wanted_path(places.into_iter().next()).await;
-        self.report.failed.entry(id).or_insert(Unsaved { path: path.into(), cause });
+        self.report.failed.entry(id).or_insert(Unsaved { path: path.into(), cause, is_note: false });
     }
 
     /// Where the name will be once all directories are in their places.

@@ -188,6 +188,9 @@ impl Pool {
 
     fn open(&self, name: &str, expect: usize) -> Arc<Daemon> {
         let config = Config {
+            global_calls: 128,
+            attachments: Vec::new(),
+            generation: None,
             pool_dir: self.path(format!("pool{}", self.life)),
             mount: self.path("mount"),
             name: name.into(),

@@ -29,7 +29,7 @@ fn attach(pool: &Pool, name: &str, model: &Model) {
 }
 
 fn flush(node: &Daemon) -> Vec<Unsaved> {
-    node.command(Command::Flush { inodes: Vec::new() }).unwrap()
+    node.command(Command::Flush { inodes: Vec::new(), within_ms: None }).unwrap()
 }
 
 fn unsaved_paths(node: &Daemon) -> Vec<PathBuf> {
