@@ -3,12 +3,11 @@
 //! The modules are listed from the bottom layer up, and each uses only those before it.
 #![doc(hidden)]
 
+pub mod runtime;
 mod tick;
 
 mod config;
-mod heap;
 mod lane;
-pub mod polling;
 mod pool_dir;
 mod stats;
 
@@ -39,3 +38,4 @@ pub use config::{Attached, Config, TierConfig};
 pub use control::Socket;
 pub use monitor::memory;
 pub use node::Node;
+pub use runtime::busy_poll as polling;

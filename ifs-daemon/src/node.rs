@@ -6,17 +6,17 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use ifs_proto::{Body, Change, Inode, InodeId, Phase, Profile, Result, Routing, SharedInode, Standing};
-use tokio::time::{sleep, timeout};
 
 use crate::Config;
 use crate::checkpoint::Checkpoints;
 use crate::cluster::{self, Cluster, Fate};
 use crate::collective;
 use crate::control::Control;
-use crate::heap;
 use crate::namespace::Namespace;
 use crate::net::{Key, Net};
 use crate::pool_dir::PoolDir;
+use crate::runtime::Runtime;
+use crate::runtime::clock::{sleep, timeout};
 use crate::slots::Slots;
 use crate::stats::Stats;
 use crate::store::Store;
@@ -27,6 +27,7 @@ use crate::write_back::WriteBack;
 const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Node {
+    pub runtime: Arc<Runtime>,
     pub vfs: Arc<Vfs>,
     pub control: Arc<Control>,
     config: Config,
@@ -38,26 +39,36 @@ pub struct Node {
 impl Node {
     /// Finds the pool and opens the store. Call [`Self::join`] next, and [`Self::stop`] whatever comes of that.
     pub async fn open(config: Config) -> anyhow::Result<Arc<Self>> {
-        let pool_dir = PoolDir::create(&config.pool_dir)?;
-        let net = Net::bind(config.listen, &pool_dir.key(Key::generate)?)?;
+        let (runtime, path) = (Runtime::new(), config.pool_dir.clone());
+        let opened = runtime.jobs.blocking("pool_dir.open", move || {
+            let pool_dir = PoolDir::create(&path)?;
+            anyhow::Ok((pool_dir.key(Key::generate)?, pool_dir))
+        });
+        let (key, pool_dir) = opened.await??;
+        let net = Net::bind(runtime.clone(), config.listen, &key)?;
         let found = timeout(config.join_timeout, cluster::discover(&net, &pool_dir)).await;
         let found = found
             .map_err(|_| anyhow!("the pool in {:?} is running, but its nodes cannot be reached", config.pool_dir))??;
         let (pool, stats) = (found.contacts.pool, Arc::<Stats>::default());
-        let store = Store::open(&config, pool, stats.clone())
-            .inspect_err(|_| _ = found.founder && pool_dir.end(pool).is_ok())?;
+        let store = match Store::open(&runtime, config.clone(), pool, stats.clone()).await {
+            Err(error) if found.founder => {
+                let _ = runtime.jobs.blocking("pool_dir.end", move || pool_dir.end(pool)).await;
+                return Err(error);
+            }
+            opened => opened?,
+        };
         let namespace = Namespace::start(Slots::start(Cluster::new(net, pool_dir, found.contacts)));
         let transfer = Transfer::start(namespace, Arc::new(store), stats, config.allow_other);
         let vfs = Vfs::start(transfer.clone(), config.allow_other);
         let watched = transfer.clone();
-        tokio::spawn(heap::manage(move || {
+        runtime.manage_heap(move || {
             let records = watched.namespace.slots.lock().table.inodes.len() as u64;
             (records << 32) ^ watched.stats.served_requests.get()
-        }));
+        });
         collective::start(&transfer.cluster, &config);
         let (write_back, checkpoints) = (WriteBack::start(transfer.clone()), Checkpoints::start(transfer.clone()));
         let control = Control::start(config.clone(), vfs.clone(), transfer.clone(), write_back, checkpoints.clone());
-        Ok(Arc::new(Self { vfs, control, config, founder: found.founder, transfer, checkpoints }))
+        Ok(Arc::new(Self { runtime, vfs, control, config, founder: found.founder, transfer, checkpoints }))
     }
 
     /// Returns when the pool serves files.
@@ -90,7 +101,7 @@ impl Node {
         if formed.view.phase == Phase::Loading && formed.view.ring.contains(&formed.me) {
             self.load(&formed).await?;
         }
-        tokio::spawn(self.clone().follow_phases());
+        self.runtime.jobs.spawn("node.follow_phases", self.clone().follow_phases());
         // Loading a checkpoint takes as long as it takes, but not if a node is gone.
         while timeout(Duration::from_secs(1), cluster.until(|now| now.view.phase != Phase::Loading)).await.is_err() {
             cluster
@@ -174,6 +185,10 @@ impl Node {
             let _ = timeout(STOP_TIMEOUT, self.transfer.namespace.slots.backed_up()).await;
         }
         cluster.net.close();
+        let stuck = self.runtime.jobs.stop(STOP_TIMEOUT).await;
+        if !stuck.is_empty() {
+            tracing::warn!(?stuck, "leaving jobs behind that are stuck in a system call");
+        }
         self.transfer.store.remove();
     }
 }

@@ -1,7 +1,8 @@
 //! The pool folder on the global file system: the key, and the addresses through which a daemon finds the pool.
 //!
 //! Files appear whole, by link or rename. The leader rewrites the contacts with a new `beat` every two seconds, so
-//! whether a pool has ended shows without comparing clocks. Every call here may block.
+//! whether a pool has ended shows without comparing clocks. The file system may hang, so the methods that are
+//! not `async` must be called in a blocking job.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{ErrorKind, Read, Write};
@@ -15,6 +16,9 @@ use ifs_proto::limits::PROTOCOL_VERSION;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
+
+use crate::runtime::Runtime;
+use crate::runtime::clock::sleep;
 
 pub const BEAT: Duration = Duration::from_secs(2);
 /// Longer than a beat and an election together.
@@ -30,8 +34,8 @@ pub struct Contacts {
 }
 
 impl Contacts {
-    pub fn new(pool: u64, addresses: Vec<SocketAddr>) -> Self {
-        Self { protocol: PROTOCOL_VERSION, pool, beat: fastrand::u64(..1 << 48), addresses }
+    pub fn new(runtime: &Runtime, pool: u64, addresses: Vec<SocketAddr>) -> Self {
+        Self { protocol: PROTOCOL_VERSION, pool, beat: runtime.random().u64(..1 << 48), addresses }
     }
 
     /// Whether all the addresses are this host's and nothing listens on them.
@@ -99,13 +103,20 @@ impl PoolDir {
         Ok(())
     }
 
-    /// May watch the folder for [`ENDED_AFTER`].
-    pub fn has_ended(&self, pool: u64) -> Result<bool> {
-        let Some(before) = self.contacts()?.filter(|contacts| contacts.pool == pool && !contacts.are_vacant()) else {
+    /// Reads the contacts in a blocking job.
+    pub async fn fetch_contacts(&self, runtime: &Runtime) -> Result<Option<Contacts>> {
+        let dir = self.clone();
+        runtime.jobs.blocking("pool_dir.read", move || dir.contacts()).await?
+    }
+
+    /// Tells whether the pool is gone, which can take watching the folder for [`ENDED_AFTER`].
+    pub async fn has_ended(&self, runtime: &Runtime, pool: u64) -> Result<bool> {
+        let before = self.fetch_contacts(runtime).await?;
+        let Some(before) = before.filter(|contacts| contacts.pool == pool && !contacts.are_vacant()) else {
             return Ok(true);
         };
-        std::thread::sleep(ENDED_AFTER);
-        Ok(self.contacts()?.is_none_or(|after| after == before || after.pool != pool))
+        sleep(ENDED_AFTER).await;
+        Ok(self.fetch_contacts(runtime).await?.is_none_or(|after| after == before || after.pool != pool))
     }
 
     fn holds(&self, pool: u64) -> Result<bool> {

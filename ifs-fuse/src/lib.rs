@@ -30,6 +30,7 @@ impl Stop {
 /// Makes the mount point if need be, clears a stale ifs mount from it, and refuses one that is busy or not empty.
 pub fn serve(config: Config, stop: &Stop) -> Result<()> {
     let name = config.name.clone();
+    ifs_daemon::runtime::abort_on_panic(name.clone());
     mount::prepare(&config.mount).with_context(|| name.clone())?;
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(pace::threads()).enable_all().build()?;
     let outcome = runtime.block_on(run(config, stop)).context(name);

@@ -24,6 +24,8 @@ pub enum Command {
     Identify,
     /// [`PoolStatus`], fresh from every node that answers.
     Status,
+    /// `Vec<NodeJobs>`, from every node that answers.
+    Jobs,
     /// `Vec<Option<Location>>`, in order; `None` for an inode that is gone. Directories are not walked.
     Locate { inodes: Vec<u64> },
     /// [`Ledger`](crate::load::Ledger), with no network.
@@ -63,7 +65,7 @@ pub enum Command {
 impl Command {
     /// Whether users other than the pool's own may send it, under `--allow-other`.
     pub fn is_query(&self) -> bool {
-        matches!(self, Self::Identify | Self::Status | Self::Locate { .. })
+        matches!(self, Self::Identify | Self::Status | Self::Jobs | Self::Locate { .. })
     }
 }
 
@@ -169,6 +171,20 @@ pub struct NodeReport {
     pub degraded_files: u64,
     pub inodes: u64,
     pub load: NodeLoad,
+}
+
+/// One node's background jobs, by their names.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NodeJobs {
+    pub name: String,
+    pub jobs: BTreeMap<String, JobCount>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct JobCount {
+    pub running: u64,
+    /// Counts from the daemon's start.
+    pub started: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use ifs_client::{Node, NodeState, Space, Status};
+use ifs_proto::control::{Command, NodeJobs};
 
 use crate::launch::away;
 use crate::output::{self, size, text};
@@ -21,6 +22,9 @@ pub struct Args {
     /// Print the names of the nodes that are up, one a line
     #[arg(long, conflicts_with_all = ["json", "prometheus"])]
     names: bool,
+    /// List each daemon's background jobs
+    #[arg(long, conflicts_with_all = ["prometheus", "names"])]
+    jobs: bool,
     #[command(flatten)]
     pool: PoolChoice,
 }
@@ -28,6 +32,9 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     if let Some(status) = away::forward(args.pool.named())? {
         return Ok(status);
+    }
+    if args.jobs {
+        return print_jobs(args.pool.connect(&[])?.query(&Command::Jobs)?, args.json).map(|()| ExitCode::SUCCESS);
     }
     let mut status = args.pool.connect(&[])?.status()?;
     if !args.json {
@@ -44,6 +51,17 @@ pub fn run(args: Args) -> Result<ExitCode> {
         output::line(table(&status))?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn print_jobs(nodes: Vec<NodeJobs>, json: bool) -> Result<()> {
+    if json {
+        return output::json(&serde_json::json!({"nodes": nodes}));
+    }
+    let rows = nodes.iter().flat_map(|node| {
+        let jobs = node.jobs.iter();
+        jobs.map(|(job, count)| vec![text(&node.name), text(job), count.running.to_string(), count.started.to_string()])
+    });
+    output::line(output::table(&["NODE", "JOB", "RUNNING", "STARTED"], rows))
 }
 
 /// With `n2` before `n10`. Nodes join in any order, and scripts deal out work by this list.

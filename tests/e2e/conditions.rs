@@ -207,3 +207,30 @@ fn an_outage_of_the_whole_network_leaves_no_stale_cache_or_lock() {
         "#
     ));
 }
+
+#[test]
+fn a_disk_that_hangs_does_not_cost_its_node_the_lease() {
+    needs!("bindfs", "taskset");
+    with_three_daemons(
+        r#"
+        mkdir disk ssd
+        bindfs -f -o direct_io disk ssd & server=$!
+        eventually mountpoint ssd
+        start a; start b
+        # On one core, the daemon has one worker thread.
+        (taskset -pc "$(grep -oP 'Cpus_allowed_list:\s*\K\d+' /proc/self/status)" $BASHPID; start c --ssd ssd --ssd-size 64MiB)
+        ready
+        mkdir c/cold; ifs hint c/cold tier=ssd
+        seq 99999 | tee expected >c/cold/file
+
+        kill -STOP $server
+        cmp a/cold/file expected & reader=$!
+        # Longer than a node's lease.
+        sleep 7
+        running $reader
+        echo fine >c/other; same "$(cat b/other) $(ifs status --names | xargs)" "fine a b c"
+        kill -CONT $server
+        wait $reader
+        "#,
+    );
+}

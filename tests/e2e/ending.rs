@@ -112,3 +112,28 @@ fn output_cannot_silently_stay_in_the_pool() {
         "#,
     );
 }
+
+/// Only a debug build can be told where to panic.
+#[test]
+#[cfg(debug_assertions)]
+fn a_panic_in_a_background_job_ends_the_daemon_and_the_pool_fails_over() {
+    with_daemons(
+        r#"
+        ulimit -c 0
+        for name in n0 n1; do start_daemon $name --expect 3 --replicas 2; done
+        IFS_TEST_PANIC_IN_JOB=store.free start_daemon n2 --expect 3 --replicas 2 2>n2.log; buggy=$!
+        for name in n0 n1 n2; do eventually mounted "$T/$name"; done
+        export IFS_MOUNT=$T/n0
+        eventually eval 'ifs status | grep -x "degraded: 0"'
+        seq 99999 >n2/kept; seq 99999 >n2/removed; sync n2/kept n2/removed
+
+        # Nothing waits for the job that frees a removed file's bytes.
+        rm n0/removed
+        eventually ended $buggy; ends_with 134 $buggy
+        grep '^ifs: n2: the job store.free panicked' n2.log
+        eventually eval 'ifs status | grep -E "^n2 +down"'
+        cmp n1/kept <(seq 99999)
+        fusermount3 -uz n2; ifs down
+        "#,
+    );
+}

@@ -126,3 +126,15 @@ fn doctor_passes_where_pools_work() {
     assert_eq!(report["ok"], true);
     assert!(report["checks"].as_array().unwrap().iter().any(|check| check["name"] == "/dev/fuse"));
 }
+
+#[test]
+fn status_lists_every_nodes_background_jobs() {
+    needs!("fuse");
+    let script = "up --local 2; ifs status --jobs | grep -E '^n1 +slots.replicate +1 +1' >&2; ifs status --jobs --json";
+    let listed = &json_lines(&Sandbox::new().run(&[], script))[0];
+    assert_eq!(listed["nodes"].as_array().unwrap().len(), 2);
+    for node in listed["nodes"].as_array().unwrap() {
+        assert_eq!(node["jobs"]["cluster.heartbeat"], json!({"running": 1, "started": 1}));
+        assert_eq!(node["jobs"]["store.open"], json!({"running": 0, "started": 1}));
+    }
+}

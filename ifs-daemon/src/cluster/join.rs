@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
@@ -14,14 +14,13 @@ use ifs_proto::limits::{MAX_NODES, PROTOCOL_VERSION};
 use ifs_proto::messages::{Admission, FromLeader, Heartbeat, Join, Rpc};
 use ifs_proto::{Error, Motion, NodeId, Profile, Result, StoreId, rpc};
 use openraft::BasicNode;
-use tokio::time::{sleep, timeout};
 
 use super::leader::{HEARTBEAT, contacts};
 use super::raft::Voter;
 use super::{Cluster, Fate};
 use crate::net::Net;
 use crate::pool_dir::{Contacts, ENDED_AFTER, PoolDir};
-use crate::tick::tick;
+use crate::runtime::clock::{Instant, sleep, timeout};
 
 pub(super) const ASK_TIMEOUT: Duration = Duration::from_millis(1500);
 /// Looks in a row that find the pool gone from its folder.
@@ -40,10 +39,10 @@ pub struct Discovery {
 
 /// Finds the folder's pool, or claims the folder if it has none or only one that has ended.
 pub async fn discover(net: &Arc<Net>, pool_dir: &PoolDir) -> anyhow::Result<Discovery> {
+    let runtime = &net.runtime;
     let mut silent: Option<(Contacts, Instant)> = None;
     let discovery = loop {
-        let dir = pool_dir.clone();
-        let found = tokio::task::spawn_blocking(move || dir.contacts()).await??;
+        let found = pool_dir.fetch_contacts(runtime).await?;
         if let Some(found) = found.as_ref().filter(|found| !found.are_vacant()) {
             let theirs = found.protocol;
             ensure!(
@@ -61,9 +60,10 @@ pub async fn discover(net: &Arc<Net>, pool_dir: &PoolDir) -> anyhow::Result<Disc
                 continue;
             }
         }
-        let (dir, contacts) = (pool_dir.clone(), Contacts::new(fastrand::u64(..1 << 48), vec![net.address]));
+        let (dir, contacts) =
+            (pool_dir.clone(), Contacts::new(runtime, runtime.random().u64(..1 << 48), vec![net.address]));
         let claimed = contacts.clone();
-        if tokio::task::spawn_blocking(move || dir.claim(&claimed, found.as_ref())).await?? {
+        if runtime.jobs.blocking("pool_dir.claim", move || dir.claim(&claimed, found.as_ref())).await?? {
             break Discovery { contacts, founder: true };
         }
         sleep(RETRY).await;
@@ -102,7 +102,7 @@ impl Cluster {
     /// `store` is the id that this node's store had in this pool before, if any.
     pub async fn join(self: &Arc<Self>, profile: Profile, store: Option<StoreId>) -> anyhow::Result<StoreId> {
         let store = self.enter(&profile, store).await?;
-        tokio::spawn(self.clone().stay(profile, store));
+        self.runtime.jobs.spawn("cluster.heartbeat", self.clone().stay(profile, store));
         Ok(store)
     }
 
@@ -191,7 +191,8 @@ impl Cluster {
         let next = match hint.filter(|&hint| Some(hint) != dead) {
             Some(hint) => Some(hint),
             None => {
-                fastrand::choice(self.candidates().into_iter().filter(|&other| Some(other) != dead).collect::<Vec<_>>())
+                let others = Vec::from_iter(self.candidates().into_iter().filter(|&other| Some(other) != dead));
+                self.runtime.random().choice(others)
             }
         };
         *self.presumed_leader.lock() = next.unwrap_or(asked);
@@ -211,11 +212,10 @@ impl Cluster {
     pub(super) async fn follow_folder(self: Arc<Self>) {
         let mut misses = 0;
         while misses < ENDED_AFTER_MISSES {
-            tick(2 * HEARTBEAT).await;
-            let dir = self.pool_dir.clone();
+            self.runtime.tick(2 * HEARTBEAT).await;
             if !self.lease_left().is_zero() {
                 misses = 0;
-            } else if let Ok(Ok(found)) = tokio::task::spawn_blocking(move || dir.contacts()).await {
+            } else if let Ok(found) = self.pool_dir.fetch_contacts(&self.runtime).await {
                 match found.filter(|found| found.pool == self.pool) {
                     Some(found) => (*self.advertised.lock(), misses) = (found.addresses, 0),
                     None => misses += 1,

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use ifs_proto::messages::{Admission, FromLeader, Heartbeat, Join, Propose, Renewal, Rpc, Usage};
@@ -15,12 +15,12 @@ use openraft::{BasicNode, ChangeMembers};
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::Notify;
-use tokio::time::{sleep, timeout, timeout_at};
 
 use super::raft::Voter;
 use crate::net::Net;
 use crate::pool_dir::{BEAT, Contacts, PoolDir};
-use crate::tick::tick;
+use crate::runtime::clock::{Instant, sleep, timeout, timeout_at};
+use crate::runtime::{Job, Runtime};
 
 pub const LEASE: Duration = Duration::from_millis(4500);
 pub const HEARTBEAT: Duration = Duration::from_millis(500);
@@ -31,8 +31,8 @@ const CONFIRMED_FOR: Duration = Duration::from_secs(2);
 const DEATH_MARGIN: Duration = Duration::from_millis(100);
 pub const VOTERS: usize = 5;
 
-#[derive(Default)]
 pub struct Leader {
+    runtime: Arc<Runtime>,
     pub voter: Arc<Mutex<Option<Voter>>>,
     reign: Mutex<Option<Reign>>,
     progress: Notify,
@@ -57,7 +57,8 @@ struct Heard {
 
 impl Leader {
     pub fn start(net: &Net, pool_dir: PoolDir, pool: u64) -> Arc<Self> {
-        let leader = Arc::<Self>::default();
+        let (voter, reign, progress, seated) = Default::default();
+        let leader = Arc::new(Self { runtime: net.runtime.clone(), voter, reign, progress, seated });
         super::raft::answer(net, leader.voter.clone());
         leader.on(net, |leader, voter, _, join| async move { leader.admit(&voter, join).await });
         leader.on(net, |leader, voter, from, beat| async move { leader.renew(voter, from, beat).await });
@@ -67,9 +68,9 @@ impl Leader {
             }
             Ok(View::clone(&*voter.propose(motion).await?))
         });
-        tokio::spawn(leader.clone().confirm());
-        tokio::spawn(leader.clone().govern());
-        tokio::spawn(leader.clone().advertise(pool_dir, pool));
+        net.runtime.jobs.spawn("cluster.confirm_quorum", leader.clone().confirm());
+        net.runtime.jobs.spawn("cluster.manage_members", leader.clone().govern());
+        net.runtime.jobs.spawn("cluster.advertise", leader.clone().advertise(pool_dir, pool));
         leader
     }
 
@@ -165,7 +166,7 @@ impl Leader {
         // While the pool forms, telling everyone of each join would cost the square of its size.
         let is_news = |view: &Arc<View>| view.epoch > beat.known && view.phase != Phase::Forming;
         if beat.hold {
-            let _ = timeout_at(tick(HEARTBEAT).deadline(), voter.agreed.wait_for(is_news)).await;
+            let _ = timeout_at(self.runtime.tick(HEARTBEAT).deadline(), voter.agreed.wait_for(is_news)).await;
         }
         let view = voter.view();
         let view = (view.epoch > beat.known).then(|| View::clone(&view));
@@ -216,7 +217,7 @@ impl Leader {
     }
 
     async fn govern(self: Arc<Self>) {
-        let mut election: Option<tokio::task::JoinHandle<()>> = None;
+        let mut election: Option<Job<()>> = None;
         loop {
             self.progress.notified().await;
             let Some(voter) = self.leading() else { continue };
@@ -225,7 +226,7 @@ impl Leader {
             // Changing voters can stall on a node that has just died, and must not hold up saying so.
             if voters != view.voters && election.as_ref().is_none_or(|task| task.is_finished()) {
                 let (leader, voter, voters) = (self.clone(), voter.clone(), voters.clone());
-                election = Some(tokio::spawn(async move {
+                election = Some(self.runtime.jobs.spawn("cluster.change_voters", async move {
                     if !matches!(timeout(Duration::from_secs(3), appoint(&voter, voters)).await, Ok(Some(()))) {
                         sleep(CONFIRM_EVERY).await;
                     }
@@ -293,16 +294,16 @@ impl Leader {
     async fn advertise(self: Arc<Self>, pool_dir: PoolDir, pool: u64) {
         let mut written: (Option<Instant>, Vec<_>) = (None, Vec::new());
         loop {
-            tick(HEARTBEAT).await;
+            self.runtime.tick(HEARTBEAT).await;
             let Some(voter) = self.leading() else { continue };
             let addresses = contacts(&voter.view());
             if written.0.is_some_and(|at| at.elapsed() < BEAT) && written.1 == addresses {
                 continue;
             }
             written = (Some(Instant::now()), addresses.clone());
-            let pool_dir = pool_dir.clone();
+            let (pool_dir, contacts) = (pool_dir.clone(), Contacts::new(&self.runtime, pool, addresses));
             if let Ok(Err(error)) =
-                tokio::task::spawn_blocking(move || pool_dir.refresh(&Contacts::new(pool, addresses))).await
+                self.runtime.jobs.blocking("pool_dir.refresh", move || pool_dir.refresh(&contacts)).await
             {
                 tracing::info!("cannot refresh the pool folder: {error:#}");
             }

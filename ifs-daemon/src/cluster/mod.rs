@@ -10,7 +10,7 @@ mod raft;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
@@ -18,10 +18,11 @@ use ifs_proto::messages::{Header, Propose, Rpc, Usage};
 use ifs_proto::{Epoch, Error, Motion, NodeId, Result, Routing, View};
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
 
 use crate::net::Net;
 use crate::pool_dir::{Contacts, PoolDir};
+use crate::runtime::Runtime;
+use crate::runtime::clock::{Instant, sleep, timeout};
 pub use join::discover;
 use leader::Leader;
 pub use leader::VOTERS;
@@ -48,6 +49,7 @@ pub struct PoolUsage {
 }
 
 pub struct Cluster {
+    pub runtime: Arc<Runtime>,
     pub net: Arc<Net>,
     pub pool_dir: PoolDir,
     pub pool: u64,
@@ -75,6 +77,7 @@ impl Cluster {
             presumed_leader: Mutex::new(contacts.addresses.first().copied().unwrap_or(net.address)),
             unanswering: Mutex::default(),
             advertised: Mutex::new(contacts.addresses),
+            runtime: net.runtime.clone(),
             net,
             pool_dir,
             pool: contacts.pool,
@@ -87,7 +90,7 @@ impl Cluster {
             fate: watch::Sender::default(),
             leaving: AtomicBool::new(false),
         });
-        tokio::spawn(cluster.clone().follow_folder());
+        cluster.runtime.jobs.spawn("cluster.watch_pool_dir", cluster.clone().follow_folder());
         cluster
     }
 
@@ -188,7 +191,8 @@ impl Cluster {
     pub async fn end_pool(&self) {
         let (pool_dir, pool) = (self.pool_dir.clone(), self.pool);
         *self.leader.voter.lock() = None;
-        let _ = timeout(Duration::from_secs(1), tokio::task::spawn_blocking(move || pool_dir.end(pool))).await;
+        let ended = self.runtime.jobs.blocking("pool_dir.end", move || pool_dir.end(pool));
+        let _ = timeout(Duration::from_secs(1), ended).await;
     }
 
     /// Takes this node, which has been drained, off the member list.

@@ -28,6 +28,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::net::Net;
+use crate::runtime::clock::timeout;
 
 openraft::declare_raft_types!(pub Types: D = Motion, R = (), NodeId = u32, Node = BasicNode);
 
@@ -73,7 +74,7 @@ impl Voter {
     }
 
     pub async fn propose(&self, motion: Motion) -> Result<Arc<View>> {
-        let written = tokio::time::timeout(Duration::from_secs(3), self.raft.client_write(motion)).await;
+        let written = timeout(Duration::from_secs(3), self.raft.client_write(motion)).await;
         written.ok().and_then(|written| written.ok()).map(|_| self.view()).ok_or(Error::Unreachable)
     }
 }
@@ -225,7 +226,8 @@ impl RaftSnapshotBuilder<Types> for Storage {
         let meta = SnapshotMeta {
             last_log_id: state.applied,
             last_membership: state.membership.clone(),
-            snapshot_id: fastrand::u64(..).to_string(),
+            // Snapshots of the same entry have the same bytes.
+            snapshot_id: format!("{:?}", state.applied),
         };
         Ok(Snapshot { meta, snapshot: Box::new(Cursor::new(bytes)) })
     }

@@ -6,19 +6,19 @@ mod socket;
 mod status;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use ifs_proto::control::{Answer, Command, Identity, MAX_INODES};
 use ifs_proto::{Error, InodeId, NodeId, Result, rpc};
 use parking_lot::Mutex;
-use tokio::time::{sleep, timeout};
 
 use crate::Config;
 use crate::checkpoint::Checkpoints;
 use crate::cluster::{Cluster, Fate};
 use crate::collective::Spawn;
 use crate::monitor::Monitor;
+use crate::runtime::clock::{Instant, sleep, timeout};
 use crate::transfer::Transfer;
 use crate::vfs::Vfs;
 use crate::write_back::WriteBack;
@@ -80,7 +80,7 @@ impl Control {
         });
         control.answer_status();
         control.answer_drain();
-        tokio::spawn(control.clone().drain_when_slow());
+        control.cluster.runtime.jobs.spawn("control.drain_when_slow", control.clone().drain_when_slow());
         control
     }
 
@@ -102,6 +102,7 @@ impl Control {
                 output.done(self.monitor.bookings.book(seen, bookings, Instant::now())).await
             }
             Command::Slow(change) => output.done(self.monitor.contract.change(change).await?).await,
+            Command::Jobs => output.done(self.jobs().await).await,
             Command::Lost => output.done(self.lost().await?).await,
             Command::Attach { source, inode, write_back } => {
                 output.done(self.write_back.attach(source.into(), InodeId(inode), write_back).await?).await

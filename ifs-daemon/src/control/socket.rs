@@ -15,6 +15,7 @@ use tokio::net::unix::OwnedWriteHalf;
 use tokio::net::{UnixListener, UnixStream};
 
 use super::Control;
+use crate::runtime::clock::sleep;
 
 /// Short, as socket paths must be, and local to the node.
 const DIR: &str = "/tmp";
@@ -30,18 +31,19 @@ impl Socket {
     pub fn listen(control: Arc<Control>) -> anyhow::Result<Self> {
         let prefix = format!("ifs-{}-", rustix::process::geteuid().as_raw());
         sweep(&prefix);
-        let path = Path::new(DIR).join(format!("{prefix}{:016x}.sock", fastrand::u64(..)));
+        let path = Path::new(DIR).join(format!("{prefix}{:016x}.sock", control.cluster.runtime.random().u64(..)));
         let listener = UnixListener::bind(&path).with_context(|| format!("cannot listen on {path:?}"))?;
         let socket = Self { path };
         fs::set_permissions(
             &socket.path,
             Permissions::from_mode(if control.config.allow_other { 0o666 } else { 0o600 }),
         )?;
-        tokio::spawn(async move {
+        let jobs = control.cluster.runtime.jobs.clone();
+        jobs.clone().spawn("control.accept", async move {
             loop {
                 match listener.accept().await {
-                    Ok((stream, _)) => drop(tokio::spawn(converse(control.clone(), stream))),
-                    Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+                    Ok((stream, _)) => drop(jobs.spawn("control.connection", converse(control.clone(), stream))),
+                    Err(_) => sleep(Duration::from_millis(100)).await,
                 }
             }
         });

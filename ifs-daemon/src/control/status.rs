@@ -9,19 +9,20 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use ifs_proto::control::{LostFile, NodeReport, NodeState, NodeStatus, PoolStatus};
+use ifs_proto::control::{JobCount, LostFile, NodeJobs, NodeReport, NodeState, NodeStatus, PoolStatus};
 use ifs_proto::{Error, InodeId, Member, Phase, Result, Standing, rpc};
-use tokio::time::timeout;
 
 use super::Control;
 use crate::cluster::VOTERS;
 use crate::namespace::file_needs_repair;
+use crate::runtime::clock::timeout;
 use crate::transfer::lost_bytes;
 
 const REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 
 rpc! {
     Report {} -> NodeReport, cancellable;
+    ListJobs {} -> BTreeMap<String, JobCount>, cancellable;
     /// Among the files that the node serves: each one's size and lost bytes.
     FindLost {} -> Vec<(InodeId, (u64, u64))>, cancellable;
 }
@@ -29,6 +30,7 @@ rpc! {
 impl Control {
     pub(super) fn answer_status(self: &Arc<Self>) {
         self.cluster.on(self, |control, _, Report {}| async move { Ok(control.report()) });
+        self.cluster.on(self, |control, _, ListJobs {}| async move { Ok(control.cluster.runtime.jobs.counts()) });
         self.cluster.on(self, |control, _, FindLost {}| async move { Ok(control.find_lost().await) });
     }
 
@@ -106,6 +108,17 @@ impl Control {
             labels: profile.labels,
             report,
         }
+    }
+
+    /// Lists the background jobs of every node that answers.
+    pub(super) async fn jobs(&self) -> Vec<NodeJobs> {
+        let routing = self.cluster.routing();
+        let ask = async |member: &Member| {
+            let answer = timeout(REPORT_TIMEOUT, self.cluster.call(member.id, &ListJobs {})).await;
+            Some(NodeJobs { name: member.profile.name.clone(), jobs: answer.ok()?.ok()? })
+        };
+        let asks: Vec<_> = routing.view.live().map(ask).collect();
+        stream::iter(asks).buffered(256).collect::<Vec<_>>().await.into_iter().flatten().collect()
     }
 
     async fn find_lost(&self) -> Vec<(InodeId, (u64, u64))> {

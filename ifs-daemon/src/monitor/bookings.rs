@@ -1,10 +1,12 @@
 //! The tasks that commands on this node have just placed, so that a burst of commands does not pick one node.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ifs_proto::load::{Booking, Ledger};
 use parking_lot::Mutex;
+
+use crate::runtime::clock::Instant;
 
 /// Time for a task to start, and for the next forecast to show it.
 const UNOWNED_LIFE: Duration = Duration::from_secs(3);

@@ -4,18 +4,18 @@
 //! replies bring the peers' own service times, so no node needs to hear from all.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use ifs_proto::load::{SlowChange, SlowRule};
 use ifs_proto::{Error, Nanos, NodeId, Result, rpc};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
-use tokio::time::{sleep, timeout};
 
 use super::forecast::Forecaster;
 use super::verdict::Verdict;
 use crate::cluster::Cluster;
+use crate::runtime::clock::{Instant, sleep, timeout};
 use crate::stats::Stats;
 
 const PEERS: usize = 3;
@@ -76,7 +76,7 @@ impl Contract {
             contract.adopt(rule);
             Ok((*contract.rule.borrow(), contract.record.lock().last_seconds))
         });
-        tokio::spawn(contract.clone().watch(stats.clone()));
+        cluster.runtime.jobs.spawn("monitor.probe_peers", contract.clone().watch(stats.clone()));
         contract
     }
 

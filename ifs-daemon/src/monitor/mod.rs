@@ -14,8 +14,8 @@ use ifs_proto::load::{NodeLoad, SlowRule};
 use parking_lot::Mutex;
 
 use crate::cluster::Cluster;
+use crate::runtime::Runtime;
 use crate::stats::Stats;
-use crate::tick::tick;
 use bookings::Bookings;
 use contract::Contract;
 use forecast::Forecaster;
@@ -40,7 +40,10 @@ impl Monitor {
             contract: Contract::start(cluster, stats, rule),
             load: Mutex::new(NodeLoad { machine: machine.id, cores: machine.cores, ..NodeLoad::default() }),
         });
-        tokio::spawn(monitor.clone().sample(machine, stats.clone()));
+        cluster
+            .runtime
+            .jobs
+            .spawn("monitor.sample_load", monitor.clone().sample(cluster.runtime.clone(), machine, stats.clone()));
         monitor
     }
 
@@ -49,11 +52,11 @@ impl Monitor {
         NodeLoad { memory_bytes, free_memory_bytes, service_seconds, slow, ..self.load.lock().clone() }
     }
 
-    async fn sample(self: Arc<Self>, mut machine: Machine, stats: Arc<Stats>) {
+    async fn sample(self: Arc<Self>, runtime: Arc<Runtime>, mut machine: Machine, stats: Arc<Stats>) {
         let (mut busy_cores, mut bandwidth) = (Forecaster::default(), Forecaster::default());
         let (mut counted_bytes, mut counted_nanos) = (0, 0);
         loop {
-            tick(SAMPLE_EVERY).await;
+            runtime.tick(SAMPLE_EVERY).await;
             busy_cores.observe(machine.busy_cores());
             let bytes = stats.remote_read_bytes.get() - counted_bytes;
             let nanos = stats.fetching_nanos.get() - counted_nanos;

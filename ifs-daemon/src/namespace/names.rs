@@ -7,7 +7,6 @@ use ifs_proto::{
 };
 
 use super::{Namespace, retry};
-use crate::slots::any_slot;
 
 /// A node with this many inodes, and several times the others' mean, gives new directories away.
 const CROWDED_INODES: u64 = 500_000;
@@ -61,7 +60,7 @@ impl Namespace {
         }
         let (routing, usage, dir) = (self.cluster.routing(), *self.cluster.usage.lock(), site.place.dir);
         let crowded = usage.own.inodes > CROWDED_INODES.max(4 * usage.others.inodes / routing.up.len().max(1) as u64);
-        let slot = if crowded { any_slot() } else { self.slots.slot_of(routing.me) };
+        let slot = if crowded { self.slots.any_slot() } else { self.slots.slot_of(routing.me) };
         let part = PartId { number: self.slots.new_number(slot), dir };
         steps.push(Step::Update(
             dir,

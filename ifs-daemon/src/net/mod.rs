@@ -2,9 +2,9 @@
 //!
 //! A frame is a header, a message, and then raw bulk bytes that the codec never copies.
 
+mod busy_poll;
 mod clock;
 mod endpoint;
-mod vigil;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -22,10 +22,12 @@ use quinn::{Connection, ConnectionError, RecvStream, SendStream};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
+use crate::runtime::Runtime;
+use crate::runtime::clock::{sleep, timeout};
+use busy_poll::BusyPoll;
 pub use clock::Clock;
 use endpoint::Endpoint;
 pub use endpoint::Key;
-use vigil::Vigil;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const BULK_BYTES: usize = 64 << 10;
@@ -37,10 +39,11 @@ type Frame = [Bytes; 2];
 type Handler = Arc<dyn Fn(Arc<Net>, Header, Bytes) -> BoxFuture<'static, Frame> + Send + Sync>;
 
 pub struct Net {
+    pub runtime: Arc<Runtime>,
     pub address: SocketAddr,
     pub clock: Clock,
     endpoint: Endpoint,
-    vigil: Arc<Vigil>,
+    busy_poll: Arc<BusyPoll>,
     identity: Mutex<(NodeId, Epoch)>,
     links: Mutex<FxHashMap<SocketAddr, Arc<Link>>>,
     handlers: RwLock<FxHashMap<u32, (Handler, bool)>>,
@@ -54,19 +57,20 @@ struct Link {
 }
 
 impl Net {
-    pub fn bind(ip: IpAddr, key: &Key) -> anyhow::Result<Arc<Self>> {
+    pub fn bind(runtime: Arc<Runtime>, ip: IpAddr, key: &Key) -> anyhow::Result<Arc<Self>> {
         let endpoint = Endpoint::bind(ip, key)?;
         let net = Arc::new(Self {
             address: endpoint.quic.local_addr()?,
-            clock: Clock::default(),
+            clock: Clock::new(runtime.clone()),
             endpoint,
-            vigil: Vigil::start(),
+            busy_poll: BusyPoll::start(&runtime),
             identity: Mutex::default(),
             links: Mutex::default(),
             handlers: RwLock::default(),
+            runtime,
         });
-        tokio::spawn(net.clone().accept());
-        tokio::spawn(net.clone().close_unused());
+        net.runtime.jobs.spawn("net.accept", net.clone().accept());
+        net.runtime.jobs.spawn("net.close_unused", net.clone().close_unused());
         Ok(net)
     }
 
@@ -108,7 +112,7 @@ impl Net {
         let frame = self.frame(R::KIND, request, bulk)?;
         let reply = if to == self.address {
             let (work, cancellable) = self.dispatch(frame.concat().into());
-            let frame = if cancellable { work.await } else { tokio::spawn(work).await.map_err(Error::failed)? };
+            let frame = if cancellable { work.await } else { self.runtime.jobs.spawn("net.answer", work).await? };
             frame.concat().into()
         } else {
             let link = self.link(to);
@@ -122,7 +126,7 @@ impl Net {
     }
 
     fn frame(&self, kind: u32, message: &impl Serialize, bulk: Bytes) -> Result<Frame> {
-        self.vigil.note(bulk.len() > BULK_BYTES);
+        self.busy_poll.note(bulk.len() > BULK_BYTES);
         let (from, epoch) = *self.identity.lock();
         let mut head = Vec::with_capacity(256);
         codec::encode_into(&(Header { kind, from, epoch, clock: self.clock.now() }, message), &mut head)?;
@@ -136,7 +140,7 @@ impl Net {
     fn open(&self, frame: Bytes) -> Result<(Header, Bytes)> {
         let (header, used) = codec::decode_prefix::<Header>(&frame)?;
         self.clock.observe(header.clock);
-        self.vigil.note(frame.len() > BULK_BYTES);
+        self.busy_poll.note(frame.len() > BULK_BYTES);
         Ok((header, frame.slice(used..)))
     }
 
@@ -166,13 +170,13 @@ impl Net {
             self.listen(connection.clone());
             Ok(current.insert(connection).clone())
         };
-        tokio::time::timeout(CONNECT_TIMEOUT, attempt).await.unwrap_or(Err(Error::Unreachable))
+        timeout(CONNECT_TIMEOUT, attempt).await.unwrap_or(Err(Error::Unreachable))
     }
 
     async fn accept(self: Arc<Self>) {
         while let Some(incoming) = self.endpoint.quic.accept().await {
             let net = self.clone();
-            tokio::spawn(async move {
+            self.runtime.jobs.spawn("net.handshake", async move {
                 let peer = incoming.remote_address();
                 match net.endpoint.accept(incoming).await {
                     Ok(connection) => {
@@ -190,11 +194,12 @@ impl Net {
 
     fn listen(self: &Arc<Self>, connection: Connection) {
         let net = self.clone();
-        tokio::spawn(async move {
+        self.runtime.jobs.spawn("net.connection", async move {
             loop {
-                match tokio::time::timeout(4 * UNUSED_AFTER, connection.accept_bi()).await {
+                match timeout(4 * UNUSED_AFTER, connection.accept_bi()).await {
                     Ok(Ok((send, receive))) => {
-                        tokio::spawn(net.clone().answer(net.link(connection.remote_address()), send, receive));
+                        let link = net.link(connection.remote_address());
+                        net.runtime.jobs.spawn("net.answer", net.clone().answer(link, send, receive));
                     }
                     Err(_) if net.links.lock().contains_key(&connection.remote_address()) => {}
                     _ => return connection.close(0u32.into(), b""),
@@ -215,7 +220,7 @@ impl Net {
 
     async fn close_unused(self: Arc<Self>) {
         loop {
-            tokio::time::sleep(UNUSED_AFTER).await;
+            sleep(UNUSED_AFTER).await;
             self.links.lock().retain(|_, link| {
                 let in_use = link.used.swap(false, Relaxed) || Arc::strong_count(link) > 1;
                 if !in_use && let Some(connection) = link.connection.try_lock().ok().and_then(|mut slot| slot.take()) {

@@ -14,6 +14,7 @@ use ifs_proto::{Change, Epoch, Error, NodeId, Phase, Result, Routing};
 use rustc_hash::FxHashMap;
 
 use super::{Slots, State};
+use crate::runtime::clock::timeout;
 
 /// How long changes that nobody waits for gather into a batch.
 const LINGER: Duration = Duration::from_millis(10);
@@ -132,7 +133,7 @@ impl Slots {
                 state.log.copy.is_some() || state.log.pending_bytes > BATCH_BYTES
             };
             if !hurried && self.acknowledged.receiver_count() == 0 {
-                let _ = tokio::time::timeout(LINGER, self.awaited.notified()).await;
+                let _ = timeout(LINGER, self.awaited.notified()).await;
             }
         }
     }
@@ -141,7 +142,7 @@ impl Slots {
         tokio::select! {
             biased;
             () = self.awaited.notified() => {}
-            () = self.logged.notified() => drop(tokio::time::timeout(LINGER, self.awaited.notified()).await),
+            () = self.logged.notified() => drop(timeout(LINGER, self.awaited.notified()).await),
         }
     }
 

@@ -7,7 +7,6 @@ mod log;
 mod table;
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use bytes::Bytes;
 use futures_util::future::try_join_all;
@@ -18,6 +17,7 @@ use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, watch};
 
 use crate::cluster::{Cluster, PATIENCE};
+use crate::runtime::clock::{Instant, timeout};
 use log::{Acknowledged, Log};
 pub use table::Table;
 
@@ -79,7 +79,7 @@ impl Slots {
             }
             slots.backed_up().await
         });
-        tokio::spawn(slots.clone().pump());
+        slots.cluster.runtime.jobs.spawn("slots.replicate", slots.clone().pump());
         slots
     }
 
@@ -112,7 +112,7 @@ impl Slots {
         }
         let mut acknowledged = self.acknowledged.subscribe();
         self.awaited.notify_one();
-        let waited = tokio::time::timeout(PATIENCE, acknowledged.wait_for(|now| now.through >= end)).await.is_ok();
+        let waited = timeout(PATIENCE, acknowledged.wait_for(|now| now.through >= end)).await.is_ok();
         match (waited, self.cluster.me() == me) {
             (true, true) => Ok(()),
             (false, true) => Err(Error::Unreachable),
@@ -192,13 +192,13 @@ impl Slots {
     pub fn slot_of(&self, node: NodeId) -> SlotId {
         let routing = self.cluster.routing();
         let tries = if routing.view.ring.binary_search(&node).is_ok() { 32 * routing.view.ring.len() } else { 0 };
-        std::iter::repeat_with(any_slot)
+        std::iter::repeat_with(|| self.any_slot())
             .take(tries)
             .find(|&slot| routing.server(slot) == Some(node))
-            .unwrap_or_else(any_slot)
+            .unwrap_or_else(|| self.any_slot())
     }
-}
 
-pub fn any_slot() -> SlotId {
-    SlotId::wrapping(fastrand::u32(..))
+    pub fn any_slot(&self) -> SlotId {
+        SlotId::wrapping(self.cluster.runtime.random().u32(..))
+    }
 }

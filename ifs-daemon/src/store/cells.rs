@@ -8,9 +8,11 @@ use std::os::unix::fs::FileExt;
 use ifs_proto::limits::CHUNK_BYTES;
 use ifs_proto::messages::Sum;
 use ifs_proto::{ChunkId, InodeId, SegmentId};
+use parking_lot::RwLock;
 use rustix::fs::FallocateFlags;
 
 use super::folder::{ARENAS, Folder, INDEX};
+use crate::runtime::Disk;
 
 const TAG_BYTES: usize = 64;
 /// Neighbouring cells share a file, so that a run of them is freed in one call.
@@ -44,6 +46,10 @@ impl Tag {
 
 pub struct Cells {
     pub folder: Folder,
+    pub disk: Disk,
+    /// Shared by whoever writes or erases a cell. It is taken only inside [`Disk::run`], as its holder may be waiting for
+    /// the disk.
+    changing: RwLock<()>,
     arenas: Vec<File>,
     index: File,
 }
@@ -51,7 +57,16 @@ pub struct Cells {
 impl Cells {
     pub fn open(folder: Folder) -> anyhow::Result<Self> {
         let arenas = ARENAS.iter().map(|name| folder.file(name)).collect::<Result<_, _>>()?;
-        Ok(Self { index: folder.file(INDEX)?, arenas, folder })
+        let index = folder.file(INDEX)?;
+        Ok(Self { disk: Disk::holding(&index), changing: RwLock::default(), index, arenas, folder })
+    }
+
+    /// Runs `work` while no cell is being written or erased.
+    pub fn exclusively<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.disk.run(|| {
+            let _alone = self.changing.write();
+            work()
+        })
     }
 
     fn locate(&self, cell: u32) -> (&File, u64) {
@@ -61,15 +76,23 @@ impl Cells {
 
     pub fn write(&self, cell: u32, tag: Tag, bytes: &[u8]) -> io::Result<()> {
         let (file, offset) = self.locate(cell);
-        file.write_all_at(bytes, offset)?;
-        self.write_tag(cell, tag)
+        self.disk.run(|| {
+            let _changing = self.changing.read();
+            file.write_all_at(bytes, offset)?;
+            self.write_tag(cell, tag)
+        })
     }
 
-    pub fn write_tag(&self, cell: u32, tag: Tag) -> io::Result<()> {
+    /// Records whether a restarted daemon must keep the cell. Call it inside [`Self::exclusively`].
+    pub fn set_held(&self, cell: u32, held: bool) -> io::Result<()> {
+        self.write_tag(cell, Tag { held, ..self.read_tag(cell)? })
+    }
+
+    fn write_tag(&self, cell: u32, tag: Tag) -> io::Result<()> {
         self.index.write_all_at(&tag.to_bytes(), u64::from(cell) * TAG_BYTES as u64)
     }
 
-    pub fn read_tag(&self, cell: u32) -> io::Result<Tag> {
+    fn read_tag(&self, cell: u32) -> io::Result<Tag> {
         let mut bytes = [0; TAG_BYTES];
         self.index.read_exact_at(&mut bytes, u64::from(cell) * TAG_BYTES as u64)?;
         Ok(Tag::from_bytes(&bytes))
@@ -77,26 +100,34 @@ impl Cells {
 
     /// The cell's bytes and their sum, if it holds `chunk` undamaged.
     pub fn read(&self, cell: u32, chunk: ChunkId, len: u32) -> Option<(Vec<u8>, Sum)> {
-        let tag = self.read_tag(cell).ok().filter(|tag| (tag.chunk, tag.len) == (chunk, len))?;
-        let (file, offset) = self.locate(cell);
-        let mut bytes = Vec::with_capacity(len as usize);
-        rustix::io::pread(file, rustix::buffer::spare_capacity(&mut bytes), offset).ok()?;
-        bytes.truncate(len as usize);
-        (blake3::hash(&bytes) == tag.sum).then_some((bytes, tag.sum))
+        self.disk.run(|| {
+            let tag = self.read_tag(cell).ok().filter(|tag| (tag.chunk, tag.len) == (chunk, len))?;
+            let (file, offset) = self.locate(cell);
+            let mut bytes = Vec::with_capacity(len as usize);
+            rustix::io::pread(file, rustix::buffer::spare_capacity(&mut bytes), offset).ok()?;
+            bytes.truncate(len as usize);
+            (blake3::hash(&bytes) == tag.sum).then_some((bytes, tag.sum))
+        })
     }
 
     /// Gives the cells' space back to the system. `cells` is ascending.
     pub fn erase(&self, cells: &[u32]) {
-        for run in cells.chunk_by(|&a, &b| a + 1 == b && u64::from(b) % RUN != 0) {
-            let (file, offset) = self.locate(run[0]);
-            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            // Without holes the space stays taken until the cell is used again, which loses nothing.
-            let _ = rustix::fs::fallocate(file, punch, offset, run.len() as u64 * CHUNK_BYTES);
-            let _ = self.index.write_all_at(&vec![0; run.len() * TAG_BYTES], u64::from(run[0]) * TAG_BYTES as u64);
+        if cells.is_empty() {
+            return;
         }
+        self.disk.run(|| {
+            let _changing = self.changing.read();
+            for run in cells.chunk_by(|&a, &b| a + 1 == b && u64::from(b) % RUN != 0) {
+                let (file, offset) = self.locate(run[0]);
+                let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+                // Without holes the space stays taken until the cell is used again, which loses nothing.
+                let _ = rustix::fs::fallocate(file, punch, offset, run.len() as u64 * CHUNK_BYTES);
+                let _ = self.index.write_all_at(&vec![0; run.len() * TAG_BYTES], u64::from(run[0]) * TAG_BYTES as u64);
+            }
+        });
     }
 
-    /// Drops all that the files hold.
+    /// Drops all that the files hold. Call it inside [`Self::exclusively`].
     pub fn clear(&self) -> io::Result<()> {
         self.arenas.iter().chain([&self.index]).try_for_each(|file| file.set_len(0))
     }

@@ -6,12 +6,16 @@ use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use ifs_proto::{StoreId, hash_bytes};
 use serde::{Deserialize, Serialize};
 
 use crate::pool_dir::PoolDir;
+use crate::runtime::Runtime;
+use crate::runtime::clock::timeout;
 
 const PREFIX: &str = "ifs-store-";
 const LABEL: &str = "label";
@@ -63,27 +67,33 @@ impl Folder {
 }
 
 /// Removes abandoned folders in `dir`, but not those of a running pool, whose daemon may yet come back.
-pub fn sweep(dir: &Path, own_pool: u64) {
-    for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
-        let path = entry.path();
-        if !entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes()) || !is_own(&path) {
-            continue;
-        }
-        let Some(label) = read_label(&path).filter(|label| label.pool != own_pool) else { continue };
-        let Some(unlocked) = File::open(path.join(LABEL)).ok().filter(|file| file.try_lock_shared().is_ok()) else {
-            continue;
-        };
-        let _ = unlocked.unlock();
-        // Telling may take seconds, or hang with the global file system.
-        let sweeper = std::thread::spawn(move || {
-            if PoolDir(label.pool_dir.into()).has_ended(label.pool).unwrap_or(false) && unlocked.try_lock().is_ok() {
-                Folder { path, label: unlocked }.remove();
-            }
-        });
-        for _ in (0..50).take_while(|_| !sweeper.is_finished()) {
-            std::thread::sleep(std::time::Duration::from_millis(2));
-        }
+pub async fn sweep(runtime: &Arc<Runtime>, dir: PathBuf, own_pool: u64) -> Result<()> {
+    for (label, folder) in runtime.jobs.blocking("store.sweep", move || unlocked_folders(&dir, own_pool)).await? {
+        let removal = runtime.jobs.spawn("store.sweep", remove_if_ended(runtime.clone(), label, folder));
+        // Finding out may take seconds, or hang with the global file system, and the start must not wait for that.
+        let _ = timeout(Duration::from_millis(100), removal).await;
     }
+    Ok(())
+}
+
+/// Lists this user's folders of other pools that no daemon has locked.
+fn unlocked_folders(dir: &Path, own_pool: u64) -> Vec<(Label, Folder)> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    let ours = entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes()));
+    let unlocked = ours.map(|entry| entry.path()).filter(|path| is_own(path)).filter_map(|path| {
+        let label = read_label(&path).filter(|label| label.pool != own_pool)?;
+        let file = File::open(path.join(LABEL)).ok().filter(|file| file.try_lock_shared().is_ok())?;
+        let _ = file.unlock();
+        Some((label, Folder { path, label: file }))
+    });
+    unlocked.collect()
+}
+
+async fn remove_if_ended(runtime: Arc<Runtime>, label: Label, folder: Folder) -> Result<()> {
+    if PoolDir(label.pool_dir.into()).has_ended(&runtime, label.pool).await? {
+        runtime.jobs.blocking("store.sweep", move || folder.label.try_lock().map(|()| folder.remove())).await??;
+    }
+    Ok(())
 }
 
 fn is_own(path: &Path) -> bool {

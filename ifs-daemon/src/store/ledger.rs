@@ -1,10 +1,12 @@
 //! Which chunk is in which cell, and what each tier has room for. No I/O.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
+use hashlink::LinkedHashSet;
 use ifs_proto::ChunkId;
 use ifs_proto::control::TierSpace;
+use rustc_hash::FxBuildHasher;
 
 const PAGE_BYTES: u64 = 4096;
 
@@ -31,10 +33,6 @@ pub struct Spot {
 }
 
 impl Spot {
-    pub fn is_at(&self, other: &Self) -> bool {
-        (self.tier, self.cell) == (other.tier, other.cell)
-    }
-
     fn bytes(&self) -> u64 {
         u64::from(self.len).next_multiple_of(PAGE_BYTES)
     }
@@ -45,13 +43,25 @@ pub struct TierLedger {
     pub space: TierSpace,
     pub next_cell: u32,
     pub free_cells: Vec<u32>,
-    /// Cached chunks, oldest first. May name chunks that have gone.
-    queue: VecDeque<ChunkId>,
+    /// The cached chunks, in the order in which eviction looks at them.
+    queue: LinkedHashSet<ChunkId, FxBuildHasher>,
 }
 
 impl TierLedger {
     pub fn new(size_bytes: u64) -> Self {
         Self { space: TierSpace { size_bytes, ..TierSpace::default() }, ..Self::default() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.free_cells.len() == self.next_cell as usize
+    }
+
+    pub fn reset_if_empty(&mut self) -> bool {
+        let is_empty = self.is_empty();
+        if is_empty {
+            *self = Self::new(self.space.size_bytes);
+        }
+        is_empty
     }
 
     fn total_of(&mut self, keep: Keep) -> &mut u64 {
@@ -75,10 +85,9 @@ impl Ledger {
         while self.tiers[tier].space.cached_bytes > room {
             let chunk = self.tiers[tier].queue.pop_front()?;
             match self.chunks.get_mut(&chunk) {
-                Some(other) if other.keep != Keep::Cached || other.tier != spot.tier => {}
                 Some(other) if other.recent => {
                     other.recent = false;
-                    self.tiers[tier].queue.push_back(chunk);
+                    self.tiers[tier].queue.insert(chunk);
                 }
                 _ => evicted.extend(self.remove(chunk).map(|spot| (chunk, spot))),
             }
@@ -88,6 +97,12 @@ impl Ledger {
         tier.next_cell = tier.next_cell.max(spot.cell.checked_add(1)?);
         self.count(&spot);
         Some(spot)
+    }
+
+    /// Returns the chunk's entry, if it is still in the cell where it was `seen`.
+    pub fn find_at(&self, chunk: ChunkId, seen: &Spot) -> Option<Spot> {
+        let place = |spot: &Spot| (spot.tier, spot.cell, spot.len);
+        self.chunks.get(&chunk).copied().filter(|now| place(now) == place(seen) && now.keep != Keep::Reserved)
     }
 
     pub fn count(&mut self, spot: &Spot) {
@@ -100,21 +115,22 @@ impl Ledger {
 
     /// Names a spot that is counted already. Returns the one that it replaces.
     pub fn insert(&mut self, chunk: ChunkId, spot: Spot) -> Option<Spot> {
-        let replaced = self.chunks.insert(chunk, spot).inspect(|replaced| self.uncount(replaced));
+        let replaced = self.chunks.insert(chunk, spot).inspect(|replaced| self.forget(chunk, replaced));
         if spot.keep == Keep::Cached {
-            let queue = &mut self.tiers[usize::from(spot.tier)].queue;
-            queue.push_back(chunk);
-            if queue.len() > 2 * self.chunks.len() + 1024 {
-                let mut seen = rustc_hash::FxHashSet::default();
-                queue.retain(|chunk| self.chunks.contains_key(chunk) && seen.insert(*chunk));
-                queue.shrink_to_fit();
-            }
+            self.tiers[usize::from(spot.tier)].queue.insert(chunk);
         }
         replaced
     }
 
     pub fn remove(&mut self, chunk: ChunkId) -> Option<Spot> {
-        self.chunks.remove(&chunk).inspect(|spot| self.uncount(spot))
+        self.chunks.remove(&chunk).inspect(|spot| self.forget(chunk, spot))
+    }
+
+    fn forget(&mut self, chunk: ChunkId, spot: &Spot) {
+        self.uncount(spot);
+        if spot.keep == Keep::Cached {
+            self.tiers[usize::from(spot.tier)].queue.remove(&chunk);
+        }
     }
 
     pub fn remove_range(&mut self, range: RangeInclusive<ChunkId>, removed: &mut Vec<Spot>) {

@@ -1,7 +1,10 @@
-//! Chunks in RAM and on SSD.
+//! This node's chunks of file data, in a RAM tier and an optional SSD tier.
 //!
 //! Every read is checked against the chunk's BLAKE3 sum, so a damaged chunk reads as a missing one. A chunk is visible
-//! only once it is whole, and only cached chunks are ever evicted. I/O happens outside the lock.
+//! only once it has been written whole, and it is missing for a moment while its writer overwrites it in place. Only
+//! cached copies are evicted to make room.
+//!
+//! Worker threads take the ledger's lock, so once the store is open, no I/O happens under that lock.
 
 mod cells;
 mod folder;
@@ -11,7 +14,6 @@ use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Instant;
 
 use anyhow::Context;
 use bytes::Bytes;
@@ -22,7 +24,9 @@ use ifs_proto::{ChunkId, Error, InodeId, Result, SegmentId, StoreId, Tier};
 use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 
-use crate::Config;
+use crate::config::Config;
+use crate::runtime::Runtime;
+use crate::runtime::clock::Instant;
 use crate::stats::Stats;
 use cells::{Cells, Tag};
 use folder::{Folder, Label};
@@ -70,12 +74,18 @@ pub struct Store {
 
 impl Store {
     /// Finds the chunks that a daemon of this name held in this pool, if it left any.
-    pub fn open(config: &Config, pool: u64, stats: Arc<Stats>) -> anyhow::Result<Self> {
+    pub async fn open(runtime: &Arc<Runtime>, config: Config, pool: u64, stats: Arc<Stats>) -> anyhow::Result<Self> {
+        for tier in [Some(&config.ram), config.ssd.as_ref()].into_iter().flatten() {
+            folder::sweep(runtime, tier.dir.clone(), pool).await?;
+        }
+        runtime.jobs.blocking("store.open", move || Self::open_tiers(&config, pool, stats)).await?
+    }
+
+    fn open_tiers(config: &Config, pool: u64, stats: Arc<Stats>) -> anyhow::Result<Self> {
         let mut label = Label { pool_dir: config.pool_dir.clone().into(), pool, store: None };
         let (mut tiers, mut ledger) = (Vec::<Cells>::new(), Ledger::default());
         for (name, tier) in [("ram", Some(&config.ram)), ("ssd", config.ssd.as_ref())] {
             let Some(tier) = tier else { continue };
-            folder::sweep(&tier.dir, pool);
             let opened = Folder::open(&tier.dir, name, &config.name, &label).and_then(|(folder, store)| {
                 label.store = label.store.or(store);
                 Cells::open(folder)
@@ -115,11 +125,12 @@ impl Store {
     }
 
     pub fn set_id(&self, store: StoreId) -> anyhow::Result<()> {
-        self.tiers.iter().try_for_each(|tier| tier.folder.relabel(&Label { store: Some(store), ..self.label.clone() }))
+        let label = Label { store: Some(store), ..self.label.clone() };
+        self.tiers.iter().try_for_each(|tier| tier.disk.run(|| tier.folder.relabel(&label)))
     }
 
     pub fn remove(&self) {
-        self.tiers.iter().for_each(|tier| tier.folder.remove());
+        self.tiers.iter().for_each(|tier| tier.disk.run(|| tier.folder.remove()));
     }
 
     /// RAM, then SSD.
@@ -148,17 +159,22 @@ impl Store {
                 spot.recent = true;
                 *spot
             };
-            let read = || self.tiers[usize::from(spot.tier)].read(spot.cell, chunk, spot.len);
+            let cells = &self.tiers[usize::from(spot.tier)];
+            let read = || cells.read(spot.cell, chunk, spot.len);
             if let Some((bytes, sum)) = self.timed(read) {
                 return Some(Chunk { bytes: bytes.into(), sum });
             }
-            // The chunk may merely have moved, even away and back, during the read. Under the lock it cannot.
-            let mut ledger = self.ledger.lock();
-            if ledger.chunks.get(&chunk).is_some_and(|now| now.is_at(&spot) && now.len == spot.len) && read().is_none()
-            {
+            // The chunk may merely have moved during the read, even away and back, so it is read again at rest.
+            let is_in_place = |ledger: &Ledger| ledger.find_at(chunk, &spot).is_some();
+            let is_damaged = cells.exclusively(|| {
+                let was_in_place = is_in_place(&self.ledger.lock());
+                was_in_place && read().is_none() && {
+                    let mut ledger = self.ledger.lock();
+                    is_in_place(&ledger) && ledger.remove(chunk).is_some()
+                }
+            });
+            if is_damaged {
                 tracing::warn!(?chunk, "dropping a chunk that fails its checksum");
-                ledger.remove(chunk);
-                drop(ledger);
                 self.vacate(vec![spot]);
                 let mut losses = self.losses.lock();
                 losses.evicted.insert(chunk.inode);
@@ -251,13 +267,17 @@ impl Store {
             let written: Vec<_> =
                 spots.iter().filter(|spot| spot.keep != Keep::Reserved).map(|spot| spot.cell).collect();
             self.tiers[tier].erase(&written);
-            let ledger = &mut self.ledger.lock().tiers[tier];
-            ledger.free_cells.extend(spots.iter().rev().map(|spot| spot.cell));
-            if !written.is_empty()
-                && ledger.free_cells.len() == ledger.next_cell as usize
-                && self.tiers[tier].clear().is_ok()
-            {
-                *ledger = TierLedger::new(ledger.space.size_bytes);
+            let is_empty = {
+                let ledger = &mut self.ledger.lock().tiers[tier];
+                ledger.free_cells.extend(spots.iter().rev().map(|spot| spot.cell));
+                ledger.is_empty()
+            };
+            if is_empty && !written.is_empty() {
+                // Truncating gives back the index too. If it fails, the erased cells are simply used again.
+                self.tiers[tier].exclusively(|| {
+                    let was_reset = self.ledger.lock().tiers[tier].reset_if_empty();
+                    was_reset && self.tiers[tier].clear().is_ok()
+                });
             }
         }
     }
@@ -282,18 +302,31 @@ impl Store {
     }
 
     fn reclass(&self, chunk: ChunkId, keep: Keep, applies: fn(Keep) -> bool) -> bool {
-        let mut ledger = self.ledger.lock();
-        let Some(&spot) = ledger.chunks.get(&chunk).filter(|spot| applies(spot.keep)) else { return false };
-        if spot.keep != keep {
-            let cells = &self.tiers[usize::from(spot.tier)];
-            let retag = |tag| cells.write_tag(spot.cell, Tag { held: keep == Keep::Held, ..tag });
-            if cells.read_tag(spot.cell).and_then(retag).is_err() {
+        loop {
+            let Some(spot) = self.ledger.lock().chunks.get(&chunk).copied().filter(|spot| applies(spot.keep)) else {
                 return false;
+            };
+            if spot.keep == keep {
+                return true;
             }
-            ledger.count(&Spot { keep, ..spot });
-            ledger.insert(chunk, Spot { keep, ..spot });
+            let cells = &self.tiers[usize::from(spot.tier)];
+            let current = |ledger: &Ledger| ledger.find_at(chunk, &spot).filter(|now| now.keep == spot.keep);
+            // `None` says that the chunk was moved or evicted meanwhile.
+            let changed = cells.exclusively(|| {
+                current(&self.ledger.lock())?;
+                if cells.set_held(spot.cell, keep == Keep::Held).is_err() {
+                    return Some(false);
+                }
+                let mut ledger = self.ledger.lock();
+                let spot = Spot { keep, ..current(&ledger)? };
+                ledger.count(&spot);
+                ledger.insert(chunk, spot);
+                Some(true)
+            });
+            if let Some(changed) = changed {
+                return changed;
+            }
         }
-        true
     }
 
     /// The inode's chunks that are here, with their length and tier.

@@ -20,7 +20,6 @@ use ifs_proto::{
 
 use super::{Anchored, Transfer};
 use crate::lane::Lane;
-use crate::slots::any_slot;
 use crate::store::Chunk;
 
 /// Write-back's own files in a target, which the mount never shows.
@@ -176,7 +175,7 @@ impl Transfer {
         let Some(origin) = dir.origin().filter(|origin| origin.unlisted) else { return Ok(()) };
         let listing = self.list_source(id, origin.attachment).await?;
         let slots = &self.namespace.slots;
-        let part = PartId { number: slots.new_number(any_slot()), dir: id };
+        let part = PartId { number: slots.new_number(self.namespace.slots.any_slot()), dir: id };
         let record = Part { mtime: dir.mtime, ctime: dir.ctime, ..Part::default() };
         for batch in listing.chunks(IMPORT_BATCH) {
             let (mut steps, mut entries) = (Vec::new(), Vec::new());

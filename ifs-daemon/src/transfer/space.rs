@@ -62,7 +62,8 @@ impl Transfer {
 
     pub(super) async fn free(self: Arc<Self>, segments: Vec<(InodeId, Option<SegmentId>)>) -> Result<()> {
         self.recent.lock().clear();
-        tokio::task::spawn_blocking(move || self.store.free(&segments)).await.map_err(Error::failed)
+        let store = self.store.clone();
+        self.cluster.runtime.jobs.blocking("store.free", move || store.free(&segments)).await
     }
 
     /// The last resort of a write that found every store full.

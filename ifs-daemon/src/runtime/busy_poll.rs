@@ -1,10 +1,12 @@
-//! Waiting by polling, which beats being woken, but only on a core that nothing else wants.
+//! Busy polling. It answers sooner than a thread that must be woken, but pays only on a core that nothing else wants.
+//!
+//! It measures how the kernel schedules this thread, so it reads the real clock.
 
 use std::time::{Duration, Instant};
 
 /// How long after its last request a thread goes on polling.
 pub const POLL_FOR: Duration = Duration::from_micros(200);
-/// A thread that gives way for this long has lost its core to a task that computes.
+/// A thread that is kept off its core for this long has lost it to a task that computes.
 const CROWDED: Duration = Duration::from_micros(1500);
 /// Polling then rests for this many times as long, which bounds the share of time lost that way.
 const REST_FACTOR: u32 = 50;

@@ -1,0 +1,58 @@
+//! What a node needs from its machine, other than the network: time, randomness, threads for disk work, and tasks.
+//!
+//! The layers above get these only from here, which `clippy.toml` enforces. Each node has a [`Runtime`] of its own and
+//! nothing is shared across the process, so that several nodes can run in one, and so that a simulator has one place in
+//! which to fix the clock and the seed.
+#![allow(clippy::disallowed_methods, clippy::disallowed_types)]
+
+pub mod busy_poll;
+pub mod clock;
+mod disk;
+mod heap;
+mod jobs;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use ifs_proto::Nanos;
+use parking_lot::Mutex;
+
+use clock::{Instant, Sleep};
+pub use disk::Disk;
+pub use jobs::{Job, Supervisor, abort_on_panic};
+
+pub struct Runtime {
+    pub jobs: Supervisor,
+    started: Instant,
+    random: Mutex<Rng>,
+}
+
+impl Runtime {
+    /// The node's jobs will run on the tokio runtime from which this is called.
+    pub(crate) fn new() -> Arc<Self> {
+        Arc::new(Self { jobs: Supervisor::new(), started: Instant::now(), random: Mutex::new(Rng::new()) })
+    }
+
+    /// Returns a generator that is seeded from the node's own. It is not for secrets.
+    pub fn random(&self) -> Rng {
+        self.random.lock().fork()
+    }
+
+    /// Reads this machine's calendar time, which may differ from other nodes' and may jump.
+    pub fn wall_time(&self) -> Nanos {
+        std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as Nanos)
+    }
+
+    /// Starts the job that returns free memory to the system. `progress` is a number that changes whenever there is work.
+    pub(crate) fn manage_heap(self: &Arc<Self>, progress: impl Fn() -> u64 + Send + 'static) {
+        self.jobs.spawn("runtime.watch_heap", heap::trim_when_idle(self.clone(), progress));
+    }
+
+    /// Sleeps until the next multiple of `period` since the node started. Waking up is most of what an idle daemon
+    /// costs, so periodic jobs use this to wake together.
+    pub fn tick(&self, period: Duration) -> Sleep {
+        let past = self.started.elapsed().div_duration_f64(period) as u32;
+        clock::sleep_until(self.started + period * (past + 1))
+    }
+}
