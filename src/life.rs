@@ -1,7 +1,8 @@
-//! A daemon's life in this process: it serves, and when told to end it first saves what it can.
+//! A daemon in this process: it serves, and when it is told to end it shuts down in order.
 //!
-//! That cannot be left to `ifs run`: Slurm signals only a step's own tasks, and kills the rest unwarned. Nodes agree
-//! that the whole pool is ending by seeing that none of them is mounted any more.
+//! It first keeps its mount while the job cleans up. Then it leaves the mount table, so that a SIGKILL leaves no dead
+//! mount, and looks at the other nodes. If they are all ending, the first of them saves the pool and stops it. This
+//! cannot be left to `ifs run`, because Slurm signals only a step's own tasks and kills the rest without warning.
 
 use std::fs::File;
 use std::path::Path;
@@ -13,11 +14,14 @@ use std::{env, thread};
 use anyhow::{Result, anyhow};
 use ifs_client::{Client, Mount};
 use ifs_daemon::Config;
-use ifs_proto::control::{Command, Identity, NodeState, NodeStatus, PoolStatus};
+use ifs_proto::control::{Command, Identity, Launcher, NodeState, NodeStatus, PoolStatus};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
 
-use crate::{machine, pool, signals, unattended};
+use crate::grace::Grace;
+use crate::processes::{POLL, Process, Variable};
+use crate::saving::{self, Deadline, LastSave};
+use crate::{machine, pool, signals, slurm, unattended};
 
 /// A global file system that hangs must not keep an abandoned daemon for ever.
 const MAX_SAVE_TIME: Duration = Duration::from_secs(1800);
@@ -26,37 +30,55 @@ const SIGNAL_SPREAD: Duration = Duration::from_millis(200);
 const BATCH_SIGNAL_SPREAD: Duration = Duration::from_secs(10);
 /// By then a node that does not answer has been declared dead, if the pool has a majority.
 const FAILOVER_TIME: Duration = Duration::from_secs(10);
-/// For a mount that is listed before its daemon answers.
+/// How long to wait before looking again at a mount that is listed before its daemon answers.
 const LOOK_AGAIN: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
+/// Why a daemon ends.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
     /// The start was called off, so there is nothing to save.
     Aborted,
-    /// The launcher has gone, or only this node's connection to it.
+    /// The launcher has hung up, or only this node's connection to it has dropped.
     Abandoned,
     Signalled,
 }
 
+/// The job that a daemon serves.
+pub struct Job {
+    pub grace: Grace,
+    /// Marks the processes of the command, if `ifs run` started the pool. Its launcher hangs up when that has ended.
+    pub run_id: Option<String>,
+}
+
 pub struct Life {
     config: Config,
+    job: Job,
     stop: ifs_fuse::Stop,
     mount: OnceLock<Mount>,
+    signalled_at: OnceLock<Instant>,
     failure: OnceLock<String>,
     /// Set if this node is the one that closes the pool.
     last_out: OnceLock<()>,
 }
 
 impl Life {
-    /// `on_mounted` runs once the mount is up. Signals end the daemon, and so does the sender.
+    /// `on_mounted` runs once the mount is up, and `on_signal` at each signal that ends the daemon. The sender that is
+    /// returned ends it too.
     pub fn begin(
         config: Config,
+        job: Job,
         on_mounted: impl FnOnce(&Mount) + Send + 'static,
+        on_signal: impl Fn() + Send + 'static,
     ) -> Result<(Arc<Self>, Sender<Ending>)> {
-        let (stop, mount, failure, last_out) = Default::default();
-        let (life, (sender, endings)) = (Arc::new(Self { config, stop, mount, failure, last_out }), mpsc::channel());
-        let (on_signal, watcher, ender) = (sender.clone(), life.clone(), life.clone());
-        signals::on(&signals::ENDING, move |_| _ = on_signal.send(Ending::Signalled))?;
+        let (stop, mount, signalled_at, failure, last_out) = Default::default();
+        let life = Arc::new(Self { config, job, stop, mount, signalled_at, failure, last_out });
+        let (sender, endings) = mpsc::channel();
+        let (signalled, forward, watcher, ender) = (life.clone(), sender.clone(), life.clone(), life.clone());
+        signals::on(&signals::ENDING, move |_| {
+            signalled.signalled_at.get_or_init(Instant::now);
+            let _ = forward.send(Ending::Signalled);
+            on_signal();
+        })?;
         signals::on(&signals::FOR_TASKS, drop)?;
         thread::spawn(move || {
             on_mounted(watcher.mount.get_or_init(|| await_own_mount(&watcher.config.mount)));
@@ -88,47 +110,118 @@ impl Life {
     }
 
     fn wind_down(self: &Arc<Self>, mount: Mount, ending: Ending, later: &Receiver<Ending>) -> Result<()> {
-        // SIGKILL may follow at any moment, so the mount goes first. The descriptor keeps the daemon serving.
+        let begun = Instant::now();
+        let mut client = Client::connect(mount.clone())?;
+        // From here on, a call fails if `ifs down` or another node has saved and stopped the pool meanwhile.
+        let Ok(()) = client.query(&Command::AnnounceEnding) else { return Ok(()) };
+        self.await_job(&mount, ending, later, begun + self.job.grace.for_job);
+        // The descriptor keeps the daemon serving the files that are still open.
         let _root = rustix::fs::open(mount.path(), OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
         if pool::mounted_at(mount.path()).as_ref() == Some(&mount) {
             let _ = machine::detach_mount(mount.path());
         }
-        let mut client = Client::connect(mount)?;
-        // Another node may have saved and stopped the pool meanwhile.
-        let Ok((pool_ends, nodes)) = await_others(&mut client, ending, later) else { return Ok(()) };
+        let Ok((pool_ends, nodes)) = self.await_others(&mut client, begun) else { return Ok(()) };
         let life = self.clone();
         thread::spawn(move || {
             thread::sleep(MAX_SAVE_TIME);
             life.fail(&anyhow!("it took more than {}", humantime::format_duration(MAX_SAVE_TIME)));
             life.stop.now();
         });
+        if pool_ends && !self.await_turn(&mut client) {
+            return Ok(());
+        }
         // A flush waits for dead nodes, which is not worth it unless something is known to be unsaved.
         let reports = || nodes.iter().filter(|node| node.state != NodeState::Down).map(|node| node.report.as_ref());
-        let flush = reports().all(|report| report.is_some()) || reports().flatten().any(|it| it.unsaved_files > 0);
-        match (pool_ends, flush) {
-            (true, _) => self.close_pool(&mut client, flush),
-            (false, true) => pool::flush(&mut client, Vec::new()),
-            (false, false) => Ok(()),
+        let outputs = reports().all(|report| report.is_some()) || reports().flatten().any(|it| it.unsaved_files > 0);
+        let deadline = self.signalled_at.get().map(|&at| Deadline {
+            at: at + self.job.grace.for_saving,
+            is_firm: matches!(&self.config.launcher, Launcher::Slurm { job } if slurm::is_ending(job)),
+        });
+        let checkpoint = self.config.checkpoint.as_deref().filter(|_| pool_ends);
+        let save = LastSave { outputs, checkpoint, deadline, stops_anyway: true };
+        if pool_ends {
+            self.close_pool(&mut client, &save);
+            return Ok(());
+        }
+        save.run(&mount).map(drop)
+    }
+
+    /// Waits until the job's processes on this machine have ended, so that they can clean up on a live mount.
+    fn await_job(&self, mount: &Mount, ending: Ending, later: &Receiver<Ending>, end: Instant) {
+        // The command of `ifs run` may yet start tasks here, so an idle node waits for the launcher's word.
+        let mut command_runs = self.job.run_id.is_some() && ending != Ending::Abandoned;
+        let marker = match (&self.job.run_id, &self.config.launcher) {
+            (Some(id), _) => Some(Variable { name: Variable::RUN, value: id.clone() }),
+            (None, Launcher::Slurm { job }) => Some(Variable { name: "SLURM_JOB_ID", value: job.clone() }),
+            (None, _) => None,
+        };
+        let is_user = |process: Process| {
+            let is_marked = marker.as_ref().is_some_and(|marker| process.has_variable(marker));
+            (is_marked || process.uses(mount.path())) && !process.is_ifs() && process.name != "srun"
+        };
+        while Instant::now() < end && (command_runs || Process::all().any(is_user)) {
+            match later.recv_timeout(POLL) {
+                Ok(Ending::Abandoned) => command_runs = false,
+                Ok(_) | Err(RecvTimeoutError::Timeout) => (),
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
         }
     }
 
-    /// The first live node saves and stops the pool. The others stay for it, ready to take its place.
-    fn close_pool(&self, client: &mut Client, flush: bool) -> Result<()> {
+    /// Says whether the whole pool is ending. A node that was not signalled serves the others for as long as they go on.
+    fn await_others(&self, client: &mut Client, begun: Instant) -> Result<(bool, Vec<NodeStatus>)> {
+        let in_batch_job = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"].iter().any(|name| env::var_os(name).is_some());
+        let (unmounted, spread) = (Instant::now(), if in_batch_job { BATCH_SIGNAL_SPREAD } else { SIGNAL_SPREAD });
         loop {
-            let Ok(status) = client.status() else { return Ok(()) };
+            let PoolStatus { nodes, .. } = client.query(&Command::Status)?;
+            let live = || nodes.iter().filter(|node| node.state != NodeState::Down).map(|node| node.report.as_ref());
+            let is_silent = live().any(|report| report.is_none()) && begun.elapsed() < FAILOVER_TIME;
+            let goes_on = is_silent || live().flatten().any(|report| report.mounted && !report.ending);
+            let has_time = begun.elapsed() < self.job.grace.for_job + SIGNAL_SPREAD;
+            let cleans_up = has_time && live().flatten().any(|report| report.mounted && report.ending);
+            if !goes_on && !cleans_up {
+                return Ok((true, nodes));
+            }
+            let signalled_at = self.signalled_at.get();
+            if goes_on && signalled_at.is_some() && unmounted.elapsed() > spread {
+                return Ok((false, nodes));
+            }
+            // A status asks every node, so it is asked for less and less often, unless SIGKILL may be near.
+            let pause = (unmounted.elapsed() / 2).clamp(SIGNAL_SPREAD / 4, FAILOVER_TIME);
+            let next = Instant::now() + if signalled_at.is_some() { pause.min(2 * SIGNAL_SPREAD) } else { pause };
+            while Instant::now() < next && self.signalled_at.get() == signalled_at {
+                thread::sleep(SIGNAL_SPREAD / 4);
+            }
+        }
+    }
+
+    /// The first live node closes the pool, and the others stay ready to take its place. False once it has stopped.
+    fn await_turn(&self, client: &mut Client) -> bool {
+        while let Ok(status) = client.status() {
             match unattended::rank(&status, &self.config.name) {
-                0 => break,
+                0 => return true,
                 rank => thread::sleep(Duration::from_secs(2) * rank.min(30)),
             }
         }
+        false
+    }
+
+    fn close_pool(&self, client: &mut Client, save: &LastSave) {
         self.last_out.get_or_init(|| ());
-        let saved = self.config.checkpoint.as_ref().map(|dir| unattended::save(client, dir)).transpose();
-        let flushed = if flush { pool::flush(client, Vec::new()) } else { Ok(()) };
-        if let Err(error) = saved.and(flushed) {
-            self.fail(&error);
+        let saved = save.run(client.mount());
+        if save.outputs && !matches!(saved, Ok(Some(_))) {
+            saving::warn_of_dropped_files(client.mount(), save.deadline);
+        }
+        match saved {
+            Err(error) => self.fail(&error),
+            Ok(checkpoint) if self.job.run_id.is_some() => {
+                if let Ok(PoolStatus { nodes, .. }) = client.query(&Command::Status) {
+                    saving::summarise(&nodes, checkpoint.as_ref());
+                }
+            }
+            Ok(_) => (),
         }
         let _ = client.call::<()>(&Command::Stop);
-        Ok(())
     }
 }
 
@@ -148,28 +241,5 @@ fn await_own_mount(point: &Path) -> Mount {
         }
         let mut change = Vec::from_iter(table.iter().map(|table| PollFd::new(table, PollFlags::PRI)));
         let _ = poll(&mut change, Some(&LOOK_AGAIN));
-    }
-}
-
-/// Whether the other nodes are ending too. One that was merely abandoned serves them for as long as they go on.
-fn await_others(client: &mut Client, mut ending: Ending, later: &Receiver<Ending>) -> Result<(bool, Vec<NodeStatus>)> {
-    let in_batch_job = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"].iter().any(|name| env::var_os(name).is_some());
-    let (begun, spread) = (Instant::now(), if in_batch_job { BATCH_SIGNAL_SPREAD } else { SIGNAL_SPREAD });
-    loop {
-        let PoolStatus { nodes, .. } = client.query(&Command::Status)?;
-        let goes_on = |node: &NodeStatus| {
-            node.state != NodeState::Down
-                && node.report.as_ref().map_or(begun.elapsed() < FAILOVER_TIME, |report| report.mounted)
-        };
-        let pool_ends = !nodes.iter().any(goes_on);
-        if pool_ends || ending == Ending::Signalled && begun.elapsed() > spread {
-            return Ok((pool_ends, nodes));
-        }
-        // A status asks every node, so it is asked for less and less often.
-        match later.recv_timeout(begun.elapsed().clamp(SIGNAL_SPREAD / 4, FAILOVER_TIME)) {
-            Ok(next) => ending = next,
-            Err(RecvTimeoutError::Timeout) => {}
-            Err(error) => return Err(error.into()),
-        }
     }
 }

@@ -90,9 +90,3 @@ pub fn detach_mount(point: &Path) -> Result<()> {
     ensure!(done.status.success(), "cannot unmount {point:?}: {}", String::from_utf8_lossy(&done.stderr).trim());
     Ok(())
 }
-
-/// Whether a process has ended, even if its parent has not collected it yet.
-pub fn has_ended(pid: u32) -> bool {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-    stat.rsplit_once(") ").is_none_or(|(_, rest)| rest.starts_with('Z'))
-}

@@ -2,6 +2,7 @@
 
 mod archive;
 mod commands;
+mod grace;
 mod launch;
 mod life;
 mod lists;
@@ -10,8 +11,10 @@ mod namespace;
 mod needs;
 mod output;
 mod pool;
+mod processes;
 mod publish;
 mod reduce;
+mod saving;
 mod settings;
 mod signals;
 mod slurm;

@@ -8,12 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use ifs_client::{Client, Mount};
-use ifs_proto::control::{Command, Unsaved, Word};
-
-use crate::output;
-
-/// Files named when a flush fails; the rest are counted.
-const MAX_UNSAVED_SHOWN: usize = 50;
+use ifs_proto::control::Word;
 
 #[derive(clap::Args)]
 pub struct PoolChoice {
@@ -57,27 +52,6 @@ pub fn is_stale(mount: &Mount) -> bool {
 /// The mount at exactly this point.
 pub fn mounted_at(point: &Path) -> Option<Mount> {
     Mount::all().ok()?.into_iter().rfind(|mount| mount.path() == point)
-}
-
-/// Flushes the attachments at or below `inodes`; all, if none is given.
-pub fn flush(client: &mut Client, inodes: Vec<u64>) -> Result<()> {
-    require_saved(client.call(&Command::Flush { inodes, within_ms: None })?)
-}
-
-/// Shows the notes, names the files that did not reach the global file system, and fails if there are any.
-pub fn require_saved(outcome: Vec<Unsaved>) -> Result<()> {
-    let (notes, unsaved): (Vec<_>, Vec<_>) = outcome.into_iter().partition(|file| file.is_note);
-    for note in notes.iter().take(MAX_UNSAVED_SHOWN) {
-        output::note(format_args!("{}: {}", output::text(&note.path), note.cause));
-    }
-    if notes.len() > MAX_UNSAVED_SHOWN {
-        output::note(format_args!("and {} like these", output::count(notes.len() - MAX_UNSAVED_SHOWN, "more note")));
-    }
-    for file in unsaved.iter().take(MAX_UNSAVED_SHOWN) {
-        output::note(format_args!("not saved: {}: {}", output::text(&file.path), file.cause));
-    }
-    ensure!(unsaved.is_empty(), "{} not saved; the data is still in the pool", output::count(unsaved.len(), "path"));
-    Ok(())
 }
 
 /// Every place where this machine shows one pool; there are several under `--local`.

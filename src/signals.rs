@@ -3,7 +3,7 @@
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::mpsc::{self, Receiver};
-use std::{fs, thread};
+use std::thread;
 
 use anyhow::Result;
 use rustix::process::Signal;
@@ -11,10 +11,15 @@ use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::siginfo::Cause;
 
+use crate::processes::Process;
+
 /// Those that ask a command to end.
 pub const ENDING: [Signal; 3] = [Signal::HUP, Signal::INT, Signal::TERM];
 /// Those that are meant for the user's programs, though a batch system sends them to every process of a job.
 pub const FOR_TASKS: [Signal; 3] = [Signal::QUIT, Signal::USR1, Signal::USR2];
+/// All that are passed on to a child, and SIGCHLD for its end.
+pub const FOR_CHILD: [Signal; 7] =
+    [Signal::HUP, Signal::INT, Signal::TERM, Signal::QUIT, Signal::USR1, Signal::USR2, Signal::CHILD];
 
 #[derive(Clone, Copy)]
 pub struct Caught {
@@ -37,10 +42,10 @@ pub fn on(signals: &[Signal], mut handle: impl FnMut(Caught) + Send + 'static) -
     Ok(())
 }
 
-/// The signals to pass on to a child, and SIGCHLD for its end.
+/// Catches [`FOR_CHILD`].
 pub fn for_child() -> Result<Receiver<Caught>> {
     let (sender, receiver) = mpsc::channel();
-    on(&[&ENDING[..], &FOR_TASKS, &[Signal::CHILD]].concat(), move |caught| _ = sender.send(caught))?;
+    on(&FOR_CHILD, move |caught| _ = sender.send(caught))?;
     Ok(receiver)
 }
 
@@ -54,7 +59,5 @@ pub fn is_end_by_request(status: u8) -> bool {
 }
 
 fn under_nohup() -> bool {
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    ignored.is_some_and(|mask| mask & 1 << (libc::SIGHUP - 1) != 0)
+    Process::read(std::process::id()).is_some_and(|own| own.ignores(Signal::HUP))
 }

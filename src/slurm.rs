@@ -1,13 +1,15 @@
 //! What the command asks of Slurm: the allocation that it is in, and steps that overlap the user's own.
 
-use std::env;
 use std::process::Command;
+use std::sync::mpsc;
 use std::time::Duration;
+use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 
 use crate::output;
 
+const HURRIED_ANSWER_TIME: Duration = Duration::from_secs(1);
 /// Settings meant for the user's own steps, which would redirect the streams of these or bind them to cores.
 const FOREIGN_SETTINGS: [&str; 12] = [
     "SLURM_CPU_BIND",
@@ -41,6 +43,19 @@ pub fn time_left() -> Option<Duration> {
     parse_time(said.ok()?.lines().next()?.trim())
 }
 
+/// The time that this cluster leaves between SIGTERM and SIGKILL. `None` outside a job.
+pub fn kill_wait() -> Option<Duration> {
+    job()?;
+    parse_kill_wait(&ask("scontrol", &["show", "config"]).ok()?)
+}
+
+/// Whether the job was cancelled or has run out of time, so that SIGKILL will follow. False if Slurm is slow to say.
+pub fn is_ending(job: &str) -> bool {
+    let (job, (sender, answer)) = (job.to_owned(), mpsc::channel());
+    thread::spawn(move || _ = sender.send(ask("squeue", &["--noheader", "--format=%T", "--jobs", &job])));
+    matches!(answer.recv_timeout(HURRIED_ANSWER_TIME), Ok(Ok(state)) if state.trim() == "COMPLETING")
+}
+
 /// One task on each of `count` nodes, which runs on if others end.
 pub fn srun(job: &str, count: usize) -> Command {
     let mut srun = Command::new("srun");
@@ -65,6 +80,11 @@ fn ask(program: &str, args: &[&str]) -> Result<String> {
     Ok(String::from_utf8_lossy(&done.stdout).into_owned())
 }
 
+fn parse_kill_wait(config: &str) -> Option<Duration> {
+    let value = config.lines().find_map(|line| line.strip_prefix("KillWait")?.trim_start().strip_prefix('='))?;
+    Some(Duration::from_secs(value.split_whitespace().next()?.parse::<u16>().ok()?.into()))
+}
+
 /// `[days-][hours:]minutes:seconds`.
 fn parse_time(text: &str) -> Option<Duration> {
     let parts = text.rsplit([':', '-']).zip([1, 60, 3600, 86_400]);
@@ -81,5 +101,11 @@ mod tests {
         assert_eq!(parse_time("0:59"), Some(Duration::from_secs(59)));
         assert_eq!(parse_time("2-03:04:05"), Some(Duration::from_secs(183_845)));
         assert_eq!(parse_time("UNLIMITED"), None);
+    }
+
+    #[test]
+    fn reads_the_kill_wait() {
+        let config = "KillOnBadExit           = 0\nKillWait                = 45 sec\n";
+        assert_eq!(parse_kill_wait(config), Some(Duration::from_secs(45)));
     }
 }

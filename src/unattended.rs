@@ -3,16 +3,15 @@
 //! Every daemon runs this loop, but only the first live one saves, so the duty outlives any node.
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use ifs_client::{Client, Mount, NodeState, Status};
-use ifs_proto::control::{Command, Saved};
 
-use crate::output;
 use crate::settings::{Interval, PoolFlags};
+use crate::{output, saving};
 
 const MIN_AUTO_INTERVAL: Duration = Duration::from_secs(10);
 const MAX_DEADLINE_MARGIN: Duration = Duration::from_secs(30);
@@ -24,10 +23,6 @@ const PROBE_BYTES: usize = 8 << 20;
 pub fn rank(status: &Status, name: &str) -> u32 {
     let before = status.nodes.iter().take_while(|node| node.name != name || node.state == NodeState::Down);
     before.filter(|node| matches!(node.state, NodeState::Up | NodeState::Slow)).count() as u32
-}
-
-pub fn save(client: &mut Client, dir: &Path) -> Result<Saved> {
-    Ok(client.call(&Command::Checkpoint { dir: dir.into() })?)
 }
 
 /// The loop for the daemon that this process is about to become. It returns at once if the flags call for none.
@@ -102,7 +97,7 @@ impl Timer {
             return Ok((wait / 4).clamp(wait.min(Duration::from_secs(1)), Duration::from_secs(30)));
         }
         let begun = Instant::now();
-        let saved = save(&mut client, &self.dir)?;
+        let saved = saving::checkpoint(&mut client, &self.dir)?;
         tracing::info!(saved.generation, saved.written_bytes, saved.seconds, "saved a checkpoint");
         (self.last_save, self.last_cost, self.written_at_last_save) = (Instant::now(), begun.elapsed(), Some(written));
         if saved.written_bytes >= PROBE_BYTES as u64 {

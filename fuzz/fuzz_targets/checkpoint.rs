@@ -35,7 +35,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let site = tempfile::tempdir().unwrap();
     let (saved, target) = (site.path().join("saved"), site.path().join("target"));
     forge(&saved, input);
-    let (verified, extracted) = (verify(&saved), extract(&saved, &target));
+    let (verified, extracted) = (verify(&saved, None), extract(&saved, None, &target));
     assert!(verified.is_err() || extracted.is_ok(), "{extracted:?}");
     assert!(fs::read_dir(&site).unwrap().all(|entry| [&saved, &target].contains(&&entry.unwrap().path())));
 });

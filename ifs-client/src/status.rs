@@ -51,6 +51,16 @@ pub struct Node {
     pub written_bytes: u64,
     /// Bytes served to other nodes.
     pub sent_bytes: u64,
+    /// File calls that it answered.
+    pub requests: u64,
+    /// Calls that it made to the file systems of attached folders.
+    pub global_calls: u64,
+    /// Bytes that it wrote back to the global file system.
+    pub global_written_bytes: u64,
+    /// Files that it wrote back to the global file system.
+    pub saved_files: u64,
+    /// Bytes of attached files that it read from the pool instead of the global file system.
+    pub cache_hit_bytes: u64,
     /// Its share of the files that wait for write-back.
     pub unsaved_files: u64,
     /// The bytes of those files.
@@ -125,6 +135,11 @@ fn node(status: NodeStatus) -> Node {
         global_read_bytes: report.global_read_bytes,
         written_bytes: report.written_bytes,
         sent_bytes: report.sent_bytes,
+        requests: report.requests,
+        global_calls: report.global_calls,
+        global_written_bytes: report.global_written_bytes,
+        saved_files: report.saved_files,
+        cache_hit_bytes: report.cache_hit_bytes,
         unsaved_files: report.unsaved_files,
         unsaved_bytes: report.unsaved_bytes,
     }

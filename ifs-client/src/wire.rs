@@ -75,6 +75,16 @@ pub struct NodeReport {
     pub global_read_bytes: u64,
     pub written_bytes: u64,
     pub sent_bytes: u64,
+    #[serde(default)]
+    pub requests: u64,
+    #[serde(default)]
+    pub global_calls: u64,
+    #[serde(default)]
+    pub global_written_bytes: u64,
+    #[serde(default)]
+    pub saved_files: u64,
+    #[serde(default)]
+    pub cache_hit_bytes: u64,
     pub unsaved_files: u64,
     pub unsaved_bytes: u64,
 }

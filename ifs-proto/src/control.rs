@@ -38,8 +38,8 @@ pub enum Command {
     Lost,
     /// `()`. Shows the absolute path `source` in the empty directory `inode`.
     Attach { source: OsString, inode: u64, write_back: bool },
-    /// `Vec<Unsaved>`, which holds only notes on success. Flushes the attachments that hold or lie below `inodes`; all,
-    /// if none is given.
+    /// `Vec<Unsaved>`, after [`Answer::Progress`] lines; on success it holds only notes. Flushes the attachments that
+    /// hold or lie below `inodes`, or all of them if none is given.
     Flush {
         inodes: Vec<u64>,
         /// With a time limit, small files go first, and the answer lists what did not fit.
@@ -58,6 +58,10 @@ pub enum Command {
     Checkpoint { dir: OsString },
     /// `()`, once the nodes can be released.
     Drain { nodes: Vec<String> },
+    /// [`Dropped`].
+    Dropped,
+    /// `()`. From now on this node reports that it is ending, although it is still mounted.
+    AnnounceEnding,
     /// `()`, once every other daemon has unmounted; this one follows. Does not flush.
     Stop,
 }
@@ -138,6 +142,9 @@ pub struct NodeStatus {
 pub struct NodeReport {
     pub pid: u32,
     pub mounted: bool,
+    /// Whether it has been told to end, and stays mounted only while the job cleans up.
+    #[serde(default)]
+    pub ending: bool,
     pub ram: TierSpace,
     pub ssd: TierSpace,
     /// Bytes that the kernel asked for and this node held already. Page cache hits never reach the daemon.
@@ -221,6 +228,35 @@ pub struct Unsaved {
     pub is_note: bool,
 }
 
+/// The regular files that would vanish if the pool stopped now, because no attached folder or checkpoint has them.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Dropped {
+    pub total: FileCount,
+    /// The top-level folders with the most of their bytes, largest first. An empty name is the mount's root.
+    pub folders: Vec<(OsString, FileCount)>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileCount {
+    pub files: u64,
+    pub bytes: u64,
+}
+
+impl std::ops::AddAssign for FileCount {
+    fn add_assign(&mut self, other: Self) {
+        self.files += other.files;
+        self.bytes = self.bytes.saturating_add(other.bytes);
+    }
+}
+
+impl std::iter::Sum for FileCount {
+    fn sum<I: Iterator<Item = Self>>(counts: I) -> Self {
+        let mut total = Self::default();
+        counts.for_each(|count| total += count);
+        total
+    }
+}
+
 /// A path or word that means the same on every node, although their mount points may differ.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Word {
@@ -254,6 +290,9 @@ pub struct Saved {
     pub files: u64,
     /// Those of which the pool had lost bytes.
     pub lost_files: u64,
+    /// If files were lost, the older generation that the folder keeps because it has none.
+    #[serde(default)]
+    pub last_whole_generation: Option<u64>,
     pub written_bytes: u64,
     pub seconds: f64,
 }

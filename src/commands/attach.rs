@@ -11,7 +11,7 @@ use ifs_proto::control::{Command, MAX_INODES, Word};
 
 use crate::lists::PathList;
 use crate::pool::{self, MountPoints, PoolChoice};
-use crate::{machine, output};
+use crate::{machine, output, saving};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -78,11 +78,11 @@ pub fn flush(args: Paths) -> Result<()> {
     let paths = args.paths.read()?;
     let mut client = args.pool.connect(&paths)?;
     if all {
-        return pool::flush(&mut client, Vec::new());
+        return saving::flush(&mut client, Vec::new());
     }
     let inodes =
         paths.iter().map(|path| Ok(pool::stat_inside(&mut client, path)?.ino())).collect::<Result<Vec<_>>>()?;
-    inodes.chunks(MAX_INODES).try_for_each(|batch| pool::flush(&mut client, batch.to_vec()))
+    inodes.chunks(MAX_INODES).try_for_each(|batch| saving::flush(&mut client, batch.to_vec()))
 }
 
 pub fn refresh(args: Paths) -> Result<()> {
@@ -101,7 +101,7 @@ pub fn refresh(args: Paths) -> Result<()> {
 pub fn detach(args: DetachArgs) -> Result<()> {
     let mut client = args.pool.connect(std::slice::from_ref(&args.path))?;
     let inode = pool::stat_inside(&mut client, &args.path)?.ino();
-    pool::require_saved(
+    saving::require_saved(
         client.call(&Command::Detach { inode }).with_context(|| format!("cannot detach {:?}", args.path))?,
     )
 }

@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use ifs_daemon::checkpoint::{self, Report};
+use ifs_daemon::checkpoint::{self, Generation, Report};
 use serde_json::json;
 
 use crate::pool::{self, PoolChoice};
-use crate::{output, unattended};
+use crate::{output, saving};
 
 /// Files named on standard error; `--json` lists them all.
 const FILES_SHOWN: usize = 20;
@@ -20,11 +20,14 @@ pub struct Args {
     #[arg(requires = "extract", conflicts_with = "verify")]
     target: Option<PathBuf>,
     /// Check every record and byte of the checkpoint in DIR; needs no pool
-    #[arg(long, conflicts_with = "extract")]
+    #[arg(long, group = "offline")]
     verify: bool,
     /// Write the files of the checkpoint in DIR to TARGET; needs no pool
-    #[arg(long, requires = "target")]
+    #[arg(long, group = "offline", requires = "target")]
     extract: bool,
+    /// With --verify or --extract: use this generation [default: the newest]
+    #[arg(long, value_name = "N", requires = "offline")]
+    generation: Option<u64>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -37,8 +40,8 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     match &args.target {
-        Some(target) => tell(&args, &checkpoint::extract(&args.dir, target)?, "extracted"),
-        None if args.verify => tell(&args, &checkpoint::verify(&args.dir)?, "verified"),
+        Some(target) => tell(&args, &checkpoint::extract(&args.dir, args.generation, target)?, "extracted"),
+        None if args.verify => tell(&args, &checkpoint::verify(&args.dir, args.generation)?, "verified"),
         None => save(&args),
     }
 }
@@ -46,11 +49,7 @@ pub fn run(args: Args) -> Result<()> {
 fn save(args: &Args) -> Result<()> {
     let mut client = args.pool.connect(&[])?;
     let dir = pool::resolve_outside(&mut client, &args.dir)?;
-    let saved = unattended::save(&mut client, &dir)?;
-    if saved.lost_files > 0 {
-        let lost = output::count(saved.lost_files as usize, "file");
-        output::note(format_args!("the checkpoint lacks lost bytes of {lost}; `ifs checkpoint --verify` names them"));
-    }
+    let saved = saving::checkpoint(&mut client, &dir)?;
     match (args.quiet, args.json) {
         (true, _) => Ok(()),
         (_, true) => output::json(&saved),
@@ -64,16 +63,22 @@ fn save(args: &Args) -> Result<()> {
     }
 }
 
+fn saved_at(generation: &Generation) -> String {
+    humantime::format_rfc3339_seconds(generation.saved_at).to_string()
+}
+
 fn tell(args: &Args, report: &Report, done: &str) -> Result<()> {
-    let Report { generation, files, bytes, failed, lost, attached } = report;
+    let Report { generation, generations, files, bytes, failed, lost, attached } = report;
     if args.json {
         let text = |path: &Path| path.to_string_lossy().into_owned();
         let failed: Vec<_> = failed.iter().map(|(path, cause)| json!({"path": text(path), "cause": cause})).collect();
         let lost: Vec<_> = lost.iter().map(|path| json!({"path": text(path)})).collect();
         let attached: Vec<_> =
             attached.iter().map(|(path, to)| json!({"path": text(path), "source": text(to)})).collect();
+        let describe = |held: &Generation| json!({"generation": held.number, "saved_at": saved_at(held), "lost_files": held.lost_files});
         output::json(&json!({
-            "generation": generation, "files": files, "bytes": bytes, "failed": failed, "lost": lost, "attached": attached
+            "generation": generation, "files": files, "bytes": bytes, "failed": failed, "lost": lost,
+            "attached": attached, "generations": generations.iter().map(describe).collect::<Vec<_>>(),
         }))?;
     } else {
         let lost = lost.iter().map(|path| (path, "the pool had lost it before it was saved"));
@@ -83,6 +88,13 @@ fn tell(args: &Args, report: &Report, done: &str) -> Result<()> {
         if !args.quiet {
             let (files, bytes) = (output::count(*files as usize, "file"), output::size(*bytes));
             output::line(format_args!("generation {generation}: {files}, {bytes} {done}"))?;
+            for held in generations.iter().filter(|_| args.verify) {
+                let state = match held.lost_files {
+                    0 => "whole".into(),
+                    lost => format!("with {}", output::count(lost as usize, "lost file")),
+                };
+                output::line(format_args!("holds generation {}, saved at {}, {state}", held.number, saved_at(held)))?;
+            }
             for (path, source) in attached {
                 output::line(format_args!("{path:?} is attached: files that {source:?} holds are left there"))?;
             }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use ifs_client::Mount;
 use ifs_proto::control::Launcher;
 
-use crate::life::Life;
+use crate::life::{Job, Life};
 use crate::output::{self, Usage};
 use crate::settings::{self, PoolFlags, Seat, folders, network};
 use crate::{machine, unattended};
@@ -53,5 +53,5 @@ pub fn run(Args { name, listen, expect, pool: mut flags }: Args) -> Result<()> {
     let seat = Seat { name, pool_dir, mount, listen, expect, sharers: 1, launcher: Launcher::Ssh };
     let config = flags.config(seat, Vec::new())?;
     let checkpoints = unattended::checkpoints(&flags, &config.name);
-    Life::begin(config, checkpoints)?.0.serve()
+    Life::begin(config, Job { grace: flags.grace(), run_id: None }, checkpoints, || ())?.0.serve()
 }

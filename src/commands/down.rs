@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use ifs_client::{Client, Mount};
-use ifs_proto::control::{Command, Identity, NodeReport, PoolStatus};
+use ifs_proto::control::{Command, Identity, PoolStatus};
 
 use crate::launch::away;
-use crate::output::{self, size};
 use crate::pool::{self, PoolChoice};
-use crate::{machine, unattended};
+use crate::processes::Process;
+use crate::saving::{self, Deadline, LastSave};
+use crate::{machine, output};
 
 /// Tells `ifs run` to try through another node.
 pub const NOT_REACHED: u8 = 75;
@@ -29,11 +30,15 @@ pub struct Args {
     /// Leave the advice to `ifs run`
     #[arg(long, hide = true)]
     from_run: bool,
+    /// Save small files first, and name what is left after this time
+    #[arg(long, hide = true, value_parser = clap::value_parser!(u64).range(..1 << 48))]
+    within_ms: Option<u64>,
     #[command(flatten)]
     pool: PoolChoice,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    let begun = Instant::now();
     if !args.from_run
         && let Some(status) = away::forward(args.pool.named())?
     {
@@ -55,14 +60,23 @@ pub fn run(args: Args) -> Result<ExitCode> {
     std::env::set_current_dir("/")?;
     let mut client = Client::connect(mount)?;
     let identity: Identity = client.query(&Command::Identify)?;
-    match if args.discard { Ok(()) } else { save(&mut client, &identity) } {
-        Ok(()) => (),
+    let deadline = args.within_ms.map(|ms| Deadline { at: begun + Duration::from_millis(ms), is_firm: false });
+    let checkpoint = identity.checkpoint.as_ref().map(Path::new);
+    let save = LastSave { outputs: true, checkpoint, deadline, stops_anyway: args.force };
+    let saved = match if args.discard { Ok(None) } else { save.run(client.mount()) } {
+        Ok(saved) => saved,
         Err(error) if args.from_run && matches!(error.downcast_ref(), Some(ifs_client::Error::Unreachable { .. })) => {
             return Ok(NOT_REACHED.into());
         }
         Err(error) if args.from_run => return Err(error),
-        Err(error) if args.force => output::note(format_args!("{error:#}; stopping all the same")),
+        Err(error) if args.force => {
+            output::note(format_args!("{error:#}; stopping all the same"));
+            None
+        }
         Err(error) => bail!("{error:#}. Mend the cause and run `ifs down` again, or add --force to discard it"),
+    };
+    if saved.is_none() && !args.discard {
+        saving::warn_of_dropped_files(client.mount(), deadline);
     }
     let nodes = client.query::<PoolStatus>(&Command::Status).map(|status| status.nodes).unwrap_or_default();
     match client.call::<()>(&Command::Stop) {
@@ -73,36 +87,18 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let pids: Vec<_> = beside.filter_map(|node| Some(node.report.as_ref()?.pid)).chain([identity.pid]).collect();
     await_exit(client.mount(), &pids)?;
     if args.from_run {
-        summarise(&nodes.into_iter().filter_map(|node| node.report).collect::<Vec<_>>());
+        saving::summarise(&nodes, saved.as_ref());
     }
     Ok(ExitCode::SUCCESS)
-}
-
-/// The checkpoint comes first, as it holds unsaved outputs too.
-fn save(client: &mut Client, identity: &Identity) -> Result<()> {
-    let saved = identity.checkpoint.as_ref().map(|dir| unattended::save(client, Path::new(dir))).transpose();
-    let flushed = pool::flush(client, Vec::new());
-    saved.map_err(|error| error.context("no checkpoint was saved")).and(flushed)
 }
 
 /// Waits for the daemons on this machine, so that their mount points and space are free on return.
 fn await_exit(mount: &Mount, pids: &[u32]) -> Result<()> {
     let is_mounted = || pool::mounted_at(mount.path()).as_ref() == Some(mount);
     let deadline = Instant::now() + EXIT_TIME;
-    while (is_mounted() || !pids.iter().copied().all(machine::has_ended)) && Instant::now() < deadline {
+    while (is_mounted() || pids.iter().any(|&pid| Process::read(pid).is_some())) && Instant::now() < deadline {
         thread::sleep(Duration::from_millis(10));
     }
     ensure!(!is_mounted(), "the pool was told to stop, but {:?} is still mounted", mount.path());
     Ok(())
-}
-
-fn summarise(reports: &[NodeReport]) {
-    let total = |field: fn(&NodeReport) -> u64| size(reports.iter().map(field).sum());
-    output::note(format_args!(
-        "wrote {}; read {} local, {} remote, {} from the global file system",
-        total(|report| report.written_bytes),
-        total(|report| report.local_read_bytes),
-        total(|report| report.remote_read_bytes),
-        total(|report| report.global_read_bytes),
-    ));
 }

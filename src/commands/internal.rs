@@ -32,7 +32,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Args::Detach => drop(Command::new(machine::own_program()?).args(["internal", "keeper"]).spawn()?),
         Args::Keeper => keeper::run()?,
         Args::Node { host } => node::run(host)?,
-        Args::Task { .. } => return Ok(remote::serve()?.into()),
+        Args::Task { token } => return Ok(remote::serve(token)?.into()),
         Args::Signal { token, number } => remote::deliver(&token, number)?,
         Args::Namespace => namespace::create()?,
     }

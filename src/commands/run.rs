@@ -12,14 +12,15 @@ use rustix::process::Signal;
 
 use crate::launch::{LaunchFlags, Pool, away};
 use crate::output::{self, text};
+use crate::processes::{POLL, Variable};
 use crate::signals::{self, Caught};
 use crate::task::{NotStarted, Route, Target, Task};
 use crate::{namespace, pool};
 
-/// After SIGTERM, a checkpoint waits this long for the command to end.
+/// After SIGTERM, a first checkpoint waits this long for the command to end.
 const SAVE_AFTER: Duration = Duration::from_secs(2);
-/// After SIGTERM, the command is killed this late, which leaves time to flush within Slurm's usual 30 s.
-const KILL_AFTER: Duration = Duration::from_secs(15);
+/// By this long after a signal, the nodes have said whether Slurm is ending the whole job.
+const NODES_HEARD_AFTER: Duration = Duration::from_secs(2);
 /// Tries of `ifs down` that find no mount, after which the nodes are left to save by themselves.
 const MAX_UNREACHED: u32 = 6;
 const CLEAN_UP_TIME: Duration = Duration::from_secs(30);
@@ -37,20 +38,20 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let checkpoint = args.launch.pool.checkpoint.clone();
-    let pool = Pool::start(args.launch, true)?;
-    let signals = signals::for_child()?;
-    if !pool.attach(&signals)? {
-        pool.end();
+    let (checkpoint, run_id) = (args.launch.pool.checkpoint.clone(), Variable::unique_value());
+    let pool = Pool::start(args.launch, Some(run_id.clone()))?;
+    let mut run = Run { pool, signals: signals::for_child()?, terminated: None };
+    if !run.pool.attach(&run.signals)? || run.pool.is_ending() {
+        run.pool.end();
         return Ok(ExitCode::FAILURE);
     }
-    let door = pool.door().context("every node has left")?;
-    output::note(format_args!("{} mounted at {}", output::count(pool.node_count(), "node"), text(&door.mount)));
-    let status = work(task(door, args.command), checkpoint.as_deref(), &signals).unwrap_or_else(|error| {
+    let door = run.pool.door().context("every node has left")?;
+    output::note(format_args!("{} mounted at {}", output::count(run.pool.node_count(), "node"), text(&door.mount)));
+    let status = run.work(task(door, args.command), run_id, checkpoint.as_deref()).unwrap_or_else(|error| {
         output::note(format_args!("{error:#}"));
         1
     });
-    Ok(if stop(pool, args.force, &signals)? { status.into() } else { ExitCode::FAILURE })
+    Ok(if run.stop(args.force)? { status.into() } else { ExitCode::FAILURE })
 }
 
 fn task(door: &Target, mut argv: Vec<OsString>) -> Task {
@@ -62,69 +63,106 @@ fn task(door: &Target, mut argv: Vec<OsString>) -> Task {
     Task { target: door.clone(), argv, cwd: door.mount.clone(), env: vec![("IFS_START_DIR".into(), start_dir.into())] }
 }
 
-/// Runs the user's command and gives its status.
-fn work(task: Task, mut checkpoint: Option<&Path>, signals: &Receiver<Caught>) -> Result<u8> {
-    let door = task.target.clone();
-    let mut running = match task.start(true)? {
-        Ok(running) => running,
-        Err(NotStarted(status)) => return Ok(status),
-    };
-    let mut terminated: Option<Instant> = None;
-    loop {
-        if let Some(status) = running.status()? {
-            return Ok(status);
+struct Run {
+    pool: Pool,
+    signals: Receiver<Caught>,
+    /// When the first SIGTERM came.
+    terminated: Option<Instant>,
+}
+
+impl Run {
+    /// Runs the user's command and gives its status.
+    fn work(&mut self, task: Task, run_id: String, mut checkpoint: Option<&Path>) -> Result<u8> {
+        let (door, grace) = (task.target.clone(), self.pool.grace);
+        let mut running = match task.start_command(run_id, grace.for_job)? {
+            Ok(running) => running,
+            Err(NotStarted(status)) => return Ok(status),
+        };
+        self.pool.guard_command(running.local_pid());
+        let mut signalled: Option<Instant> = None;
+        loop {
+            if let Some(status) = running.status()? {
+                self.pool.stop_guarding();
+                return Ok(status);
+            }
+            let is_ending = self.terminated.is_some() || signalled.is_some_and(|at| at.elapsed() < grace.for_saving);
+            let caught = self.signals.recv_timeout(if is_ending { POLL } else { Duration::MAX });
+            let nodes_end = self.pool.is_ending();
+            match caught {
+                // The nodes and this process were told of the same end.
+                Ok(Caught { signal: Signal::TERM, .. }) if nodes_end && signalled.is_some_and(is_recent) => {
+                    self.terminated.get_or_insert_with(Instant::now);
+                }
+                Ok(caught) => {
+                    signalled = signals::ENDING.contains(&caught.signal).then(Instant::now).or(signalled);
+                    self.terminated = self.terminated.or((caught.signal == Signal::TERM).then(Instant::now));
+                    running.pass_on(caught);
+                }
+                Err(_) => (),
+            }
+            if !nodes_end && signalled.is_some_and(|at| !is_recent(at)) {
+                running.signal_steps();
+            }
+            let Some(waited) = self.terminated.map(|since| since.elapsed()) else { continue };
+            // Slurm starts no step in a job that is ending.
+            let can_reach = !nodes_end || !matches!(door.route, Route::Slurm { .. });
+            if let Some(dir) = checkpoint.take_if(|_| waited >= SAVE_AFTER && can_reach) {
+                let save = door.ifs(["checkpoint".as_ref(), "--quiet".as_ref(), dir.as_os_str()])?;
+                // It goes on beside the command. What it has written, the last save need not write.
+                save.start(false)?.ok();
+            }
+            if waited >= grace.for_job {
+                running.kill();
+            }
         }
-        let tick = if terminated.is_some() { Duration::from_millis(100) } else { Duration::MAX };
-        if let Ok(caught) = signals.recv_timeout(tick) {
-            running.pass_on(caught);
-            terminated = terminated.or((caught.signal == Signal::TERM).then(Instant::now));
-            continue;
+    }
+
+    /// Saves and stops the pool, or leaves it running with what is not saved. True if all was saved.
+    fn stop(mut self, force: bool) -> Result<bool> {
+        while self.signals.try_recv().is_ok() {}
+        let mut unreached = 0;
+        while let Some(door) = self.pool.door().filter(|_| !self.pool.is_ending()) {
+            let left = self.terminated.map(|since| self.pool.grace.for_saving.saturating_sub(since.elapsed()));
+            let hurry = left.map(|left| format!("--within-ms={}", left.as_millis()));
+            let down = |flag: &str, more: Option<&str>| {
+                door.ifs(["down", flag].into_iter().chain(more).map(OsStr::new))?.finish(false, &self.signals)
+            };
+            let status = down("--from-run", hurry.as_deref())?;
+            if status == 0 {
+                self.pool.ends_within(CLEAN_UP_TIME);
+                return Ok(true);
+            }
+            if i32::from(status) == 128 + Signal::TERM.as_raw() {
+                self.terminated.get_or_insert_with(Instant::now);
+            }
+            // The node may be leaving: drained, dead, or saving by itself because the job ends.
+            self.pool.ends_within(Duration::from_millis(500));
+            let interrupted = self.signals.try_iter().any(|caught| caught.signal == Signal::INT);
+            unreached += u32::from(status == super::down::NOT_REACHED);
+            if unreached > MAX_UNREACHED || self.pool.is_ending() {
+                break;
+            }
+            // A signal that was meant for the command, or that warns of the job's end, must not call off the saving.
+            let signalled = signals::is_end_by_request(status);
+            let has_left = self.pool.door().is_none_or(|next| next.node != door.node);
+            if !interrupted && (status == super::down::NOT_REACHED || signalled || has_left) {
+                continue;
+            }
+            if force {
+                down("--discard", None)?;
+                self.pool.end();
+            } else {
+                explain_how_to_save(door)?;
+                self.pool.release()?;
+            }
+            return Ok(false);
         }
-        let waited = terminated.map_or(Duration::ZERO, |since| since.elapsed());
-        if let Some(dir) = checkpoint.take_if(|_| waited >= SAVE_AFTER) {
-            let save = door.ifs(["checkpoint".as_ref(), "--quiet".as_ref(), dir.as_os_str()])?;
-            // This fails if the nodes were signalled too, and then they are saving by themselves.
-            let _ = save.finish(false, signals);
-        } else if waited >= KILL_AFTER {
-            running.kill();
-        }
+        Ok(self.pool.end_by_itself())
     }
 }
 
-/// Saves and stops the pool, or leaves it running with what is not saved. True if all was saved.
-fn stop(pool: Pool, force: bool, signals: &Receiver<Caught>) -> Result<bool> {
-    while signals.try_recv().is_ok() {}
-    let mut unreached = 0;
-    while let Some(door) = pool.door() {
-        let down = |flags: &[&str]| door.ifs(["down"].iter().chain(flags).map(OsStr::new))?.finish(false, signals);
-        let status = down(&["--from-run"])?;
-        if status == 0 {
-            pool.ends_within(CLEAN_UP_TIME);
-            return Ok(true);
-        }
-        // The node may be leaving: drained, dead, or saving by itself because the job ends.
-        pool.ends_within(Duration::from_millis(500));
-        let interrupted = signals.try_iter().any(|caught| caught.signal == Signal::INT);
-        unreached += u32::from(status == super::down::NOT_REACHED);
-        if unreached > MAX_UNREACHED {
-            break;
-        }
-        // A signal that was meant for the command, or that warns of the job's end, must not call off the saving.
-        let signalled = signals::is_end_by_request(status);
-        let has_left = pool.door().is_none_or(|next| next.node != door.node);
-        if !interrupted && (status == super::down::NOT_REACHED || signalled || has_left) {
-            continue;
-        }
-        if force {
-            down(&["--discard"])?;
-            pool.end();
-        } else {
-            explain_how_to_save(door)?;
-            pool.release()?;
-        }
-        return Ok(false);
-    }
-    Ok(pool.end_by_itself())
+fn is_recent(signalled: Instant) -> bool {
+    signalled.elapsed() < NODES_HEARD_AFTER
 }
 
 fn explain_how_to_save(door: &Target) -> Result<()> {

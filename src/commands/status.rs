@@ -75,7 +75,23 @@ fn table(status: &Status) -> String {
         node_columns(node).into_iter().chain(bytes.map(size)).chain([backlog(node)]).collect()
     });
     let header = ["NODE", "STATE", "RAM", "SSD", "READ LOCAL", "REMOTE", "GLOBAL", "WRITTEN", "UNSAVED"];
-    format!("{}\ndegraded: {}", output::table(&header, rows), status.degraded)
+    format!("{}\n{}\ndegraded: {}", output::table(&header, rows), global_traffic(status), status.degraded)
+}
+
+/// The whole pool's dealings with the global file system.
+fn global_traffic(status: &Status) -> String {
+    let total = |figure: fn(&Node) -> u64| status.nodes.iter().map(figure).sum::<u64>();
+    let count = |figure, noun| output::count(total(figure) as usize, noun);
+    format!(
+        "global file system: {}; {} read, {} of cache hits; {} saved ({}), {} waiting ({})",
+        count(|node| node.global_calls, "call"),
+        size(total(|node| node.global_read_bytes)),
+        size(total(|node| node.cache_hit_bytes)),
+        count(|node| node.saved_files, "file"),
+        size(total(|node| node.global_written_bytes)),
+        total(|node| node.unsaved_files),
+        size(total(|node| node.unsaved_bytes)),
+    )
 }
 
 /// Name, state, RAM and SSD.
@@ -97,7 +113,7 @@ pub fn backlog(node: &Node) -> String {
 /// A metric's name and help, and a node's samples: further labels, and the value. Names in `_total` are counters.
 type Family = (&'static str, &'static str, fn(&Node) -> Vec<(&'static str, u64)>);
 
-const FAMILIES: [Family; 9] = [
+const FAMILIES: [Family; 14] = [
     ("node_state", "1 for the state that the node is in", |node| {
         let states = [
             (",state=\"up\"", NodeState::Up),
@@ -119,6 +135,11 @@ const FAMILIES: [Family; 9] = [
     }),
     ("written_bytes_total", "Bytes written through the mount", |node| vec![("", node.written_bytes)]),
     ("sent_bytes_total", "Bytes served to other nodes", |node| vec![("", node.sent_bytes)]),
+    ("requests_total", "File calls answered", |node| vec![("", node.requests)]),
+    ("global_calls_total", "Calls to the global file system", |node| vec![("", node.global_calls)]),
+    ("global_written_bytes_total", "Bytes written back", |node| vec![("", node.global_written_bytes)]),
+    ("saved_files_total", "Files written back", |node| vec![("", node.saved_files)]),
+    ("cache_hit_bytes_total", "Bytes of attached files read from the pool", |node| vec![("", node.cache_hit_bytes)]),
     ("unsaved_files", "Files that wait for write-back", |node| vec![("", node.unsaved_files)]),
     ("unsaved_bytes", "Bytes that wait for write-back", |node| vec![("", node.unsaved_bytes)]),
 ];

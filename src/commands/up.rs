@@ -16,7 +16,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     // A namespace would be of no use: the caller's shell cannot be moved into it.
-    let pool = Pool::start(args.launch, false).map_err(|error| match namespace::is_needed() {
+    let pool = Pool::start(args.launch, None).map_err(|error| match namespace::is_needed() {
         true if !error.is::<output::Usage>() => {
             error.context("fusermount3 is missing, so only `ifs run` can mount here")
         }

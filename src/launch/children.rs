@@ -27,6 +27,8 @@ pub enum Message {
     },
     /// Nobody listens to the keeper any more.
     Released,
+    /// The keeper got a signal that asks it to end.
+    Signalled,
     /// End the pool.
     Leave,
 }

@@ -17,7 +17,8 @@ use rustix::process::{Resource, Rlimit, Signal};
 
 use super::children::{self, Child, Message};
 use super::plan::Candidates;
-use super::protocol::{Abort, Event, Hello, News, Release, Report, Request};
+use super::protocol::{Abort, Event, Hello, News, Order, Report, Request};
+use crate::processes::{ProcessTree, Variable};
 use crate::task::{Route, Target};
 use crate::{machine, namespace, pool, signals, slurm, ssh, wire};
 
@@ -44,7 +45,7 @@ fn keep(request: &Request) -> Result<()> {
     let most = rustix::process::getrlimit(Resource::Nofile).maximum;
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
     let (sender, inbox) = mpsc::channel();
-    watch_parent_and_signals(&sender)?;
+    watch_parent_and_signals(request, &sender)?;
     let mut candidates = Candidates::new(request)?;
     let mut keeper = Keeper {
         inbox,
@@ -54,6 +55,7 @@ fn keep(request: &Request) -> Result<()> {
         gone: HashSet::new(),
         targets: Vec::new(),
         log_file: candidates.log_file(),
+        is_for_run: request.run_id.is_some(),
         released: false,
     };
     let started = keeper.start(request, &mut candidates, &sender);
@@ -65,14 +67,31 @@ fn keep(request: &Request) -> Result<()> {
     started
 }
 
-fn watch_parent_and_signals(sender: &Sender<Message>) -> Result<()> {
+fn watch_parent_and_signals(request: &Request, sender: &Sender<Message>) -> Result<()> {
     let (on_signal, on_input) = (sender.clone(), sender.clone());
-    thread::spawn(move || match wire::receive(&mut io::stdin().lock()) {
-        Ok(Some(Release)) => _ = on_input.send(Message::Released),
-        _ => _ = on_input.send(Message::Leave),
+    let (run_id, grace) = (request.run_id.clone(), request.flags.grace());
+    thread::spawn(move || {
+        let mut command = None;
+        while let Ok(Some(order)) = wire::receive(&mut io::stdin().lock()) {
+            match (order, run_id.clone()) {
+                (Order::Release, _) => {
+                    let _ = on_input.send(Message::Released);
+                    return;
+                }
+                (Order::CommandStarted(pid), Some(value)) => {
+                    command = Some(ProcessTree::new(pid, Variable { name: Variable::RUN, value }));
+                }
+                _ => command = None,
+            }
+        }
+        // If `ifs run` was killed, its command still gets the chance to clean up before the pool ends.
+        if let Some(mut command) = command {
+            command.terminate(grace.for_job);
+        }
+        let _ = on_input.send(Message::Leave);
     });
     signals::on(&signals::FOR_TASKS, drop)?;
-    signals::on(&signals::ENDING, move |_| _ = on_signal.send(Message::Leave))
+    signals::on(&signals::ENDING, move |_| _ = on_signal.send(Message::Signalled))
 }
 
 fn clear_stale_mount(target: &Target) {
@@ -89,12 +108,15 @@ struct Keeper {
     gone: HashSet<String>,
     targets: Vec<Target>,
     log_file: PathBuf,
+    is_for_run: bool,
     released: bool,
 }
 
 /// What a message means for the pool as a whole.
 enum Turn {
     Nothing,
+    /// The keeper has been told to end, or else this node has.
+    Signalled(Option<String>),
     Leave,
     Gone(Vec<String>, Option<String>),
 }
@@ -139,7 +161,7 @@ impl Keeper {
             let Some(message) = self.next(deadline) else { return Ok(false) };
             match self.handle(message) {
                 Turn::Nothing => (),
-                Turn::Leave => bail!("stopped while starting"),
+                Turn::Leave | Turn::Signalled(_) => bail!("stopped while starting"),
                 Turn::Gone(nodes, error) => bail!("{}: {}", some_of(&nodes), error.as_deref().unwrap_or("stopped")),
             }
         }
@@ -150,12 +172,19 @@ impl Keeper {
         while let Some(message) = self.next(None) {
             match self.handle(message) {
                 Turn::Nothing => (),
-                Turn::Leave => self.children.iter_mut().for_each(Child::hang_up),
+                // Any other node may leave by itself, as if it had died.
+                Turn::Signalled(Some(node)) if !self.is_for_run || !self.hosts_command(&node) => (),
+                Turn::Signalled(_) if self.is_for_run && !self.released => self.emit(&Event::Ending),
+                Turn::Signalled(_) | Turn::Leave => self.children.iter_mut().for_each(Child::hang_up),
                 Turn::Gone(nodes, error) => {
                     nodes.into_iter().for_each(|node| self.emit(&Event::Gone { node, error: error.clone() }));
                 }
             }
         }
+    }
+
+    fn hosts_command(&self, node: &str) -> bool {
+        self.targets.iter().find(|target| !self.gone.contains(&target.node)).is_some_and(|first| first.node == node)
     }
 
     fn abort(&mut self) {
@@ -187,10 +216,12 @@ impl Keeper {
     fn handle(&mut self, message: Message) -> Turn {
         match message {
             Message::Leave => return Turn::Leave,
+            Message::Signalled => return Turn::Signalled(None),
             Message::Released => self.released = true,
             Message::Report(Report { node, news }) => match news {
                 News::Hello(hello) => _ = self.hellos.insert(node, hello),
                 News::Mounted => _ = self.mounted.insert(node),
+                News::Signalled => return Turn::Signalled(Some(node)),
                 News::Gone { error } => return self.lose(vec![node], error),
             },
             Message::Said { child, line } => {

@@ -16,6 +16,7 @@ use std::io::{self, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process::{ChildStdin, Command, Stdio};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::Duration;
@@ -23,9 +24,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use ifs_proto::control::Launcher;
 use parking_lot::Mutex;
-use protocol::{Event, Release, Request};
+use protocol::{Event, Order, Request};
+use rustix::process::Signal;
 
+use crate::grace::Grace;
 use crate::output::{self, Usage};
+use crate::processes::Variable;
 use crate::settings::{AbsolutePath, PoolFlags};
 use crate::signals::Caught;
 use crate::task::Target;
@@ -59,6 +63,9 @@ pub struct Pool {
     targets: Vec<Target>,
     /// The nodes that have left, and whether by an error.
     gone: Arc<Mutex<HashMap<String, bool>>>,
+    /// Whether the nodes were told to end from outside, as by `scancel`.
+    is_ending: Arc<AtomicBool>,
+    pub grace: Grace,
     /// Closes when the keeper has cleaned up.
     ended: Receiver<()>,
     attachments: Vec<attachments::Attachment>,
@@ -66,20 +73,22 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// Returns when every node is mounted.
-    pub fn start(mut flags: LaunchFlags, may_use_namespace: bool) -> Result<Self> {
+    /// Returns when every node is mounted. `run_id` will mark the processes of the command, if there is to be one.
+    pub fn start(mut flags: LaunchFlags, run_id: Option<String>) -> Result<Self> {
         let (launcher, hosts) = hosts(&flags)?;
         let attachments = attachments::parse(&flags.input, &flags.output)?;
         flags.pool.settle()?;
-        let restored = flags.pool.restore.clone();
+        let (restored, generation, grace) = (flags.pool.restore.clone(), flags.pool.generation, flags.pool.grace());
+        // Only a command that is started from here can be moved into a user namespace.
+        let may_use_namespace = run_id.is_some();
         // The keeper's parent exits at once, so that nothing that signals this process's descendants finds it.
         let mut starter = Command::new(machine::own_program()?);
-        starter.args(["internal", "detach"]).current_dir("/");
+        starter.args(["internal", "detach"]).current_dir("/").env_remove(Variable::RUN).env_remove(Variable::TASK);
         let mut starter = starter.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
         let (mut leash, events) = starter.stdin.take().zip(starter.stdout.take()).context("no pipes to the keeper")?;
         starter.wait()?;
         let start_dir = AbsolutePath::new(".").ok();
-        let request = Request { flags: flags.pool, attachments, launcher, hosts, start_dir, may_use_namespace };
+        let request = Request { flags: flags.pool, attachments, launcher, hosts, start_dir, may_use_namespace, run_id };
         wire::send(&mut leash, &request)?;
         let mut events = BufReader::new(events);
         let targets = loop {
@@ -90,21 +99,37 @@ impl Pool {
             }
         };
         if let Some(dir) = &restored {
-            output::note(format_args!("resumed from the checkpoint in {}", dir.display()));
+            let which = generation.map(|number| format!(", generation {number}")).unwrap_or_default();
+            output::note(format_args!("resumed from the checkpoint in {}{which}", dir.display()));
         }
         let (alive, ended) = mpsc::channel();
         let gone = Arc::<Mutex<HashMap<_, _>>>::default();
-        let record = gone.clone();
+        let is_ending = Arc::new(AtomicBool::new(false));
+        let (record, ending) = (gone.clone(), is_ending.clone());
         thread::spawn(move || {
             while let Ok(Some(event)) = wire::receive(&mut events) {
                 show(&event);
-                if let Event::Gone { node, error } = event {
-                    record.lock().insert(node, error.is_some());
+                match event {
+                    Event::Gone { node, error } => _ = record.lock().insert(node, error.is_some()),
+                    // To this process, the end of its nodes is the same as a SIGTERM of its own.
+                    Event::Ending if !ending.swap(true, Relaxed) => {
+                        _ = rustix::process::kill_process(rustix::process::getpid(), Signal::TERM);
+                    }
+                    _ => (),
                 }
             }
             drop(alive);
         });
-        Ok(Self { leash, targets, gone, ended, attachments: request.attachments, restored: restored.is_some() })
+        Ok(Self {
+            leash,
+            targets,
+            gone,
+            is_ending,
+            grace,
+            ended,
+            attachments: request.attachments,
+            restored: restored.is_some(),
+        })
     }
 
     /// Attaches `--input` and `--output`. Failure has been reported by the time this returns false.
@@ -127,6 +152,20 @@ impl Pool {
         self.targets.iter().find(|target| !gone.contains_key(&target.node))
     }
 
+    /// Whether the nodes were told to end. They then save by themselves once the command has ended.
+    pub fn is_ending(&self) -> bool {
+        self.is_ending.load(Relaxed)
+    }
+
+    /// Has the keeper end the command if this process dies. A keeper that cannot be told has died, as its events show.
+    pub fn guard_command(&mut self, local_pid: Option<u32>) {
+        let _ = wire::send(&mut self.leash, &Order::CommandStarted(local_pid));
+    }
+
+    pub fn stop_guarding(&mut self) {
+        let _ = wire::send(&mut self.leash, &Order::CommandEnded);
+    }
+
     pub fn node_count(&self) -> usize {
         self.targets.len()
     }
@@ -138,7 +177,7 @@ impl Pool {
 
     /// Lets the pool outlive this process.
     pub fn release(mut self) -> Result<()> {
-        Ok(wire::send(&mut self.leash, &Release)?)
+        Ok(wire::send(&mut self.leash, &Order::Release)?)
     }
 
     /// Has the nodes save and leave, however long that takes. True if they all did so.

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use ifs_proto::control::Launcher;
 
 use super::protocol::{Abort, Hello, News, Plan, Report, Survey};
-use crate::life::{Ending, Life};
+use crate::life::{Ending, Job, Life};
 use crate::settings::{Seat, folders, network};
 use crate::{machine, namespace, ssh, unattended, wire};
 
@@ -70,10 +70,16 @@ fn serve(host: &str) -> Result<()> {
     };
     let config = flags.config(seat, survey.attachments.into_iter().map(Into::into).collect())?;
     let (node, checkpoints) = (name.to_owned(), unattended::checkpoints(&flags, name));
-    let (life, end) = Life::begin(config, move |mount| {
+    let job = Job { grace: flags.grace(), run_id: survey.run_id };
+    let on_signal = {
+        let node = node.clone();
+        move || report(&node, News::Signalled)
+    };
+    let on_mounted = move |mount: &_| {
         report(&node, News::Mounted);
         checkpoints(mount);
-    })?;
+    };
+    let (life, end) = Life::begin(config, job, on_mounted, on_signal)?;
     thread::spawn(move || match wire::receive(&mut io::stdin().lock()) {
         Ok(Some(Abort)) => end.send(Ending::Aborted),
         _ => end.send(Ending::Abandoned),

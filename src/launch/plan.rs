@@ -43,6 +43,7 @@ impl Candidates {
             attachments: request.attachments.clone(),
             launcher: request.launcher.clone(),
             may_use_namespace: request.may_use_namespace,
+            run_id: request.run_id.clone(),
             mounts: mounts
                 .filter(|_| request.flags.mount.is_none())
                 .map(AbsolutePath::new)

@@ -22,11 +22,19 @@ pub struct Request {
     pub hosts: Vec<String>,
     pub start_dir: Option<AbsolutePath>,
     pub may_use_namespace: bool,
+    /// Marks the processes of the command, if the pool is that of an `ifs run`.
+    pub run_id: Option<String>,
 }
 
-/// To the keeper, at most once: go on without me.
+/// To the keeper, once the pool is ready.
 #[derive(Serialize, Deserialize)]
-pub struct Release;
+pub enum Order {
+    /// The command of `ifs run` has started, with this process id if it is on the keeper's machine.
+    CommandStarted(Option<u32>),
+    CommandEnded,
+    /// Go on without the sender.
+    Release,
+}
 
 /// From the keeper. Its output ends when the pool has.
 #[derive(Serialize, Deserialize)]
@@ -35,6 +43,8 @@ pub enum Event {
     /// Every node is mounted. Those on this machine come first.
     Ready(Vec<Target>),
     Failed(String),
+    /// The keeper, or the node that the command runs on, has been told to end. The nodes wait for the command.
+    Ending,
     /// This node is on its way out; with an error, if it died or could not save.
     Gone {
         node: String,
@@ -49,6 +59,8 @@ pub struct Survey {
     pub attachments: Vec<Attachment>,
     pub launcher: Launcher,
     pub may_use_namespace: bool,
+    /// Marks the processes of the command, if the pool is that of an `ifs run`.
+    pub run_id: Option<String>,
     /// Candidates for the flags that were not given, best first.
     pub mounts: Vec<AbsolutePath>,
     pub pool_dirs: Vec<AbsolutePath>,
@@ -100,6 +112,7 @@ pub struct Report {
 pub enum News {
     Hello(Hello),
     Mounted,
+    Signalled,
     Gone { error: Option<String> },
 }
 

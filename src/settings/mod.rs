@@ -2,6 +2,7 @@
 
 pub mod folders;
 pub mod network;
+mod resume;
 mod slow;
 mod values;
 
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 pub use slow::SlowFlags;
 pub use values::{AbsolutePath, Interval, Size, duration, node_name};
 
+use crate::grace::Grace;
 use crate::machine;
 
 const DEFAULT_RAM_DIR: &str = "/dev/shm";
@@ -26,6 +28,7 @@ const DEFAULT_FREE_PERCENT: u64 = 80;
 
 #[derive(Clone, clap::Args, Serialize, Deserialize)]
 #[command(next_help_heading = "Pool")]
+#[command(group = clap::ArgGroup::new("start_from").args(["restore", "checkpoint"]).multiple(true))]
 pub struct PoolFlags {
     /// Where to mount [default: /ifs if it can be used, else a folder below $TMPDIR]
     #[arg(long, value_name = "DIR")]
@@ -66,6 +69,9 @@ pub struct PoolFlags {
     /// Start from this checkpoint
     #[arg(long, value_name = "DIR")]
     pub restore: Option<AbsolutePath>,
+    /// Start from this older generation of the checkpoint; `ifs checkpoint --verify` lists them
+    #[arg(long, value_name = "N", requires = "start_from")]
+    pub generation: Option<u64>,
     /// Save here before the pool ends, and start from here if it holds a checkpoint
     #[arg(long, value_name = "DIR")]
     pub checkpoint: Option<AbsolutePath>,
@@ -78,6 +84,9 @@ pub struct PoolFlags {
     /// Have a checkpoint done this long from now, or at this UTC time [default: the end of the Slurm job]
     #[arg(long, value_name = "DURATION|TIME", requires = "checkpoint", value_parser = values::deadline)]
     pub deadline: Option<Duration>,
+    /// The time from SIGTERM to SIGKILL, within which an ending pool saves [default: Slurm's KillWait, else 30s]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    pub kill_wait: Option<Duration>,
     #[command(flatten)]
     pub slow: SlowFlags,
 }
@@ -97,15 +106,22 @@ pub struct Seat {
 impl PoolFlags {
     /// Settles what must be decided once for the whole pool.
     pub fn settle(&mut self) -> Result<()> {
+        self.kill_wait = self.kill_wait.or_else(crate::slurm::kill_wait);
+        self.prepare_checkpoint()?;
+        self.choose_generation()
+    }
+
+    /// How the time between SIGTERM and SIGKILL is spent.
+    pub fn grace(&self) -> Grace {
+        Grace::new(self.kill_wait)
+    }
+
+    fn prepare_checkpoint(&mut self) -> Result<()> {
         let Some(dir) = &self.checkpoint else { return Ok(()) };
         let inside = self.mount.as_ref().is_some_and(|mount| dir.starts_with(mount));
         ensure!(!inside, "--checkpoint {:?} is inside the pool; name a folder of the global file system", &**dir);
         std::fs::create_dir_all(dir).with_context(|| format!("cannot create --checkpoint {:?}", &**dir))?;
         ensure!(machine::is_writable(dir), "cannot write to --checkpoint {:?}", &**dir);
-        // A job that is run again must go on from its own newest state, not from the one it first started with.
-        if holds_checkpoint(dir) {
-            self.restore = Some(dir.clone());
-        }
         self.deadline = self.deadline.or_else(crate::slurm::time_left);
         Ok(())
     }
@@ -137,12 +153,8 @@ impl PoolFlags {
             slow: self.slow.change().applied_to(Default::default()),
             global_calls: self.global_calls,
             attachments,
-            generation: None,
+            generation: self.generation,
             restore: self.restore.as_deref().map(Path::to_owned),
         })
     }
-}
-
-fn holds_checkpoint(dir: &Path) -> bool {
-    dir.join("manifest.json").exists()
 }

@@ -1,5 +1,6 @@
 //! Running a program on one node of a pool, in that node's view of it.
 
+mod command;
 pub mod remote;
 
 use std::env;
@@ -9,13 +10,16 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
 
+use self::command::UserCommand;
 use crate::namespace::Namespaces;
-use crate::signals::Caught;
+use crate::processes::Variable;
+use crate::signals::{self, Caught};
 use crate::{machine, output, pool};
 
 /// How to get from here to a node's machine.
@@ -49,10 +53,14 @@ pub struct Task {
 #[derive(Debug)]
 pub struct NotStarted(pub u8);
 
-/// A started task. It is ended if this process dies.
-pub struct Running {
-    child: Child,
-    remote: Option<remote::Handle>,
+/// A started task.
+pub enum Running {
+    /// A program that is ended if this process dies.
+    Local(Child),
+    /// The command of `ifs run`, on this machine.
+    Command(Box<UserCommand>),
+    /// The srun or ssh that runs it elsewhere, which is ended if this process dies.
+    Remote(Child, remote::Handle),
 }
 
 impl Target {
@@ -68,14 +76,24 @@ impl Task {
     pub fn start(self, input: bool) -> Result<Result<Running, NotStarted>> {
         if self.target.route != Route::Here {
             let (child, handle) = remote::start(self, input)?;
-            return Ok(Ok(Running { child, remote: Some(handle) }));
+            return Ok(Ok(Running::Remote(child, handle)));
         }
         let mut command = self.command()?;
         if !input {
             command.stdin(std::process::Stdio::null());
         }
         let started = end_with_parent(&mut command, Signal::KILL).spawn();
-        Ok(started.map(|child| Running { child, remote: None }).map_err(|error| self.not_started(&error)))
+        Ok(started.map(Running::Local).map_err(|error| self.not_started(&error)))
+    }
+
+    /// Like [`Self::start`], for the command of `ifs run`. All its processes get `grace` to end after a signal.
+    pub fn start_command(mut self, run_id: String, grace: Duration) -> Result<Result<Running, NotStarted>> {
+        if self.target.route != Route::Here {
+            self.env.push((Variable::RUN.into(), run_id.into()));
+            return self.start(true);
+        }
+        let started = UserCommand::spawn(&mut self.command()?, Variable { name: Variable::RUN, value: run_id }, grace);
+        Ok(started.map(|command| Running::Command(command.into())).map_err(|error| self.not_started(&error)))
     }
 
     /// Runs to the end, with signals passed on, and gives the status as a shell would.
@@ -95,7 +113,7 @@ impl Task {
     /// Becomes the task if it is for this machine; else stands in for it until it ends.
     pub fn become_it(self) -> Result<u8> {
         if self.target.route != Route::Here {
-            return self.finish(true, &crate::signals::for_child()?);
+            return self.finish(true, &signals::for_child()?);
         }
         let error = self.command()?.exec();
         Ok(self.not_started(&error).0)
@@ -151,23 +169,48 @@ impl Task {
 }
 
 impl Running {
+    /// The status as a shell would give it, once the task has ended.
     pub fn status(&mut self) -> Result<Option<u8>> {
-        Ok(self.child.try_wait()?.map(crate::signals::shell_status))
+        match self {
+            Self::Command(command) => Ok(command.status()?),
+            Self::Local(child) | Self::Remote(child, _) => Ok(child.try_wait()?.map(signals::shell_status)),
+        }
     }
 
-    pub fn pass_on(&mut self, Caught { signal, from_terminal }: Caught) {
-        match &self.remote {
-            _ if signal == Signal::CHILD => (),
-            Some(handle) => handle.signal(signal),
-            None if from_terminal => (),
-            None => _ = rustix::process::kill_process(Pid::from_child(&self.child), signal),
+    /// Its process id, if it runs on this machine.
+    pub fn local_pid(&self) -> Option<u32> {
+        match self {
+            Self::Local(child) => Some(child.id()),
+            Self::Command(command) => Some(command.pid().as_raw_nonzero().get() as u32),
+            Self::Remote(..) => None,
+        }
+    }
+
+    pub fn pass_on(&mut self, caught: Caught) {
+        match self {
+            _ if caught.signal == Signal::CHILD => (),
+            Self::Remote(_, handle) => handle.signal(caught.signal),
+            Self::Command(command) if signals::ENDING.contains(&caught.signal) => command.ask_to_end(caught),
+            _ if caught.from_terminal => (),
+            Self::Command(command) => _ = rustix::process::kill_process(command.pid(), caught.signal),
+            Self::Local(child) => _ = rustix::process::kill_process(Pid::from_child(child), caught.signal),
+        }
+    }
+
+    /// Passes the last ending signal on to the Slurm steps that the command has started, which are left out at first.
+    pub fn signal_steps(&mut self) {
+        if let Self::Command(command) = self {
+            command.signal_steps();
         }
     }
 
     pub fn kill(&mut self) {
-        // srun takes its step along on SIGTERM, but not on SIGKILL.
-        let signal = if self.remote.is_some() { Signal::TERM } else { Signal::KILL };
-        let _ = rustix::process::kill_process(Pid::from_child(&self.child), signal);
+        match self {
+            Self::Local(child) => _ = child.kill(),
+            Self::Command(command) => command.kill(),
+            // srun takes its step along on SIGTERM, but not on SIGKILL.
+            Self::Remote(launcher, _) => _ = rustix::process::kill_process(Pid::from_child(launcher), Signal::TERM),
+        }
     }
 }
 

@@ -2,19 +2,23 @@
 //! no argument meets a shell. Neither launcher passes signals on faithfully, so each travels by a call of its own.
 
 use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant, SystemTime};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, bail};
 use rustix::event::{PollFd, PollFlags};
-use rustix::process::{Pid, Signal};
+use rustix::process::Signal;
 
+use super::command::UserCommand;
 use super::{Route, Target, Task, end_with_parent};
+use crate::grace::Grace;
+use crate::processes::{POLL, Process, Variable};
 use crate::{machine, signals, slurm, ssh, wire};
 
 /// How long a signal waits for a task that is still on its way.
@@ -27,9 +31,7 @@ pub struct Handle {
 }
 
 pub fn start(mut task: Task, input: bool) -> Result<(Child, Handle)> {
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    let handle =
-        Handle { target: task.target.clone(), token: format!("{:x}-{:x}", std::process::id(), now.as_nanos()) };
+    let handle = Handle { target: task.target.clone(), token: Variable::unique_value() };
     if matches!(task.target.route, Route::Ssh { .. }) {
         task.env.splice(..0, env::vars_os().filter(|(name, _)| travels(name)));
     }
@@ -79,29 +81,42 @@ impl Handle {
 }
 
 /// The far end: runs the task in a process group of its own, and stands in for it.
-pub fn serve() -> Result<u8> {
-    let caught = signals::for_child()?;
+pub fn serve(token: String) -> Result<u8> {
+    // `None` says that the caller has gone.
+    let (sender, events) = mpsc::channel();
+    let on_signal = sender.clone();
+    signals::on(&signals::FOR_CHILD, move |caught| _ = on_signal.send(Some(caught)))?;
     // Byte by byte, as what follows the line belongs to the task.
     let mut input = BufReader::with_capacity(1, File::from(io::stdin().as_fd().try_clone_to_owned()?));
     let task: Task = wire::receive(&mut input)?.context("no task arrived")?;
-    let mut child = match end_with_parent(task.command()?.process_group(0), Signal::KILL).spawn() {
-        Ok(child) => child,
+    let (mut command, marker) = (task.command()?, Variable { name: Variable::TASK, value: token });
+    end_with_parent(command.process_group(0), Signal::KILL);
+    let mut running = match UserCommand::spawn(&mut command, marker, Grace::new(None).for_job) {
+        Ok(running) => running,
         Err(error) => return Ok(task.not_started(&error).0),
     };
-    let group = Pid::from_child(&child);
     thread::spawn(move || {
         // sshd tells nobody when its client has gone, but it closes the streams.
         let stream = io::stderr();
         while rustix::event::poll(&mut [PollFd::new(&stream, PollFlags::empty())], None).is_err() {}
-        rustix::process::kill_process_group(group, Signal::KILL)
+        sender.send(None)
     });
+    let mut tick = Duration::MAX;
     loop {
-        if let Some(status) = child.try_wait()? {
-            return Ok(signals::shell_status(status));
+        if let Some(status) = running.status()? {
+            return Ok(status);
         }
-        let signal = caught.recv()?.signal;
-        if signal != Signal::CHILD {
-            let _ = rustix::process::kill_process_group(group, signal);
+        match events.recv_timeout(tick) {
+            Ok(None) => running.terminate(),
+            Ok(Some(caught)) if signals::ENDING.contains(&caught.signal) => {
+                running.ask_to_end(caught);
+                running.signal_steps();
+                tick = POLL;
+            }
+            Ok(Some(caught)) if caught.signal != Signal::CHILD => {
+                let _ = rustix::process::kill_process_group(running.pid(), caught.signal);
+            }
+            _ => (),
         }
     }
 }
@@ -109,20 +124,13 @@ pub fn serve() -> Result<u8> {
 /// Signals the stand-in that carries `token`.
 pub fn deliver(token: &str, signal: i32) -> Result<()> {
     let signal = Signal::from_named_raw(signal).context("no such signal")?;
-    let (own, wanted) = (machine::own_program()?, format!("\0internal\0task\0{token}\0"));
     let deadline = Instant::now() + ARRIVAL_TIME;
     while Instant::now() < deadline {
-        for process in fs::read_dir("/proc")?.flatten() {
-            let Some(pid) = process.file_name().to_str().and_then(|name| Pid::from_raw(name.parse().ok()?)) else {
-                continue;
-            };
-            if fs::read_link(process.path().join("exe")).is_ok_and(|program| program == own)
-                && fs::read(process.path().join("cmdline")).is_ok_and(|words| words.ends_with(wanted.as_bytes()))
-            {
-                return Ok(rustix::process::kill_process(pid, signal)?);
-            }
+        if let Some(stand_in) = Process::all().find(|it| it.is_ifs() && it.has_last_arguments(&["task", token])) {
+            stand_in.signal(signal);
+            return Ok(());
         }
-        thread::sleep(Duration::from_millis(50));
+        thread::sleep(POLL / 2);
     }
     bail!("the task has ended")
 }

@@ -19,8 +19,8 @@ use super::stored::PackReader;
 use super::tree::{Report, Tree};
 
 /// Extracts all that can be. A file appears whole or not at all.
-pub fn extract(dir: &Path, target: &Path) -> Result<Report> {
-    let tree = Tree::load(dir)?;
+pub fn extract(dir: &Path, generation: Option<u64>, target: &Path) -> Result<Report> {
+    let tree = Tree::load(dir, generation)?;
     fs::create_dir_all(target).with_context(|| format!("cannot create {target:?}"))?;
     let mut present = fs::read_dir(target).with_context(|| format!("{target:?}"))?;
     ensure!(present.next().is_none(), "{target:?} is not empty");

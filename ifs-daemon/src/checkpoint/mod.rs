@@ -16,9 +16,10 @@ mod tree;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use ifs_proto::control::Saved;
-use ifs_proto::{Epoch, Error, InodeId, Packed, Result, Segment, SharedInode, rpc};
+use ifs_proto::{Epoch, Error, Inode, InodeId, Packed, Result, Segment, SharedInode, rpc};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -30,7 +31,7 @@ use crate::transfer::Transfer;
 pub use extract::extract;
 use share::Share;
 use stored::{Checkpoint, RecordFile, Tag};
-pub use tree::{Report, verify};
+pub use tree::{Generation, Report, generations, verify};
 
 // The steps of a save, in order.
 rpc! {
@@ -90,23 +91,43 @@ pub struct Checkpoints {
     /// What this node founded the pool with.
     founded_on: Mutex<Option<Checkpoint>>,
     restore_failure: watch::Sender<Option<String>>,
+    /// The pool's time at this node's latest cut, and at the latest one that was committed or restored.
+    cut_at: AtomicI64,
+    saved_until: AtomicI64,
 }
 
 impl Checkpoints {
     pub fn start(transfer: Arc<Transfer>) -> Arc<Self> {
         let (cluster, namespace) = (transfer.cluster.clone(), transfer.namespace.clone());
-        let (lane, turn, share, founded_on, restore_failure) = Default::default();
-        let this = Arc::new(Self { cluster, namespace, transfer, lane, turn, share, founded_on, restore_failure });
+        let (lane, turn, share, founded_on, restore_failure, cut_at, saved_until) = Default::default();
+        let this = Arc::new(Self {
+            cluster,
+            namespace,
+            transfer,
+            lane,
+            turn,
+            share,
+            founded_on,
+            restore_failure,
+            cut_at,
+            saved_until,
+        });
         let cluster = &this.cluster;
         cluster.on(&this, |this, _, SaveCheckpoint { dir }| async move { this.lead(dir.into()).await });
         cluster.on(&this, |this, _, Freeze { tag, dir }| this.freeze(tag, dir.into()));
-        cluster.on(&this, |this, _, Cut { tag, since }| async move { this.cut(tag, since).await });
+        cluster.on(&this, |this, _, Cut { tag, since }| async move {
+            this.cut_at.store(this.cluster.net.clock.now(), Relaxed);
+            this.cut(tag, since).await
+        });
         cluster.on(&this, |this, _, Thaw { tag }| async move { this.thaw(tag) });
         cluster.on(&this, |this, _, KeepShare { tag }| async move { this.keep_share(tag) });
         cluster.on(&this, |this, _, WriteShare { tag, reused }| async move { this.write_share(tag, reused).await });
         cluster.on(&this, |this, _, PackSegments { tag, segments }| async move { this.pack(tag, segments).await });
         cluster.on(&this, |this, _, SealPack { tag }| async move { this.seal(tag).await });
-        cluster.on(&this, |this, _, RecordPacks { tag }| async move { this.record_packs(tag).await });
+        cluster.on(&this, |this, _, RecordPacks { tag }| async move {
+            this.saved_until.store(this.cut_at.load(Relaxed), Relaxed);
+            this.record_packs(tag).await
+        });
         cluster.on(&this, |this, _, PacksInUse { dir, kept }| async move { this.packs_in_use(dir.into(), kept).await });
         cluster.on(&this, |this, _, DropShare { tag }| async move {
             this.drop_share(tag);
@@ -118,6 +139,12 @@ impl Checkpoints {
             Ok(())
         });
         this
+    }
+
+    /// Whether the checkpoint that the pool last saved, or started from, has this file as it is now.
+    pub fn holds(&self, file: &Inode) -> bool {
+        let is_backed = file.layout().is_ok_and(|layout| layout.segments.iter().all(|part| part.backing.is_some()));
+        is_backed && file.ctime <= self.saved_until.load(Relaxed)
     }
 
     async fn on_global<T: Send + 'static>(

@@ -6,6 +6,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{anyhow, ensure};
@@ -30,19 +31,20 @@ impl Checkpoints {
     /// Called by the founder. Returns the first node id that the pool may use.
     pub async fn choose(&self, config: &Config) -> anyhow::Result<NodeId> {
         let Some(dir) = &config.restore else { return Ok(NodeId(1)) };
-        let checkpoint = self.open(dir.into()).await?;
+        let checkpoint = self.open(dir.into(), config.generation).await?;
         self.cluster.net.clock.observe(checkpoint.manifest.time);
         Ok(NodeId(self.founded_on.lock().insert(checkpoint).manifest.next_node))
     }
 
-    async fn open(&self, dir: PathBuf) -> anyhow::Result<Checkpoint> {
-        self.on_global(move || Checkpoint::open(&dir)).await.map_err(cannot_restore)
+    async fn open(&self, dir: PathBuf, generation: Option<u64>) -> anyhow::Result<Checkpoint> {
+        self.on_global(move || Checkpoint::open_generation(&dir, generation)).await.map_err(cannot_restore)
     }
 
     /// Loads this node's share of the founder's checkpoint. Returns whether there is one.
     pub async fn restore(&self, routing: &Routing) -> anyhow::Result<bool> {
         let ring = &routing.view.ring;
         let Some(checkpoint) = self.cluster.call(ring[0], &WhatToRestore {}).await? else { return Ok(false) };
+        self.saved_until.store(checkpoint.manifest.time, Relaxed);
         let plan = Arc::new((heirs(&checkpoint.manifest.home_bytes, ring.len()), checkpoint));
         let mine = plan.1.manifest.records.iter().zip(ring.iter().cycle()).filter(|share| *share.1 == routing.me);
         let loads: Vec<_> = mine.map(|(file, _)| self.load(plan.clone(), file.clone())).collect();
@@ -97,7 +99,7 @@ impl Checkpoints {
             let (pool_dir, pool) = (self.cluster.pool_dir.clone(), self.cluster.pool);
             let contacts = self.on_global(move || pool_dir.contacts()).await;
             let ended = contacts.is_ok_and(|found| found.is_none_or(|found| found.pool != pool || found.are_vacant()));
-            if ended && let Err(error) = self.open(dir.into()).await {
+            if ended && let Err(error) = self.open(dir.into(), config.generation).await {
                 return error;
             }
         }

@@ -159,7 +159,10 @@ impl Checkpoints {
         saved.written_bytes += sealed.iter().map(|pack| pack.1).sum::<u64>();
         packs.extend(sealed.into_iter().filter(|pack| pack.1 > 0));
         let (time, next_node) = (self.cluster.net.clock.now(), view.next_id.0);
-        let manifest = Manifest { generation: tag.generation, time, next_node, home_bytes, records, packs };
+        let (generation, lost_files) = (tag.generation, saved.lost_files);
+        let last_whole = folder.last_whole().filter(|_| lost_files > 0).cloned().map(Box::new);
+        saved.last_whole_generation = last_whole.as_ref().map(|kept| kept.generation);
+        let manifest = Manifest { generation, time, next_node, home_bytes, records, packs, lost_files, last_whole };
         let committing = folder.clone();
         let manifest = self.on_global(move || committing.commit(tag, &manifest).map(|()| manifest)).await?;
         if let Err(error) = self.tidy(attempt, folder.clone(), manifest).await {

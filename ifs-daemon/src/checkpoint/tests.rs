@@ -145,7 +145,8 @@ impl Site {
         records(&folder.dir).iter().for_each(|record| out.push(record).unwrap());
         let (records, packs) = (vec![out.finish().unwrap()], [(name, pack.seal().unwrap())].into());
         let home_bytes = vec![0, PACKED_BYTES as u64];
-        let manifest = Manifest { generation: 1, time: TIME + 9, next_node: 3, home_bytes, records, packs };
+        let manifest =
+            Manifest { generation: 1, time: TIME + 9, next_node: 3, home_bytes, records, packs, ..Manifest::default() };
         folder.commit(TAG, &manifest).unwrap();
         site
     }
@@ -179,7 +180,7 @@ impl Site {
 
     /// Extracts, and checks that nothing has appeared beside the target.
     fn extract(&self) -> anyhow::Result<super::Report> {
-        let outcome = extract(&self.path("saved"), &self.path("target"));
+        let outcome = extract(&self.path("saved"), None, &self.path("target"));
         let mut names = fs::read_dir(self.0.path()).unwrap().map(|entry| entry.unwrap().file_name());
         assert!(names.all(|name| name == "saved" || name == "target"));
         outcome
@@ -187,7 +188,7 @@ impl Site {
 
     /// Why `verify` finds fault with the checkpoint, if it does.
     fn complaint(&self) -> Option<String> {
-        match verify(&self.path("saved")) {
+        match verify(&self.path("saved"), None) {
             Ok(report) => report.failed.into_iter().next().map(|failed| failed.1),
             Err(error) => Some(format!("{error:#}")),
         }
@@ -342,6 +343,6 @@ proptest! {
             }
             site.forge(|manifest| manifest.records[0].blake3 = blake3::hash(bytes).to_string());
         });
-        prop_assert_eq!(verify(&site.path("saved")).is_ok(), site.extract().is_ok());
+        prop_assert_eq!(verify(&site.path("saved"), None).is_ok(), site.extract().is_ok());
     }
 }

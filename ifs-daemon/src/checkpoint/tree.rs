@@ -4,19 +4,22 @@ use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use ifs_proto::limits::MAX_DEPTH;
 use ifs_proto::{Backing, Inode, InodeId, Name, Packed, Segment};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::stored::{Checkpoint, PackReader, read_records};
+use super::stored::{Checkpoint, Manifest, PackReader, read_records};
 use crate::slots::Table;
 
 /// What came of checking or extracting a checkpoint. Paths are relative to the mount.
 #[derive(Debug, Default)]
 pub struct Report {
     pub generation: u64,
+    /// Every generation that the folder holds, newest first.
+    pub generations: Vec<Generation>,
     /// The files that the checkpoint holds whole, and their bytes.
     pub files: u64,
     pub bytes: u64,
@@ -28,7 +31,31 @@ pub struct Report {
     pub attached: Vec<(PathBuf, PathBuf)>,
 }
 
+/// One saved state in a checkpoint's folder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Generation {
+    pub number: u64,
+    pub saved_at: SystemTime,
+    /// The number of files of which the pool had lost bytes. A generation with none is whole.
+    pub lost_files: u64,
+}
+
+/// The generations that `dir` holds, newest first. Only the manifest is read.
+pub fn generations(dir: &Path) -> Result<Vec<Generation>> {
+    Ok(list(&Checkpoint::read(dir)?))
+}
+
+fn list(checkpoint: &Checkpoint) -> Vec<Generation> {
+    let describe = |held: &Manifest| Generation {
+        number: held.generation,
+        saved_at: SystemTime::UNIX_EPOCH + Duration::from_nanos(held.time.max(0) as u64),
+        lost_files: held.lost_files,
+    };
+    checkpoint.manifest.generations().map(describe).collect()
+}
+
 pub struct Tree {
+    generations: Vec<Generation>,
     pub checkpoint: Checkpoint,
     pub table: Table,
 }
@@ -42,15 +69,16 @@ pub struct Visit<'a> {
 
 impl Tree {
     /// Reads all records, and checks that they form one tree.
-    pub fn load(dir: &Path) -> Result<Self> {
-        let (checkpoint, mut table) = (Checkpoint::read(dir)?, Table::default());
+    pub fn load(dir: &Path, generation: Option<u64>) -> Result<Self> {
+        let newest = Checkpoint::read(dir)?;
+        let (generations, checkpoint, mut table) = (list(&newest), newest.select(generation)?, Table::default());
         for file in &checkpoint.manifest.records {
             read_records(&checkpoint, file, |record| {
                 table.apply(&record);
                 Ok(())
             })?;
         }
-        let tree = Self { checkpoint, table };
+        let tree = Self { generations, checkpoint, table };
         tree.check().with_context(|| format!("{dir:?}: damaged: its records disagree"))?;
         Ok(tree)
     }
@@ -107,7 +135,8 @@ impl Tree {
     }
 
     pub fn report(&self) -> Report {
-        Report { generation: self.checkpoint.manifest.generation, ..Report::default() }
+        let generations = self.generations.clone();
+        Report { generation: self.checkpoint.manifest.generation, generations, ..Report::default() }
     }
 }
 
@@ -132,8 +161,8 @@ fn segments(inode: &Inode) -> &[Segment] {
 }
 
 /// Reads every record and every byte that a restore would. Fails if the namespace cannot be read.
-pub fn verify(dir: &Path) -> Result<Report> {
-    let tree = Tree::load(dir)?;
+pub fn verify(dir: &Path, generation: Option<u64>) -> Result<Report> {
+    let tree = Tree::load(dir, generation)?;
     let mut packed: Vec<(&Packed, &Segment, InodeId)> = Vec::new();
     for (id, inode) in &tree.table.inodes {
         packed.extend(segments(inode).iter().filter_map(|segment| match segment.backing.as_deref() {
@@ -161,7 +190,7 @@ pub fn verify(dir: &Path) -> Result<Report> {
     report.failed.sort();
     // A restore also refuses a pack whose length is wrong only where no file lies.
     if report.failed.is_empty() {
-        Checkpoint::open(dir)?;
+        Checkpoint::open_generation(dir, generation)?;
     }
     Ok(report)
 }

@@ -1,11 +1,14 @@
 //! The commands that the Unix socket takes.
 
 mod drain;
+mod dropped;
+mod flush;
 mod slow;
 mod socket;
 mod status;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -22,7 +25,6 @@ use crate::runtime::clock::{Instant, sleep, timeout};
 use crate::transfer::Transfer;
 use crate::vfs::Vfs;
 use crate::write_back::WriteBack;
-use drain::PublishAll;
 use socket::Output;
 pub use socket::Socket;
 
@@ -45,6 +47,8 @@ pub struct Control {
     /// Held by each command that is running, so that a daemon that ends can let them answer first.
     commands: tokio::sync::RwLock<()>,
     drains: tokio::sync::RwLock<()>,
+    /// Set once the daemon has been told to end.
+    ending: AtomicBool,
     unmounted: tokio::sync::watch::Sender<bool>,
     /// Why this node, which is draining, cannot get rid of its bytes.
     drain_trouble: Mutex<Option<Error>>,
@@ -70,6 +74,7 @@ impl Control {
             monitor,
             commands,
             drains,
+            ending: AtomicBool::new(false),
             unmounted,
             drain_trouble,
         });
@@ -80,6 +85,7 @@ impl Control {
         });
         control.answer_status();
         control.answer_drain();
+        control.answer_dropped();
         control.cluster.runtime.jobs.spawn("control.drain_when_slow", control.clone().drain_when_slow());
         control
     }
@@ -108,9 +114,7 @@ impl Control {
                 output.done(self.write_back.attach(source.into(), InodeId(inode), write_back).await?).await
             }
             Command::Flush { inodes, within_ms } => {
-                // What open files have been given is output too. A node that does not answer fails the flush itself.
-                self.cluster.call_all(&PublishAll {}).await;
-                output.done(self.write_back.flush(&ids(inodes)?, within_ms.map(Duration::from_millis)).await?).await
+                self.flush(&ids(inodes)?, within_ms.map(Duration::from_millis), output).await
             }
             Command::Refresh { inode } => output.done(self.write_back.refresh(InodeId(inode)).await?).await,
             Command::Detach { inode } => output.done(self.write_back.detach(InodeId(inode)).await?).await,
@@ -121,6 +125,11 @@ impl Control {
             }
             Command::Checkpoint { dir } => output.done(self.checkpoints.save(dir).await?).await,
             Command::Drain { nodes } => output.done(self.drain(&nodes).await?).await,
+            Command::Dropped => output.done(self.dropped().await?).await,
+            Command::AnnounceEnding => {
+                self.ending.store(true, Relaxed);
+                output.done(()).await
+            }
             Command::Stop => output.done(self.stop().await?).await,
         }
     }

@@ -5,6 +5,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -39,6 +40,7 @@ impl Control {
         let mut report = NodeReport {
             pid: std::process::id(),
             mounted: self.vfs.is_mounted(),
+            ending: self.ending.load(Relaxed),
             ram,
             ssd,
             local_read_bytes: stats.local_read_bytes.get(),

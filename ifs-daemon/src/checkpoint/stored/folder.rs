@@ -110,9 +110,14 @@ impl Folder {
         self.earlier.as_ref().map_or(1, |earlier| earlier.generation + 1)
     }
 
-    /// The length of a pack of the earlier generation, if it is still there and whole.
+    /// The newest committed generation that has no lost files.
+    pub fn last_whole(&self) -> Option<&Manifest> {
+        self.earlier.as_ref()?.generations().find(|held| held.lost_files == 0)
+    }
+
+    /// The length of a pack of an earlier generation, if it is still there and whole.
     pub fn whole_pack(&self, name: &str) -> Option<u64> {
-        let len = *self.earlier.as_ref()?.packs.get(name)?;
+        let len = *self.earlier.as_ref()?.generations().find_map(|held| held.packs.get(name))?;
         check_length(&self.dir.join(name), len).ok().map(|()| len)
     }
 
@@ -148,7 +153,8 @@ impl Folder {
     /// Removes the files of checkpoints that neither `manifest` nor the pool needs.
     pub fn prune(&self, manifest: &Manifest, in_use: &BTreeSet<String>) -> Result<()> {
         ensure!(committed(&self.dir)?.as_ref() == Some(manifest), "another pool saved in {:?} meanwhile", self.dir);
-        let listed: BTreeSet<_> = manifest.files().map(|(name, _)| name.as_str()).collect();
+        let listed: BTreeSet<_> =
+            manifest.generations().flat_map(Manifest::files).map(|(name, _)| name.as_str()).collect();
         self.remove(|name, _| !listed.contains(name) && !in_use.contains(name))
     }
 

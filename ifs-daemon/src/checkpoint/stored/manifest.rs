@@ -1,4 +1,4 @@
-//! `manifest.json`, which names every file of the committed generation.
+//! `manifest.json`, which names every file of the newest generation and, if that has lost files, of the last whole one.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -19,7 +19,7 @@ const MAX_MANIFEST_BYTES: u64 = 64 << 20;
 /// Times and counters stay below this, so that the pool can add to them.
 pub const MAX_COUNT: u64 = 3 << 61;
 
-/// Part of format version 1: see `v1.rs`.
+/// One generation. The fields that format 1 lacks are left out at their defaults, so that its sums still match.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Manifest {
@@ -33,6 +33,16 @@ pub struct Manifest {
     pub records: Vec<RecordFile>,
     /// Names and lengths.
     pub packs: BTreeMap<String, u64>,
+    /// The number of files of which the pool had lost bytes. A generation with none is whole.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub lost_files: u64,
+    /// If this generation is not whole, the newest one before it that was.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_whole: Option<Box<Manifest>>,
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,7 +69,12 @@ struct Envelope {
 }
 
 impl Manifest {
-    /// The names and lengths of the files that it needs.
+    /// This generation, and then the older one that is kept with it.
+    pub fn generations(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(self.last_whole.as_deref())
+    }
+
+    /// The names and lengths of the files that this generation needs.
     pub fn files(&self) -> impl Iterator<Item = (&String, u64)> {
         let records = self.records.iter().map(|file| (&file.name, file.bytes));
         records.chain(self.packs.iter().map(|(name, len)| (name, *len)))
@@ -85,15 +100,24 @@ impl Manifest {
         ensure!(version <= VERSION, "format version {version} is newer than this ifs, which reads up to {VERSION}");
         let Envelope { blake3, checkpoint: manifest, .. } = serde_json::from_slice(text).context("damaged")?;
         ensure!(version > 0 && blake3 == manifest.sum()?, "damaged: its checksum does not match");
-        let in_range = manifest.generation < MAX_COUNT && manifest.time < MAX_COUNT as i64;
-        ensure!(in_range && (1..1 << NODE_BITS).contains(&manifest.next_node), "damaged: a number is out of range");
-        ensure!(!manifest.records.is_empty(), "damaged: it lists no records");
-        let records = manifest.records.iter().map(|file| (&file.name, Kind::Records));
-        for (name, kind) in records.chain(manifest.packs.keys().map(|name| (name, Kind::Pack))) {
-            let fits = Tag::of(name).is_some_and(|(tag, found)| found == kind && tag.generation <= manifest.generation);
+        manifest.generations().try_for_each(Self::check)?;
+        let is_older_and_whole =
+            |kept: &Self| kept.generation < manifest.generation && kept.lost_files == 0 && kept.last_whole.is_none();
+        let kept = manifest.last_whole.as_deref();
+        ensure!(kept.is_none_or(is_older_and_whole), "damaged: its generations are out of order");
+        Ok(manifest)
+    }
+
+    fn check(&self) -> Result<()> {
+        let in_range = self.generation < MAX_COUNT && self.time < MAX_COUNT as i64;
+        ensure!(in_range && (1..1 << NODE_BITS).contains(&self.next_node), "damaged: a number is out of range");
+        ensure!(!self.records.is_empty(), "damaged: it lists no records");
+        let records = self.records.iter().map(|file| (&file.name, Kind::Records));
+        for (name, kind) in records.chain(self.packs.keys().map(|name| (name, Kind::Pack))) {
+            let fits = Tag::of(name).is_some_and(|(tag, found)| found == kind && tag.generation <= self.generation);
             ensure!(fits, "damaged: {name:?} is not the name of a checkpoint's file");
         }
-        Ok(manifest)
+        Ok(())
     }
 }
 
@@ -102,17 +126,34 @@ impl Manifest {
 pub struct Checkpoint {
     #[serde(with = "path_bytes")]
     pub dir: PathBuf,
+    #[serde(with = "manifest_text")]
     pub manifest: Manifest,
     /// The user whose file the manifest is.
     pub owner: u32,
 }
 
 impl Checkpoint {
-    /// Reads the manifest, and checks that all its files are there and of the right length.
+    /// Opens the newest generation.
+    #[cfg(test)]
     pub fn open(dir: &Path) -> Result<Self> {
-        let checkpoint = Self::read(dir)?;
+        Self::open_generation(dir, None)
+    }
+
+    /// Reads the manifest, and checks that the files of one generation are there and of the right length.
+    pub fn open_generation(dir: &Path, generation: Option<u64>) -> Result<Self> {
+        let checkpoint = Self::read(dir)?.select(generation)?;
         checkpoint.manifest.files().try_for_each(|(name, len)| check_length(&checkpoint.dir.join(name), len))?;
         Ok(checkpoint)
+    }
+
+    /// Narrows this to one of the generations that the folder holds. The default is the newest.
+    pub fn select(self, generation: Option<u64>) -> Result<Self> {
+        let Some(wanted) = generation else { return Ok(self) };
+        let Some(manifest) = self.manifest.generations().find(|held| held.generation == wanted).cloned() else {
+            let held: Vec<_> = self.manifest.generations().map(|held| held.generation.to_string()).collect();
+            bail!("{:?} does not hold generation {wanted}; it holds {}", self.dir, held.join(" and "));
+        };
+        Ok(Self { manifest, ..self })
     }
 
     /// Reads only the manifest.
@@ -148,6 +189,21 @@ pub(super) fn check_length(path: &Path, wanted: u64) -> Result<()> {
         len if len < wanted => bail!("{path:?}: truncated: it has {len} of {wanted} bytes"),
         len if len > wanted => bail!("{path:?}: damaged: it has {len} bytes instead of {wanted}"),
         _ => Ok(()),
+    }
+}
+
+/// Between nodes a manifest travels as its text, because the wire's encoding cannot leave fields out.
+mod manifest_text {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+
+    use super::Manifest;
+
+    pub fn serialize<S: Serializer>(manifest: &Manifest, out: S) -> Result<S::Ok, S::Error> {
+        serde_json::to_string(manifest).map_err(ser::Error::custom)?.serialize(out)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(source: D) -> Result<Manifest, D::Error> {
+        serde_json::from_str(&String::deserialize(source)?).map_err(de::Error::custom)
     }
 }
 
