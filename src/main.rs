@@ -1,27 +1,27 @@
 //! The `ifs` command: arguments, output and launching.
 
 mod archive;
+mod auto_checkpoint;
 mod commands;
 mod grace;
+mod json_lines;
 mod launch;
-mod life;
 mod lists;
 mod machine;
-mod namespace;
-mod needs;
 mod output;
+mod pending_file;
 mod pool;
 mod processes;
-mod publish;
 mod reduce;
+mod requirements;
 mod saving;
 mod settings;
+mod shutdown;
 mod signals;
 mod slurm;
 mod ssh;
 mod task;
-mod unattended;
-mod wire;
+mod userns;
 
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;

@@ -6,10 +6,10 @@ use anyhow::{Context, Result};
 use ifs_client::Mount;
 use ifs_proto::control::Launcher;
 
-use crate::life::{Job, Life};
 use crate::output::{self, Usage};
-use crate::settings::{self, PoolFlags, Seat, folders, network};
-use crate::{machine, unattended};
+use crate::settings::{self, NodeSettings, PoolFlags, mount_claim, network};
+use crate::shutdown::{Daemon, Job};
+use crate::{auto_checkpoint, machine};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -43,15 +43,15 @@ pub fn run(Args { name, listen, expect, pool: mut flags }: Args) -> Result<()> {
     let (mount, _claim) = match &flags.mount {
         Some(point) => (point.to_path_buf(), None),
         None => {
-            let free = Mount::defaults().into_iter().find_map(|point| Some((folders::claim(&point)?, point)));
+            let free = Mount::defaults().into_iter().find_map(|point| Some((mount_claim::claim(&point)?, point)));
             let (claim, point) = free.context("the default mount points are taken; give --mount")?;
             output::note(format_args!("mounting at {}", point.display()));
             (point, Some(claim))
         }
     };
     flags.settle()?;
-    let seat = Seat { name, pool_dir, mount, listen, expect, sharers: 1, launcher: Launcher::Ssh };
-    let config = flags.config(seat, Vec::new())?;
-    let checkpoints = unattended::checkpoints(&flags, &config.name);
-    Life::begin(config, Job { grace: flags.grace(), run_id: None }, checkpoints, || ())?.0.serve()
+    let node = NodeSettings { name, pool_dir, mount, listen, expect, nodes_on_machine: 1, launcher: Launcher::Ssh };
+    let config = flags.config(node, Vec::new())?;
+    let checkpoints = auto_checkpoint::checkpoints(&flags, &config.name);
+    Daemon::begin(config, Job { grace: flags.grace(), run_id: None }, checkpoints, || ())?.0.serve()
 }

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use crate::output::{self, size};
 use crate::settings::network;
-use crate::{machine, namespace, pool};
+use crate::{machine, pool, userns};
 
 const OLDEST_KERNEL: [u32; 2] = [4, 18];
 const AMPLE_SOCKET_BUFFER_BYTES: u64 = 2 << 20;
@@ -86,11 +86,10 @@ fn device() -> Check {
 }
 
 fn mounting() -> Check {
-    if !namespace::is_needed() {
+    if !userns::is_needed() {
         return Check::new("mounting", "allowed, directly or through fusermount3");
     }
-    let tried =
-        machine::own_program().and_then(|ifs| Ok(Command::new(ifs).args(["internal", "namespace"]).output()?));
+    let tried = machine::own_program().and_then(|ifs| Ok(Command::new(ifs).args(["internal", "userns"]).output()?));
     match tried.is_ok_and(|done| done.status.success()) {
         true => Check::new("mounting", "no setuid fusermount3, so `ifs run` uses a user namespace").unless(
             false,

@@ -9,7 +9,7 @@ use anyhow::{Result, bail, ensure};
 use ifs_client::{Client, Mount};
 use ifs_proto::control::{Command, Identity, PoolStatus};
 
-use crate::launch::away;
+use crate::launch::remote_pool;
 use crate::pool::{self, PoolChoice};
 use crate::processes::Process;
 use crate::saving::{self, Deadline, LastSave};
@@ -40,10 +40,10 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     let begun = Instant::now();
     if !args.from_run
-        && let Some(status) = away::forward(args.pool.named())?
+        && let Some(status) = remote_pool::forward(args.pool.named())?
     {
         if status == ExitCode::SUCCESS || args.force {
-            away::forget();
+            remote_pool::forget();
         }
         return Ok(status);
     }

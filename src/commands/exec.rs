@@ -12,8 +12,8 @@ use ifs_proto::control::{Command, Identity, Launcher, NodeState, NodeStatus, Poo
 use scheduler_hook::Placer;
 
 use crate::lists::ListFile;
-use crate::needs::Needs;
 use crate::pool::{MountPoints, PoolChoice};
+use crate::requirements::Requirements;
 use crate::ssh;
 use crate::task::{Route, Target, Task};
 
@@ -28,7 +28,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME", conflicts_with = "require")]
     node: Option<String>,
     #[command(flatten)]
-    needs: Needs,
+    requirements: Requirements,
     #[command(flatten)]
     pool: PoolChoice,
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
@@ -42,7 +42,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         return run_on(client, node, args.command);
     }
     let mut placer = Placer::new(client);
-    let best = placer.book(&args.needs.task(inputs).until_finished(), 1)?;
+    let best = placer.book(&args.requirements.task(inputs).until_finished(), 1)?;
     run_on(placer.into_client(), &best[0].name, args.command)
 }
 
@@ -72,7 +72,7 @@ fn run_on(mut client: Client, name: &str, argv: Vec<OsString>) -> Result<ExitCod
         env: Vec::new(),
     };
     drop(client);
-    Ok(task.become_it()?.into())
+    Ok(task.exec()?.into())
 }
 
 fn route(own: &Identity, node: &NodeStatus, all: &[NodeStatus]) -> Route {

@@ -11,8 +11,8 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::lists::PathList;
 use crate::output::Usage;
+use crate::pending_file::PendingFile;
 use crate::pool::PoolChoice;
-use crate::publish::Draft;
 use crate::{archive, signals};
 
 #[derive(clap::Args)]
@@ -47,12 +47,12 @@ pub fn run(args: Args) -> Result<()> {
     if args.output.metadata().is_ok_and(|info| !info.is_file()) {
         return pack(&File::create(&args.output).with_context(|| format!("cannot write {:?}", args.output))?);
     }
-    let draft = Draft::beside(&args.output)?;
-    let unfinished = draft.file.path().to_owned();
+    let pending = PendingFile::beside(&args.output)?;
+    let unfinished = pending.file.path().to_owned();
     signals::on(&signals::ENDING, move |caught| {
         let _ = fs::remove_file(&unfinished);
         let _ = signal_hook::low_level::emulate_default_handler(caught.signal.as_raw());
     })?;
-    pack(draft.file.as_file())?;
-    draft.publish()
+    pack(pending.file.as_file())?;
+    pending.publish()
 }

@@ -4,15 +4,15 @@ use std::process::{Command, ExitCode};
 
 use anyhow::Result;
 
-use crate::launch::{keeper, node};
+use crate::launch::{node, supervisor};
 use crate::task::remote;
-use crate::{machine, namespace};
+use crate::{machine, userns};
 
 #[derive(clap::Subcommand)]
 pub enum Args {
-    /// Starts the keeper and exits
+    /// Starts the supervisor and exits
     Detach,
-    Keeper,
+    Supervisor,
     Node {
         host: Option<String>,
     },
@@ -24,17 +24,17 @@ pub enum Args {
         number: i32,
     },
     /// Succeeds if this user may make a user namespace
-    Namespace,
+    Userns,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
     match args {
-        Args::Detach => drop(Command::new(machine::own_program()?).args(["internal", "keeper"]).spawn()?),
-        Args::Keeper => keeper::run()?,
+        Args::Detach => drop(Command::new(machine::own_program()?).args(["internal", "supervisor"]).spawn()?),
+        Args::Supervisor => supervisor::run()?,
         Args::Node { host } => node::run(host)?,
         Args::Task { token } => return Ok(remote::serve(token)?.into()),
         Args::Signal { token, number } => remote::deliver(&token, number)?,
-        Args::Namespace => namespace::create()?,
+        Args::Userns => userns::create()?,
     }
     Ok(ExitCode::SUCCESS)
 }

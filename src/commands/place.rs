@@ -11,9 +11,9 @@ use scheduler_hook::{Candidate, Placer};
 use serde_json::{Value, json};
 
 use crate::lists::PathList;
-use crate::needs::{Needs, TaskLine, complaint};
 use crate::output::{self, Usage};
 use crate::pool::PoolChoice;
+use crate::requirements::{Requirements, TaskLine, complaint};
 
 const MAX_LINE_BYTES: u64 = 64 << 20;
 /// Tasks that have arrived together are looked up together, up to this many.
@@ -30,7 +30,7 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     count: Option<u32>,
     #[command(flatten)]
-    needs: Needs,
+    requirements: Requirements,
     /// Print the whole ranking as JSON, and count the task toward no node's load
     #[arg(long)]
     json: bool,
@@ -40,13 +40,13 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     if let Some(file) = &args.tasks {
-        return place_stream(file, &args.needs, &args.pool);
+        return place_stream(file, &args.requirements, &args.pool);
     }
-    let is_described = args.paths.is_given() || args.needs.is_given() || args.count.is_some();
+    let is_described = args.paths.is_given() || args.requirements.is_given() || args.count.is_some();
     ensure!(is_described, Usage("give the task's input PATHs, or --tasks FILE".into()));
     let paths = args.paths.read()?;
     let mut placer = Placer::new(args.pool.connect(&paths)?);
-    let (task, count) = (args.needs.task(paths), args.count.map(|count| count as usize));
+    let (task, count) = (args.requirements.task(paths), args.count.map(|count| count as usize));
     if args.json {
         let mut ranked = placer.rank_at_least(&task, count.unwrap_or(1))?;
         ranked.truncate(count.unwrap_or(usize::MAX));
@@ -63,7 +63,7 @@ pub fn ranking(nodes: &[Candidate]) -> Value {
 }
 
 /// Answers all that came before a line that cannot be read. A task that fits nowhere gets `"node": null`.
-fn place_stream(file: &Path, needs: &Needs, pool: &PoolChoice) -> Result<()> {
+fn place_stream(file: &Path, requirements: &Requirements, pool: &PoolChoice) -> Result<()> {
     let source: Box<dyn Read + Send> = if file == Path::new("-") {
         Box::new(io::stdin())
     } else {
@@ -77,7 +77,8 @@ fn place_stream(file: &Path, needs: &Needs, pool: &PoolChoice) -> Result<()> {
         let mut placer = Placer::new(pool.connect(&inputs)?);
         for next in arrivals {
             let batch = iter::once(next).chain(arrived.try_iter().take(MAX_BATCH));
-            let (ids, tasks): (Vec<_>, Vec<_>) = batch.map(|mut line| (line.id.take(), line.task(needs))).unzip();
+            let (ids, tasks): (Vec<_>, Vec<_>) =
+                batch.map(|mut line| (line.id.take(), line.task(requirements))).unzip();
             let mut answers = Vec::new();
             for (id, placed) in ids.iter().zip(placer.place_all(&tasks)?) {
                 let id = id.as_ref().map_or("null", |id| id.get());

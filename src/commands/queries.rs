@@ -11,9 +11,9 @@ use scheduler_hook::{Placement, Placer};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::needs::{JsonPath, Needs, TaskLine, complaint};
 use crate::output;
 use crate::pool::PoolChoice;
+use crate::requirements::{JsonPath, Requirements, TaskLine, complaint};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -66,10 +66,10 @@ fn answer(question: Question, placer: &mut Placer, unfinished: &mut HashMap<Stri
                 .map(|at| json!({"size": at.as_ref().map(|at| at.size), "nodes": at.unwrap_or_default().nodes}))
                 .collect()
         }
-        Question::Rank(task) => super::place::ranking(&placer.rank(&task.task(&Needs::default()))?),
-        Question::Place { task, key: None } => placer.place(&task.task(&Needs::default()))?.node.into(),
+        Question::Rank(task) => super::place::ranking(&placer.rank(&task.task(&Requirements::default()))?),
+        Question::Place { task, key: None } => placer.place(&task.task(&Requirements::default()))?.node.into(),
         Question::Place { task, key: Some(key) } => {
-            let placement = placer.place(&task.task(&Needs::default()).until_finished())?;
+            let placement = placer.place(&task.task(&Requirements::default()).until_finished())?;
             unfinished.insert(key, placement.clone());
             placement.node.into()
         }

@@ -13,8 +13,8 @@ use ifs_proto::control::{Program, Word};
 
 use crate::lists::PathList;
 use crate::output::{self, Usage};
+use crate::pending_file::{self, PendingFile};
 use crate::pool::{MountPoints, PoolChoice};
-use crate::publish::{self, Draft};
 use crate::reduce::scratch::Scratch;
 use crate::reduce::tree::{self, Leaf, Step, Value};
 use crate::reduce::{Combiner, Failure, Runner};
@@ -57,7 +57,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
     let runner = Runner::new()?;
     // Made now and dropped, so that a wrong output shows before the work and not after it.
-    drop(Draft::beside(&args.output)?);
+    drop(PendingFile::beside(&args.output)?);
     let scratch = Scratch::new(client.mount().path())?;
     let reduction = Reduction {
         steps: &steps,
@@ -67,7 +67,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         env: env::vars_os().filter(|(name, _)| name != "IFS_NODE" && name != "PWD").collect(),
         cwd: points.word(&env::current_dir().context("cannot read the current directory")?),
         scratch: &scratch.path,
-        extension: publish::extension(&args.output),
+        extension: pending_file::extension(&args.output),
         points,
     };
     // A folder for each node, so that its combiners create their files without the network.
@@ -80,11 +80,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
         failure.stderr.lines().for_each(|line| _ = writeln!(io::stderr(), "  {}", output::text(line)));
         return Ok(ExitCode::FAILURE);
     }
-    let (result, draft) = (reduction.file_of(steps.len() - 1), Draft::beside(&args.output)?);
-    if fs::rename(&result, draft.file.path()).is_err() {
-        fs::copy(&result, draft.file.path()).with_context(|| format!("cannot write {:?}", args.output))?;
+    let (result, pending) = (reduction.file_of(steps.len() - 1), PendingFile::beside(&args.output)?);
+    if fs::rename(&result, pending.file.path()).is_err() {
+        fs::copy(&result, pending.file.path()).with_context(|| format!("cannot write {:?}", args.output))?;
     }
-    draft.publish()?;
+    pending.publish()?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -10,12 +10,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use rustix::process::Signal;
 
-use crate::launch::{LaunchFlags, Pool, away};
+use crate::launch::{LaunchFlags, Pool, remote_pool};
 use crate::output::{self, text};
 use crate::processes::{POLL, Variable};
 use crate::signals::{self, Caught};
 use crate::task::{NotStarted, Route, Target, Task};
-use crate::{namespace, pool};
+use crate::{pool, userns};
 
 /// After SIGTERM, a first checkpoint waits this long for the command to end.
 const SAVE_AFTER: Duration = Duration::from_secs(2);
@@ -45,22 +45,31 @@ pub fn run(args: Args) -> Result<ExitCode> {
         run.pool.end();
         return Ok(ExitCode::FAILURE);
     }
-    let door = run.pool.door().context("every node has left")?;
-    output::note(format_args!("{} mounted at {}", output::count(run.pool.node_count(), "node"), text(&door.mount)));
-    let status = run.work(task(door, args.command), run_id, checkpoint.as_deref()).unwrap_or_else(|error| {
+    let entry_node = run.pool.entry_node().context("every node has left")?;
+    output::note(format_args!(
+        "{} mounted at {}",
+        output::count(run.pool.node_count(), "node"),
+        text(&entry_node.mount)
+    ));
+    let status = run.work(task(entry_node, args.command), run_id, checkpoint.as_deref()).unwrap_or_else(|error| {
         output::note(format_args!("{error:#}"));
         1
     });
     Ok(if run.stop(args.force)? { status.into() } else { ExitCode::FAILURE })
 }
 
-fn task(door: &Target, mut argv: Vec<OsString>) -> Task {
+fn task(entry_node: &Target, mut argv: Vec<OsString>) -> Task {
     let start_dir = std::env::current_dir().unwrap_or_default();
     let is_here = |program: &&mut OsString| program.as_bytes().contains(&b'/') && Path::new(program).exists();
     if let Some(program) = argv.first_mut().filter(is_here) {
         *program = start_dir.join(&program).into();
     }
-    Task { target: door.clone(), argv, cwd: door.mount.clone(), env: vec![("IFS_START_DIR".into(), start_dir.into())] }
+    Task {
+        target: entry_node.clone(),
+        argv,
+        cwd: entry_node.mount.clone(),
+        env: vec![("IFS_START_DIR".into(), start_dir.into())],
+    }
 }
 
 struct Run {
@@ -73,7 +82,7 @@ struct Run {
 impl Run {
     /// Runs the user's command and gives its status.
     fn work(&mut self, task: Task, run_id: String, mut checkpoint: Option<&Path>) -> Result<u8> {
-        let (door, grace) = (task.target.clone(), self.pool.grace);
+        let (entry_node, grace) = (task.target.clone(), self.pool.grace);
         let mut running = match task.start_command(run_id, grace.for_job)? {
             Ok(running) => running,
             Err(NotStarted(status)) => return Ok(status),
@@ -105,9 +114,9 @@ impl Run {
             }
             let Some(waited) = self.terminated.map(|since| since.elapsed()) else { continue };
             // Slurm starts no step in a job that is ending.
-            let can_reach = !nodes_end || !matches!(door.route, Route::Slurm { .. });
+            let can_reach = !nodes_end || !matches!(entry_node.route, Route::Slurm { .. });
             if let Some(dir) = checkpoint.take_if(|_| waited >= SAVE_AFTER && can_reach) {
-                let save = door.ifs(["checkpoint".as_ref(), "--quiet".as_ref(), dir.as_os_str()])?;
+                let save = entry_node.ifs(["checkpoint".as_ref(), "--quiet".as_ref(), dir.as_os_str()])?;
                 // It goes on beside the command. What it has written, the last save need not write.
                 save.start(false)?.ok();
             }
@@ -121,11 +130,11 @@ impl Run {
     fn stop(mut self, force: bool) -> Result<bool> {
         while self.signals.try_recv().is_ok() {}
         let mut unreached = 0;
-        while let Some(door) = self.pool.door().filter(|_| !self.pool.is_ending()) {
+        while let Some(entry_node) = self.pool.entry_node().filter(|_| !self.pool.is_ending()) {
             let left = self.terminated.map(|since| self.pool.grace.for_saving.saturating_sub(since.elapsed()));
             let hurry = left.map(|left| format!("--within-ms={}", left.as_millis()));
             let down = |flag: &str, more: Option<&str>| {
-                door.ifs(["down", flag].into_iter().chain(more).map(OsStr::new))?.finish(false, &self.signals)
+                entry_node.ifs(["down", flag].into_iter().chain(more).map(OsStr::new))?.finish(false, &self.signals)
             };
             let status = down("--from-run", hurry.as_deref())?;
             if status == 0 {
@@ -144,7 +153,7 @@ impl Run {
             }
             // A signal that was meant for the command, or that warns of the job's end, must not call off the saving.
             let signalled = signals::is_end_by_request(status);
-            let has_left = self.pool.door().is_none_or(|next| next.node != door.node);
+            let has_left = self.pool.entry_node().is_none_or(|next| next.node != entry_node.node);
             if !interrupted && (status == super::down::NOT_REACHED || signalled || has_left) {
                 continue;
             }
@@ -152,7 +161,7 @@ impl Run {
                 down("--discard", None)?;
                 self.pool.end();
             } else {
-                explain_how_to_save(door)?;
+                explain_how_to_save(entry_node)?;
                 self.pool.release()?;
             }
             return Ok(false);
@@ -165,17 +174,17 @@ fn is_recent(signalled: Instant) -> bool {
     signalled.elapsed() < NODES_HEARD_AFTER
 }
 
-fn explain_how_to_save(door: &Target) -> Result<()> {
-    let mount = String::from_utf8_lossy(&shlex::bytes::try_quote(door.mount.as_bytes())?).into_owned();
+fn explain_how_to_save(entry_node: &Target) -> Result<()> {
+    let mount = String::from_utf8_lossy(&shlex::bytes::try_quote(entry_node.mount.as_bytes())?).into_owned();
     output::note(format_args!(
         "the pool is still running; mend the cause, then save with `ifs down --mount {mount}`, or add --force to discard"
     ));
-    if door.route != Route::Here {
-        away::remember(door)?;
-    } else if namespace::is_needed() && pool::mounted_at(Path::new(&door.mount)).is_none() {
+    if entry_node.route != Route::Here {
+        remote_pool::remember(entry_node)?;
+    } else if userns::is_needed() && pool::mounted_at(Path::new(&entry_node.mount)).is_none() {
         output::note(format_args!(
             "to see the mount, first run `nsenter --preserve-credentials -U -m -t {}`",
-            door.pid
+            entry_node.pid
         ));
     }
     Ok(())

@@ -7,7 +7,7 @@ use anyhow::Result;
 use ifs_client::{Node, NodeState, Space, Status};
 use ifs_proto::control::{Command, NodeJobs};
 
-use crate::launch::away;
+use crate::launch::remote_pool;
 use crate::output::{self, size, text};
 use crate::pool::PoolChoice;
 
@@ -30,7 +30,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    if let Some(status) = away::forward(args.pool.named())? {
+    if let Some(status) = remote_pool::forward(args.pool.named())? {
         return Ok(status);
     }
     if args.jobs {

@@ -1,4 +1,4 @@
-//! The keeper's child processes: one srun for all nodes, or one ssh or daemon for each.
+//! The supervisor's child processes: one srun for all nodes, or one ssh or daemon for each.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{ChildStdin, Command, Stdio};
@@ -11,12 +11,12 @@ use rustix::process::{Pid, Signal};
 use serde::Serialize;
 
 use super::protocol::Report;
-use crate::{machine, slurm, ssh, wire};
+use crate::{json_lines, machine, slurm, ssh};
 
 pub enum Message {
     Report(Report),
     /// A line of a child's standard error.
-    Said {
+    Stderr {
         child: usize,
         line: String,
     },
@@ -25,9 +25,9 @@ pub enum Message {
         child: usize,
         how: String,
     },
-    /// Nobody listens to the keeper any more.
+    /// Nobody listens to the supervisor any more.
     Released,
-    /// The keeper got a signal that asks it to end.
+    /// The supervisor got a signal that asks it to end.
     Signalled,
     /// End the pool.
     Leave,
@@ -35,10 +35,10 @@ pub enum Message {
 
 pub struct Child {
     pub nodes: Vec<String>,
-    pub last_words: Option<String>,
+    pub last_error_line: Option<String>,
     pub running: bool,
     pid: Pid,
-    lifeline: Option<ChildStdin>,
+    input: Option<ChildStdin>,
 }
 
 /// The commands that start the nodes, each with the names of those that it starts.
@@ -64,12 +64,12 @@ impl Child {
     pub fn start(child: usize, mut command: Command, nodes: Vec<String>, inbox: &Sender<Message>) -> Result<Self> {
         let started = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
         let mut process = started.with_context(|| format!("cannot run {:?}", command.get_program()))?;
-        let (pid, lifeline) = (Pid::from_child(&process), process.stdin.take());
+        let (pid, input) = (Pid::from_child(&process), process.stdin.take());
         // Anything else on standard output is a login script's chatter.
         let reports = relay(process.stdout.take(), inbox, |line| {
             serde_json::from_str(&line[line.find("{\"node\"")?..]).ok().map(Message::Report)
         });
-        let logs = relay(process.stderr.take(), inbox, move |line| Some(Message::Said { child, line }));
+        let logs = relay(process.stderr.take(), inbox, move |line| Some(Message::Stderr { child, line }));
         let inbox = inbox.clone();
         thread::spawn(move || {
             let how = process.wait().map_or_else(|error| error.to_string(), |status| status.to_string());
@@ -79,18 +79,18 @@ impl Child {
             }
             let _ = inbox.send(Message::Exited { child, how });
         });
-        Ok(Self { nodes, last_words: None, running: true, pid, lifeline })
+        Ok(Self { nodes, last_error_line: None, running: true, pid, input })
     }
 
     /// A child that cannot be told has died, which its exit reports.
     pub fn tell(&mut self, message: &impl Serialize) {
-        if let Some(lifeline) = &mut self.lifeline {
-            let _ = wire::send(lifeline as &mut dyn Write, message);
+        if let Some(input) = &mut self.input {
+            let _ = json_lines::send(input as &mut dyn Write, message);
         }
     }
 
     pub fn hang_up(&mut self) {
-        self.lifeline = None;
+        self.input = None;
     }
 
     pub fn signal(&self, signal: Signal) {

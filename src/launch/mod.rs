@@ -1,14 +1,14 @@
 //! Starting a pool on many nodes, for `run` and `up`.
 //!
-//! The command starts a [`keeper`], which starts a [`node`] on each host through srun, ssh or directly.
+//! The command starts a [`supervisor`], which starts a [`node`] on each host through srun, ssh or directly.
 
 mod attachments;
-pub mod away;
 mod children;
-pub mod keeper;
 pub mod node;
 mod plan;
 mod protocol;
+pub mod remote_pool;
+pub mod supervisor;
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
@@ -33,7 +33,7 @@ use crate::processes::Variable;
 use crate::settings::{AbsolutePath, PoolFlags};
 use crate::signals::Caught;
 use crate::task::Target;
-use crate::{machine, slurm, ssh, wire};
+use crate::{json_lines, machine, slurm, ssh};
 
 const MAX_LOCAL_NODES: i64 = 256;
 /// Each costs the launching machine one ssh process.
@@ -59,14 +59,14 @@ pub struct LaunchFlags {
 
 /// A running pool, which ends with this process unless it is released.
 pub struct Pool {
-    leash: ChildStdin,
+    orders: ChildStdin,
     targets: Vec<Target>,
     /// The nodes that have left, and whether by an error.
     gone: Arc<Mutex<HashMap<String, bool>>>,
     /// Whether the nodes were told to end from outside, as by `scancel`.
     is_ending: Arc<AtomicBool>,
     pub grace: Grace,
-    /// Closes when the keeper has cleaned up.
+    /// Closes when the supervisor has cleaned up.
     ended: Receiver<()>,
     attachments: Vec<attachments::Attachment>,
     restored: bool,
@@ -80,19 +80,20 @@ impl Pool {
         flags.pool.settle()?;
         let (restored, generation, grace) = (flags.pool.restore.clone(), flags.pool.generation, flags.pool.grace());
         // Only a command that is started from here can be moved into a user namespace.
-        let may_use_namespace = run_id.is_some();
-        // The keeper's parent exits at once, so that nothing that signals this process's descendants finds it.
+        let may_use_userns = run_id.is_some();
+        // The supervisor's parent exits at once, so that nothing that signals this process's descendants finds it.
         let mut starter = Command::new(machine::own_program()?);
         starter.args(["internal", "detach"]).current_dir("/").env_remove(Variable::RUN).env_remove(Variable::TASK);
         let mut starter = starter.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
-        let (mut leash, events) = starter.stdin.take().zip(starter.stdout.take()).context("no pipes to the keeper")?;
+        let (mut orders, events) =
+            starter.stdin.take().zip(starter.stdout.take()).context("no pipes to the supervisor")?;
         starter.wait()?;
         let start_dir = AbsolutePath::new(".").ok();
-        let request = Request { flags: flags.pool, attachments, launcher, hosts, start_dir, may_use_namespace, run_id };
-        wire::send(&mut leash, &request)?;
+        let request = Request { flags: flags.pool, attachments, launcher, hosts, start_dir, may_use_userns, run_id };
+        json_lines::send(&mut orders, &request)?;
         let mut events = BufReader::new(events);
         let targets = loop {
-            match wire::receive(&mut events)?.context("the launcher died")? {
+            match json_lines::receive(&mut events)?.context("the launcher died")? {
                 Event::Ready(targets) => break targets,
                 Event::Failed(error) => bail!(error),
                 event => show(&event),
@@ -107,7 +108,7 @@ impl Pool {
         let is_ending = Arc::new(AtomicBool::new(false));
         let (record, ending) = (gone.clone(), is_ending.clone());
         thread::spawn(move || {
-            while let Ok(Some(event)) = wire::receive(&mut events) {
+            while let Ok(Some(event)) = json_lines::receive(&mut events) {
                 show(&event);
                 match event {
                     Event::Gone { node, error } => _ = record.lock().insert(node, error.is_some()),
@@ -121,7 +122,7 @@ impl Pool {
             drop(alive);
         });
         Ok(Self {
-            leash,
+            orders,
             targets,
             gone,
             is_ending,
@@ -134,12 +135,14 @@ impl Pool {
 
     /// Attaches `--input` and `--output`. Failure has been reported by the time this returns false.
     pub fn attach(&self, signals: &Receiver<Caught>) -> Result<bool> {
-        let door = self.door().context("every node has left")?;
+        let entry_node = self.entry_node().context("every node has left")?;
         for attachment in &self.attachments {
-            let path = Path::new(&door.mount).join(&attachment.name);
+            let path = Path::new(&entry_node.mount).join(&attachment.name);
             let flags = [("attach", true), ("--write-back", attachment.write_back), ("--if-missing", self.restored)];
             let flags = flags.into_iter().filter(|(_, wanted)| *wanted).map(|(flag, _)| OsStr::new(flag));
-            if door.ifs(flags.chain([attachment.folder.as_os_str(), path.as_os_str()]))?.finish(false, signals)? != 0 {
+            if entry_node.ifs(flags.chain([attachment.folder.as_os_str(), path.as_os_str()]))?.finish(false, signals)?
+                != 0
+            {
                 return Ok(false);
             }
         }
@@ -147,7 +150,7 @@ impl Pool {
     }
 
     /// The nearest node that is still there.
-    pub fn door(&self) -> Option<&Target> {
+    pub fn entry_node(&self) -> Option<&Target> {
         let gone = self.gone.lock();
         self.targets.iter().find(|target| !gone.contains_key(&target.node))
     }
@@ -157,13 +160,13 @@ impl Pool {
         self.is_ending.load(Relaxed)
     }
 
-    /// Has the keeper end the command if this process dies. A keeper that cannot be told has died, as its events show.
+    /// Has the supervisor end the command if this process dies. A supervisor that cannot be told has died, as its events show.
     pub fn guard_command(&mut self, local_pid: Option<u32>) {
-        let _ = wire::send(&mut self.leash, &Order::CommandStarted(local_pid));
+        let _ = json_lines::send(&mut self.orders, &Order::CommandStarted(local_pid));
     }
 
     pub fn stop_guarding(&mut self) {
-        let _ = wire::send(&mut self.leash, &Order::CommandEnded);
+        let _ = json_lines::send(&mut self.orders, &Order::CommandEnded);
     }
 
     pub fn node_count(&self) -> usize {
@@ -177,19 +180,19 @@ impl Pool {
 
     /// Lets the pool outlive this process.
     pub fn release(mut self) -> Result<()> {
-        Ok(wire::send(&mut self.leash, &Order::Release)?)
+        Ok(json_lines::send(&mut self.orders, &Order::Release)?)
     }
 
     /// Has the nodes save and leave, however long that takes. True if they all did so.
     pub fn end_by_itself(self) -> bool {
-        drop(self.leash);
+        drop(self.orders);
         let _ = self.ended.recv();
         !self.gone.lock().values().any(|&failed| failed)
     }
 
     /// Has the nodes save what they can and leave, and waits a while for that.
     pub fn end(self) {
-        drop(self.leash);
+        drop(self.orders);
         let _ = self.ended.recv_timeout(Duration::from_secs(30));
     }
 }

@@ -1,4 +1,4 @@
-//! Defaults that every node can live with: the keeper offers candidates, the nodes say which they can use.
+//! Defaults that every node can live with: the supervisor offers candidates, the nodes say which they can use.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, Permissions};
@@ -10,11 +10,11 @@ use ifs_client::Mount;
 use ifs_proto::control::Launcher;
 use tempfile::TempDir;
 
-use super::protocol::{Hello, Place, Plan, Request, Survey};
+use super::protocol::{NodeFacts, NodePlan, Plan, Request, Survey};
 use crate::machine;
 use crate::settings::{AbsolutePath, network};
 
-/// The folders that the keeper made, which go when it ends.
+/// The folders that the supervisor made, which go when it ends.
 pub struct Candidates {
     pub survey: Survey,
     pool_dirs: Vec<TempDir>,
@@ -42,7 +42,7 @@ impl Candidates {
             flags: request.flags.clone(),
             attachments: request.attachments.clone(),
             launcher: request.launcher.clone(),
-            may_use_namespace: request.may_use_namespace,
+            may_use_userns: request.may_use_userns,
             run_id: request.run_id.clone(),
             mounts: mounts
                 .filter(|_| request.flags.mount.is_none())
@@ -54,38 +54,38 @@ impl Candidates {
     }
 
     /// `nodes` come in the order of the host list.
-    pub fn plan(&mut self, nodes: &[(&str, &Hello)]) -> Result<Plan> {
+    pub fn plan(&mut self, nodes: &[(&str, &NodeFacts)]) -> Result<Plan> {
         let Survey { flags, mounts, pool_dirs, .. } = &self.survey;
-        let hellos = || nodes.iter().map(|(_, hello)| *hello);
-        let shared = (0..pool_dirs.len()).find(|&at| hellos().all(|hello| hello.pool_dirs.get(at) == Some(&true)));
+        let all_facts = || nodes.iter().map(|(_, facts)| *facts);
+        let shared = (0..pool_dirs.len()).find(|&at| all_facts().all(|facts| facts.pool_dirs.get(at) == Some(&true)));
         let pool_dir = flags.pool.clone().or(shared.map(|at| pool_dirs[at].clone())).context(
             "neither your home nor the current directory can be written on every node; give --pool a folder that can",
         )?;
         self.pool_dirs.retain(|dir| dir.path() == &*pool_dir);
 
         // Of the nodes that share a mount table, only one can hold the claim to a mount point.
-        let tables: HashSet<_> = hellos().map(|hello| &hello.mount_namespace).collect();
+        let tables: HashSet<_> = all_facts().map(|facts| &facts.mount_namespace).collect();
         let free = (0..mounts.len()).find(|&at| {
-            let claimed = hellos().filter(|hello| hello.mounts.get(at) == Some(&true));
-            claimed.map(|hello| &hello.mount_namespace).collect::<HashSet<_>>() == tables
+            let claimed = all_facts().filter(|facts| facts.mounts.get(at) == Some(&true));
+            claimed.map(|facts| &facts.mount_namespace).collect::<HashSet<_>>() == tables
         });
         let mount = flags.mount.clone().or(free.map(|at| mounts[at].clone()));
         let mount = mount.context("no default mount point can be used on every node; give --mount")?;
         let mount = AbsolutePath::new(Mount::resolve(&mount).unwrap_or_else(|| mount.to_path_buf()))?;
 
-        let mut machines: HashMap<_, (u64, &Hello)> = HashMap::new();
-        hellos().for_each(|hello| machines.entry(&hello.net_namespace).or_insert((0, hello)).0 += 1);
-        let addresses: Vec<_> = machines.values().map(|(_, hello)| hello.addresses.as_slice()).collect();
+        let mut machines: HashMap<_, (u64, &NodeFacts)> = HashMap::new();
+        all_facts().for_each(|facts| machines.entry(&facts.net_namespace).or_insert((0, facts)).0 += 1);
+        let addresses: Vec<_> = machines.values().map(|(_, facts)| facts.addresses.as_slice()).collect();
         let chosen: HashMap<_, _> = machines.keys().zip(network::choose(&addresses)).collect();
         let alone = machines.len() == 1 && (nodes.len() > 1 || self.survey.launcher == Launcher::Local);
         let mut taken = HashSet::new();
-        let places = nodes.iter().map(|(name, hello)| {
+        let nodes = nodes.iter().map(|(name, facts)| {
             let listen =
-                if alone && flags.interface.is_none() { network::LOOPBACK } else { chosen[&&hello.net_namespace] };
-            let on_the_side = !taken.insert(&hello.mount_namespace);
-            (name.to_string(), Place { listen, sharers: machines[&hello.net_namespace].0, on_the_side })
+                if alone && flags.interface.is_none() { network::LOOPBACK } else { chosen[&&facts.net_namespace] };
+            let has_extra_mount = !taken.insert(&facts.mount_namespace);
+            (name.to_string(), NodePlan { listen, nodes_on_machine: machines[&facts.net_namespace].0, has_extra_mount })
         });
-        Ok(Plan { pool_dir, mount, side_mounts: AbsolutePath::new(&self.own_dir)?, places: places.collect() })
+        Ok(Plan { pool_dir, mount, extra_mounts: AbsolutePath::new(&self.own_dir)?, nodes: nodes.collect() })
     }
 
     pub fn log_file(&self) -> PathBuf {
@@ -95,8 +95,8 @@ impl Candidates {
 
 impl Drop for Candidates {
     fn drop(&mut self) {
-        let side_mounts = fs::read_dir(&self.own_dir).into_iter().flatten().flatten().map(|entry| entry.path());
-        for dir in side_mounts.chain([self.own_dir.with_extension("mnt"), self.own_dir.clone()]) {
+        let extra_mounts = fs::read_dir(&self.own_dir).into_iter().flatten().flatten().map(|entry| entry.path());
+        for dir in extra_mounts.chain([self.own_dir.with_extension("mnt"), self.own_dir.clone()]) {
             let _ = fs::remove_dir(dir);
         }
     }

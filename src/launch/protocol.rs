@@ -1,4 +1,4 @@
-//! What the three kinds of process say to each other. `run` or `up` talks to the keeper, and the keeper to each node,
+//! What the three kinds of process say to each other. `run` or `up` talks to the supervisor, and the supervisor to each node,
 //! over standard input and output. The end of an input means that the sender has died, and ends the pool.
 
 use std::collections::HashMap;
@@ -12,7 +12,7 @@ use crate::settings::network::Address;
 use crate::settings::{AbsolutePath, PoolFlags};
 use crate::task::Target;
 
-/// To the keeper, first.
+/// To the supervisor, first.
 #[derive(Serialize, Deserialize)]
 pub struct Request {
     pub flags: PoolFlags,
@@ -21,29 +21,29 @@ pub struct Request {
     /// Node names; for ssh, destinations.
     pub hosts: Vec<String>,
     pub start_dir: Option<AbsolutePath>,
-    pub may_use_namespace: bool,
+    pub may_use_userns: bool,
     /// Marks the processes of the command, if the pool is that of an `ifs run`.
     pub run_id: Option<String>,
 }
 
-/// To the keeper, once the pool is ready.
+/// To the supervisor, once the pool is ready.
 #[derive(Serialize, Deserialize)]
 pub enum Order {
-    /// The command of `ifs run` has started, with this process id if it is on the keeper's machine.
+    /// The command of `ifs run` has started, with this process id if it is on the supervisor's machine.
     CommandStarted(Option<u32>),
     CommandEnded,
     /// Go on without the sender.
     Release,
 }
 
-/// From the keeper. Its output ends when the pool has.
+/// From the supervisor. Its output ends when the pool has.
 #[derive(Serialize, Deserialize)]
 pub enum Event {
     Log(String),
     /// Every node is mounted. Those on this machine come first.
     Ready(Vec<Target>),
     Failed(String),
-    /// The keeper, or the node that the command runs on, has been told to end. The nodes wait for the command.
+    /// The supervisor, or the node that the command runs on, has been told to end. The nodes wait for the command.
     Ending,
     /// This node is on its way out; with an error, if it died or could not save.
     Gone {
@@ -58,7 +58,7 @@ pub struct Survey {
     pub flags: PoolFlags,
     pub attachments: Vec<Attachment>,
     pub launcher: Launcher,
-    pub may_use_namespace: bool,
+    pub may_use_userns: bool,
     /// Marks the processes of the command, if the pool is that of an `ifs run`.
     pub run_id: Option<String>,
     /// Candidates for the flags that were not given, best first.
@@ -68,12 +68,12 @@ pub struct Survey {
 
 /// A node's answer to the survey.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Hello {
+pub struct NodeFacts {
     pub pid: u32,
     pub mount_namespace: String,
     pub net_namespace: String,
     /// Whether it made a namespace in order to mount.
-    pub secluded: bool,
+    pub in_userns: bool,
     pub addresses: Vec<Address>,
     /// Whether it can use each candidate.
     pub mounts: Vec<bool>,
@@ -86,15 +86,15 @@ pub struct Plan {
     pub pool_dir: AbsolutePath,
     pub mount: AbsolutePath,
     /// Holds the mount points of nodes that share their mount table with an earlier one.
-    pub side_mounts: AbsolutePath,
-    pub places: HashMap<String, Place>,
+    pub extra_mounts: AbsolutePath,
+    pub nodes: HashMap<String, NodePlan>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Place {
+pub struct NodePlan {
     pub listen: IpAddr,
-    pub sharers: u64,
-    pub on_the_side: bool,
+    pub nodes_on_machine: u64,
+    pub has_extra_mount: bool,
 }
 
 /// To every node, after the plan: the start has failed, so leave without saving.
@@ -105,12 +105,12 @@ pub struct Abort;
 #[derive(Serialize, Deserialize)]
 pub struct Report {
     pub node: String,
-    pub news: News,
+    pub event: NodeEvent,
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum News {
-    Hello(Hello),
+pub enum NodeEvent {
+    NodeFacts(NodeFacts),
     Mounted,
     Signalled,
     Gone { error: Option<String> },
@@ -118,8 +118,8 @@ pub enum News {
 
 impl Plan {
     pub fn mount_of(&self, node: &str) -> std::path::PathBuf {
-        match self.places.get(node) {
-            Some(place) if place.on_the_side => self.side_mounts.join(node),
+        match self.nodes.get(node) {
+            Some(place) if place.has_extra_mount => self.extra_mounts.join(node),
             _ => self.mount.to_path_buf(),
         }
     }

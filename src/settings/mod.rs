@@ -1,6 +1,6 @@
 //! The flags that describe a pool, and how they become one daemon's configuration.
 
-pub mod folders;
+pub mod mount_claim;
 pub mod network;
 mod resume;
 mod slow;
@@ -92,14 +92,14 @@ pub struct PoolFlags {
 }
 
 /// What sets one daemon apart from the others of its pool.
-pub struct Seat {
+pub struct NodeSettings {
     pub name: String,
     pub pool_dir: PathBuf,
     pub mount: PathBuf,
     pub listen: IpAddr,
     pub expect: u32,
     /// Daemons of this pool on this machine, which divide the default sizes among them.
-    pub sharers: u64,
+    pub nodes_on_machine: u64,
     pub launcher: Launcher,
 }
 
@@ -126,11 +126,11 @@ impl PoolFlags {
         Ok(())
     }
 
-    pub fn config(&self, seat: Seat, attachments: Vec<Attached>) -> Result<Config> {
+    pub fn config(&self, node: NodeSettings, attachments: Vec<Attached>) -> Result<Config> {
         let tier = |dir: &Path, asked: Option<Size>, memory: Option<u64>| -> Result<TierConfig> {
             let disk = machine::disk_space(dir)?;
             let by_memory = memory.map_or(u64::MAX, |bytes| bytes / 100 * DEFAULT_RAM_PERCENT);
-            let default = by_memory.min(disk.free_bytes / 100 * DEFAULT_FREE_PERCENT) / seat.sharers;
+            let default = by_memory.min(disk.free_bytes / 100 * DEFAULT_FREE_PERCENT) / node.nodes_on_machine;
             let size_bytes = asked.map_or(default, |size| size.bytes_of(memory.unwrap_or(disk.total_bytes)));
             ensure!(size_bytes >= values::MIN_TIER_BYTES, "{dir:?} has room for less than 1 MiB");
             Ok(TierConfig { dir: dir.to_owned(), size_bytes })
@@ -139,16 +139,16 @@ impl PoolFlags {
         Ok(Config {
             ram: tier(ram_dir, self.ram_size, Some(machine::memory_bytes()))?,
             ssd: self.ssd.as_ref().map(|dir| tier(dir, self.ssd_size, None)).transpose()?,
-            pool_dir: seat.pool_dir,
-            mount: Mount::resolve(&seat.mount).unwrap_or(seat.mount),
-            name: seat.name,
-            listen: seat.listen,
-            expect: seat.expect,
+            pool_dir: node.pool_dir,
+            mount: Mount::resolve(&node.mount).unwrap_or(node.mount),
+            name: node.name,
+            listen: node.listen,
+            expect: node.expect,
             join_timeout: self.join_timeout,
             replicas: self.replicas,
             allow_other: self.allow_other,
             labels: self.labels.clone(),
-            launcher: seat.launcher,
+            launcher: node.launcher,
             checkpoint: self.checkpoint.as_deref().map(Path::to_owned),
             slow: self.slow.change().applied_to(Default::default()),
             global_calls: self.global_calls,

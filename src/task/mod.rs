@@ -1,7 +1,7 @@
 //! Running a program on one node of a pool, in that node's view of it.
 
-mod command;
 pub mod remote;
+mod user_command;
 
 use std::env;
 use std::ffi::{CString, OsString};
@@ -16,10 +16,10 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
 
-use self::command::UserCommand;
-use crate::namespace::Namespaces;
+use self::user_command::UserCommand;
 use crate::processes::Variable;
 use crate::signals::{self, Caught};
+use crate::userns::Namespaces;
 use crate::{machine, output, pool};
 
 /// How to get from here to a node's machine.
@@ -111,7 +111,7 @@ impl Task {
     }
 
     /// Becomes the task if it is for this machine; else stands in for it until it ends.
-    pub fn become_it(self) -> Result<u8> {
+    pub fn exec(self) -> Result<u8> {
         if self.target.route != Route::Here {
             return self.finish(true, &signals::for_child()?);
         }

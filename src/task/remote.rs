@@ -15,11 +15,11 @@ use anyhow::{Context, Result, bail};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::Signal;
 
-use super::command::UserCommand;
+use super::user_command::UserCommand;
 use super::{Route, Target, Task, end_with_parent};
 use crate::grace::Grace;
 use crate::processes::{POLL, Process, Variable};
-use crate::{machine, signals, slurm, ssh, wire};
+use crate::{json_lines, machine, signals, slurm, ssh};
 
 /// How long a signal waits for a task that is still on its way.
 const ARRIVAL_TIME: Duration = Duration::from_secs(5);
@@ -40,7 +40,7 @@ pub fn start(mut task: Task, input: bool) -> Result<(Child, Handle)> {
     let mut child = child.with_context(|| format!("cannot run {:?}", launcher.get_program()))?;
     let mut sink = child.stdin.take().context("no pipe to the launcher")?;
     thread::spawn(move || -> io::Result<()> {
-        wire::send(&mut sink, &task)?;
+        json_lines::send(&mut sink, &task)?;
         // Plain reads and writes, as splicing would hold the pipe's lock while it waits for input.
         let mut buffer = vec![0; 64 << 10];
         while let count @ 1.. = if input { io::stdin().read(&mut buffer)? } else { 0 } {
@@ -88,7 +88,7 @@ pub fn serve(token: String) -> Result<u8> {
     signals::on(&signals::FOR_CHILD, move |caught| _ = on_signal.send(Some(caught)))?;
     // Byte by byte, as what follows the line belongs to the task.
     let mut input = BufReader::with_capacity(1, File::from(io::stdin().as_fd().try_clone_to_owned()?));
-    let task: Task = wire::receive(&mut input)?.context("no task arrived")?;
+    let task: Task = json_lines::receive(&mut input)?.context("no task arrived")?;
     let (mut command, marker) = (task.command()?, Variable { name: Variable::TASK, value: token });
     end_with_parent(command.process_group(0), Signal::KILL);
     let mut running = match UserCommand::spawn(&mut command, marker, Grace::new(None).for_job) {

@@ -21,7 +21,7 @@ use rustix::fs::{Mode, OFlags};
 use crate::grace::Grace;
 use crate::processes::{POLL, Process, Variable};
 use crate::saving::{self, Deadline, LastSave};
-use crate::{machine, pool, signals, slurm, unattended};
+use crate::{auto_checkpoint, machine, pool, signals, slurm};
 
 /// A global file system that hangs must not keep an abandoned daemon for ever.
 const MAX_SAVE_TIME: Duration = Duration::from_secs(1800);
@@ -35,7 +35,7 @@ const LOOK_AGAIN: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
 /// Why a daemon ends.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Ending {
+pub enum Cause {
     /// The start was called off, so there is nothing to save.
     Aborted,
     /// The launcher has hung up, or only this node's connection to it has dropped.
@@ -50,7 +50,7 @@ pub struct Job {
     pub run_id: Option<String>,
 }
 
-pub struct Life {
+pub struct Daemon {
     config: Config,
     job: Job,
     stop: ifs_fuse::Stop,
@@ -58,10 +58,10 @@ pub struct Life {
     signalled_at: OnceLock<Instant>,
     failure: OnceLock<String>,
     /// Set if this node is the one that closes the pool.
-    last_out: OnceLock<()>,
+    is_closer: OnceLock<()>,
 }
 
-impl Life {
+impl Daemon {
     /// `on_mounted` runs once the mount is up, and `on_signal` at each signal that ends the daemon. The sender that is
     /// returned ends it too.
     pub fn begin(
@@ -69,14 +69,14 @@ impl Life {
         job: Job,
         on_mounted: impl FnOnce(&Mount) + Send + 'static,
         on_signal: impl Fn() + Send + 'static,
-    ) -> Result<(Arc<Self>, Sender<Ending>)> {
-        let (stop, mount, signalled_at, failure, last_out) = Default::default();
-        let life = Arc::new(Self { config, job, stop, mount, signalled_at, failure, last_out });
-        let (sender, endings) = mpsc::channel();
-        let (signalled, forward, watcher, ender) = (life.clone(), sender.clone(), life.clone(), life.clone());
+    ) -> Result<(Arc<Self>, Sender<Cause>)> {
+        let (stop, mount, signalled_at, failure, is_closer) = Default::default();
+        let daemon = Arc::new(Self { config, job, stop, mount, signalled_at, failure, is_closer });
+        let (sender, causes) = mpsc::channel();
+        let (signalled, forward, watcher, ender) = (daemon.clone(), sender.clone(), daemon.clone(), daemon.clone());
         signals::on(&signals::ENDING, move |_| {
             signalled.signalled_at.get_or_init(Instant::now);
-            let _ = forward.send(Ending::Signalled);
+            let _ = forward.send(Cause::Signalled);
             on_signal();
         })?;
         signals::on(&signals::FOR_TASKS, drop)?;
@@ -84,16 +84,16 @@ impl Life {
             on_mounted(watcher.mount.get_or_init(|| await_own_mount(&watcher.config.mount)));
         });
         thread::spawn(move || {
-            let ending = endings.recv().unwrap_or(Ending::Abandoned);
+            let cause = causes.recv().unwrap_or(Cause::Abandoned);
             let mount = ender.mount.get().cloned().or_else(|| own_mount(&ender.config.mount));
-            if let Some(mount) = mount.filter(|_| ending != Ending::Aborted)
-                && let Err(error) = ender.wind_down(mount, ending, &endings)
+            if let Some(mount) = mount.filter(|_| cause != Cause::Aborted)
+                && let Err(error) = ender.shut_down(mount, cause, &causes)
             {
                 ender.fail(&error);
             }
             ender.stop.now();
         });
-        Ok((life, sender))
+        Ok((daemon, sender))
     }
 
     pub fn serve(&self) -> Result<()> {
@@ -102,30 +102,30 @@ impl Life {
     }
 
     pub fn closed_the_pool(&self) -> bool {
-        self.last_out.get().is_some()
+        self.is_closer.get().is_some()
     }
 
     fn fail(&self, error: &anyhow::Error) {
         self.failure.get_or_init(|| format!("{error:#}"));
     }
 
-    fn wind_down(self: &Arc<Self>, mount: Mount, ending: Ending, later: &Receiver<Ending>) -> Result<()> {
+    fn shut_down(self: &Arc<Self>, mount: Mount, cause: Cause, later: &Receiver<Cause>) -> Result<()> {
         let begun = Instant::now();
         let mut client = Client::connect(mount.clone())?;
         // From here on, a call fails if `ifs down` or another node has saved and stopped the pool meanwhile.
         let Ok(()) = client.query(&Command::AnnounceEnding) else { return Ok(()) };
-        self.await_job(&mount, ending, later, begun + self.job.grace.for_job);
+        self.await_job(&mount, cause, later, begun + self.job.grace.for_job);
         // The descriptor keeps the daemon serving the files that are still open.
         let _root = rustix::fs::open(mount.path(), OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
         if pool::mounted_at(mount.path()).as_ref() == Some(&mount) {
             let _ = machine::detach_mount(mount.path());
         }
         let Ok((pool_ends, nodes)) = self.await_others(&mut client, begun) else { return Ok(()) };
-        let life = self.clone();
+        let daemon = self.clone();
         thread::spawn(move || {
             thread::sleep(MAX_SAVE_TIME);
-            life.fail(&anyhow!("it took more than {}", humantime::format_duration(MAX_SAVE_TIME)));
-            life.stop.now();
+            daemon.fail(&anyhow!("it took more than {}", humantime::format_duration(MAX_SAVE_TIME)));
+            daemon.stop.now();
         });
         if pool_ends && !self.await_turn(&mut client) {
             return Ok(());
@@ -147,9 +147,9 @@ impl Life {
     }
 
     /// Waits until the job's processes on this machine have ended, so that they can clean up on a live mount.
-    fn await_job(&self, mount: &Mount, ending: Ending, later: &Receiver<Ending>, end: Instant) {
+    fn await_job(&self, mount: &Mount, cause: Cause, later: &Receiver<Cause>, end: Instant) {
         // The command of `ifs run` may yet start tasks here, so an idle node waits for the launcher's word.
-        let mut command_runs = self.job.run_id.is_some() && ending != Ending::Abandoned;
+        let mut command_runs = self.job.run_id.is_some() && cause != Cause::Abandoned;
         let marker = match (&self.job.run_id, &self.config.launcher) {
             (Some(id), _) => Some(Variable { name: Variable::RUN, value: id.clone() }),
             (None, Launcher::Slurm { job }) => Some(Variable { name: "SLURM_JOB_ID", value: job.clone() }),
@@ -161,7 +161,7 @@ impl Life {
         };
         while Instant::now() < end && (command_runs || Process::all().any(is_user)) {
             match later.recv_timeout(POLL) {
-                Ok(Ending::Abandoned) => command_runs = false,
+                Ok(Cause::Abandoned) => command_runs = false,
                 Ok(_) | Err(RecvTimeoutError::Timeout) => (),
                 Err(RecvTimeoutError::Disconnected) => return,
             }
@@ -198,7 +198,7 @@ impl Life {
     /// The first live node closes the pool, and the others stay ready to take its place. False once it has stopped.
     fn await_turn(&self, client: &mut Client) -> bool {
         while let Ok(status) = client.status() {
-            match unattended::rank(&status, &self.config.name) {
+            match auto_checkpoint::rank(&status, &self.config.name) {
                 0 => return true,
                 rank => thread::sleep(Duration::from_secs(2) * rank.min(30)),
             }
@@ -207,7 +207,7 @@ impl Life {
     }
 
     fn close_pool(&self, client: &mut Client, save: &LastSave) {
-        self.last_out.get_or_init(|| ());
+        self.is_closer.get_or_init(|| ());
         let saved = save.run(client.mount());
         if save.outputs && !matches!(saved, Ok(Some(_))) {
             saving::warn_of_dropped_files(client.mount(), save.deadline);

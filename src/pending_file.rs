@@ -9,12 +9,12 @@ use ifs_client::Mount;
 use tempfile::NamedTempFile;
 
 /// A hidden file beside its destination, removed unless it is published.
-pub struct Draft {
+pub struct PendingFile {
     pub file: NamedTempFile,
     destination: PathBuf,
 }
 
-impl Draft {
+impl PendingFile {
     /// The draft has the destination's extension, from which many programs take the format.
     pub fn beside(output: &Path) -> Result<Self> {
         let destination = Mount::resolve(output).with_context(|| format!("{output:?} is not a usable path"))?;

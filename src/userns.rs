@@ -32,7 +32,7 @@ pub fn create() -> Result<()> {
 }
 
 /// Lets the programs that this thread starts mount too, or stops that.
-pub fn hand_down_right_to_mount(allowed: bool) -> Result<()> {
+pub fn let_children_mount(allowed: bool) -> Result<()> {
     let mut sets = thread::capabilities(None)?;
     sets.inheritable.set(CapabilitySet::SYS_ADMIN, allowed);
     thread::set_capabilities(None, sets)?;

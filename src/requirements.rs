@@ -16,7 +16,7 @@ const MAX_SECONDS: f64 = 1e9;
 
 /// The flags that `place` and `exec` share.
 #[derive(Default, clap::Args)]
-pub struct Needs {
+pub struct Requirements {
     /// Use only nodes with this: memory=SIZE (free), cores=N (which the task then occupies) or label=LABEL
     #[arg(long, value_name = "WHAT")]
     require: Vec<Requirement>,
@@ -25,7 +25,7 @@ pub struct Needs {
     seconds: Option<Duration>,
 }
 
-impl Needs {
+impl Requirements {
     pub fn is_given(&self) -> bool {
         !self.require.is_empty() || self.seconds.is_some()
     }
@@ -120,8 +120,8 @@ pub struct TaskLine {
 
 impl TaskLine {
     /// `needs` adds its requirements, and its duration unless the line has one.
-    pub fn task(self, needs: &Needs) -> Task {
-        let task = needs.task(self.inputs.into_iter().map(|path| path.0));
+    pub fn task(self, requirements: &Requirements) -> Task {
+        let task = requirements.task(self.inputs.into_iter().map(|path| path.0));
         let task = self.require.iter().flatten().fold(task, |task, required| required.added_to(task));
         let task = self.seconds.into_iter().fold(task, |task, seconds| task.duration(seconds.0));
         self.among.into_iter().fold(self.cores.into_iter().fold(task, Task::cores), Task::among)

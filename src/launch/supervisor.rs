@@ -1,4 +1,4 @@
-//! The keeper: a process apart from `run` and `up`, which starts the nodes and lives as long as they do.
+//! The supervisor: a process apart from `run` and `up`, which starts the nodes and lives as long as they do.
 //!
 //! Being apart lets it clean up after a `run` that was killed, and keep a pool whose outputs are not saved yet.
 
@@ -17,40 +17,40 @@ use rustix::process::{Resource, Rlimit, Signal};
 
 use super::children::{self, Child, Message};
 use super::plan::Candidates;
-use super::protocol::{Abort, Event, Hello, News, Order, Report, Request};
+use super::protocol::{Abort, Event, NodeEvent, NodeFacts, Order, Report, Request};
 use crate::processes::{ProcessTree, Variable};
 use crate::task::{Route, Target};
-use crate::{machine, namespace, pool, signals, slurm, ssh, wire};
+use crate::{json_lines, machine, pool, signals, slurm, ssh, userns};
 
 /// How long nodes get to leave after a failed start, before each sterner signal.
 const ABORT_TIME: Duration = Duration::from_secs(5);
-const WORDS_TIME: Duration = Duration::from_secs(2);
+const ERROR_LINE_TIME: Duration = Duration::from_secs(2);
 
 pub fn run() -> Result<()> {
     let _ = rustix::process::setsid();
-    let request: Request = wire::receive(&mut io::stdin().lock())?.context("no request arrived")?;
+    let request: Request = json_lines::receive(&mut io::stdin().lock())?.context("no request arrived")?;
     if let Err(error) = keep(&request) {
-        wire::send(io::stdout(), &Event::Failed(format!("{error:#}")))?;
+        json_lines::send(io::stdout(), &Event::Failed(format!("{error:#}")))?;
     }
     Ok(())
 }
 
 fn keep(request: &Request) -> Result<()> {
-    let secluded = request.launcher == Launcher::Local && request.may_use_namespace && namespace::is_needed();
-    if secluded {
+    let in_userns = request.launcher == Launcher::Local && request.may_use_userns && userns::is_needed();
+    if in_userns {
         // One namespace for all, so that a task sees the mount of every node.
-        namespace::create()?;
-        namespace::hand_down_right_to_mount(true)?;
+        userns::create()?;
+        userns::let_children_mount(true)?;
     }
     let most = rustix::process::getrlimit(Resource::Nofile).maximum;
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
     let (sender, inbox) = mpsc::channel();
     watch_parent_and_signals(request, &sender)?;
     let mut candidates = Candidates::new(request)?;
-    let mut keeper = Keeper {
+    let mut supervisor = Supervisor {
         inbox,
         children: Vec::new(),
-        hellos: HashMap::new(),
+        all_facts: HashMap::new(),
         mounted: HashSet::new(),
         gone: HashSet::new(),
         targets: Vec::new(),
@@ -58,12 +58,12 @@ fn keep(request: &Request) -> Result<()> {
         is_for_run: request.run_id.is_some(),
         released: false,
     };
-    let started = keeper.start(request, &mut candidates, &sender);
+    let started = supervisor.start(request, &mut candidates, &sender);
     match &started {
-        Ok(()) => keeper.watch(),
-        Err(_) => keeper.abort(),
+        Ok(()) => supervisor.watch(),
+        Err(_) => supervisor.abort(),
     }
-    keeper.targets.iter().for_each(clear_stale_mount);
+    supervisor.targets.iter().for_each(clear_stale_mount);
     started
 }
 
@@ -72,7 +72,7 @@ fn watch_parent_and_signals(request: &Request, sender: &Sender<Message>) -> Resu
     let (run_id, grace) = (request.run_id.clone(), request.flags.grace());
     thread::spawn(move || {
         let mut command = None;
-        while let Ok(Some(order)) = wire::receive(&mut io::stdin().lock()) {
+        while let Ok(Some(order)) = json_lines::receive(&mut io::stdin().lock()) {
             match (order, run_id.clone()) {
                 (Order::Release, _) => {
                     let _ = on_input.send(Message::Released);
@@ -100,10 +100,10 @@ fn clear_stale_mount(target: &Target) {
     }
 }
 
-struct Keeper {
+struct Supervisor {
     inbox: Receiver<Message>,
     children: Vec<Child>,
-    hellos: HashMap<String, Hello>,
+    all_facts: HashMap<String, NodeFacts>,
     mounted: HashSet<String>,
     gone: HashSet<String>,
     targets: Vec<Target>,
@@ -113,15 +113,15 @@ struct Keeper {
 }
 
 /// What a message means for the pool as a whole.
-enum Turn {
+enum Effect {
     Nothing,
-    /// The keeper has been told to end, or else this node has.
+    /// The supervisor has been told to end, or else this node has.
     Signalled(Option<String>),
     Leave,
     Gone(Vec<String>, Option<String>),
 }
 
-impl Keeper {
+impl Supervisor {
     fn start(&mut self, request: &Request, candidates: &mut Candidates, sender: &Sender<Message>) -> Result<()> {
         for (command, nodes) in children::commands(&request.launcher, &request.hosts)? {
             let mut child = Child::start(self.children.len(), command, nodes, sender)?;
@@ -130,27 +130,28 @@ impl Keeper {
         }
         let names: Vec<_> = request.hosts.iter().map(|host| ssh::host_of(host)).collect();
         let patience = request.flags.join_timeout;
-        if !self.await_start(Some(Instant::now() + patience), |keeper| keeper.hellos.len() >= names.len())? {
-            let late: Vec<_> = names.iter().copied().filter(|name| !self.hellos.contains_key(*name)).collect();
+        if !self.await_start(Some(Instant::now() + patience), |supervisor| supervisor.all_facts.len() >= names.len())? {
+            let late: Vec<_> = names.iter().copied().filter(|name| !self.all_facts.contains_key(*name)).collect();
             bail!("{}: did not start within {} (--join-timeout)", some_of(&late), humantime::format_duration(patience));
         }
-        let answer = |&name| Ok((name, self.hellos.get(name).with_context(|| format!("{name} goes by another name"))?));
+        let answer =
+            |&name| Ok((name, self.all_facts.get(name).with_context(|| format!("{name} goes by another name"))?));
         let nodes = names.iter().map(answer).collect::<Result<Vec<_>>>()?;
         let plan = candidates.plan(&nodes)?;
         let (own_mounts, own_net) = (machine::namespace_id("mnt"), machine::namespace_id("net"));
-        for (host, (name, hello)) in request.hosts.iter().zip(nodes) {
-            let here = hello.net_namespace == own_net && (hello.secluded || hello.mount_namespace == own_mounts);
+        for (host, (name, facts)) in request.hosts.iter().zip(nodes) {
+            let here = facts.net_namespace == own_net && (facts.in_userns || facts.mount_namespace == own_mounts);
             let route = match &request.launcher {
                 Launcher::Slurm { job } if !here => Route::Slurm { job: job.clone() },
                 Launcher::Ssh if !here => Route::Ssh { destination: host.clone() },
                 _ => Route::Here,
             };
-            self.targets.push(Target { node: name.into(), route, mount: plan.mount_of(name).into(), pid: hello.pid });
+            self.targets.push(Target { node: name.into(), route, mount: plan.mount_of(name).into(), pid: facts.pid });
         }
         self.targets.sort_by_key(|target| target.route != Route::Here);
         self.children.iter_mut().for_each(|child| child.tell(&plan));
         // The daemons time their own joining, and loading a checkpoint takes as long as it takes.
-        self.await_start(None, |keeper| keeper.mounted.len() >= names.len())?;
+        self.await_start(None, |supervisor| supervisor.mounted.len() >= names.len())?;
         self.emit(&Event::Ready(self.targets.clone()));
         Ok(())
     }
@@ -160,9 +161,9 @@ impl Keeper {
         while !done(self) {
             let Some(message) = self.next(deadline) else { return Ok(false) };
             match self.handle(message) {
-                Turn::Nothing => (),
-                Turn::Leave | Turn::Signalled(_) => bail!("stopped while starting"),
-                Turn::Gone(nodes, error) => bail!("{}: {}", some_of(&nodes), error.as_deref().unwrap_or("stopped")),
+                Effect::Nothing => (),
+                Effect::Leave | Effect::Signalled(_) => bail!("stopped while starting"),
+                Effect::Gone(nodes, error) => bail!("{}: {}", some_of(&nodes), error.as_deref().unwrap_or("stopped")),
             }
         }
         Ok(true)
@@ -171,12 +172,12 @@ impl Keeper {
     fn watch(&mut self) {
         while let Some(message) = self.next(None) {
             match self.handle(message) {
-                Turn::Nothing => (),
+                Effect::Nothing => (),
                 // Any other node may leave by itself, as if it had died.
-                Turn::Signalled(Some(node)) if !self.is_for_run || !self.hosts_command(&node) => (),
-                Turn::Signalled(_) if self.is_for_run && !self.released => self.emit(&Event::Ending),
-                Turn::Signalled(_) | Turn::Leave => self.children.iter_mut().for_each(Child::hang_up),
-                Turn::Gone(nodes, error) => {
+                Effect::Signalled(Some(node)) if !self.is_for_run || !self.hosts_command(&node) => (),
+                Effect::Signalled(_) if self.is_for_run && !self.released => self.emit(&Event::Ending),
+                Effect::Signalled(_) | Effect::Leave => self.children.iter_mut().for_each(Child::hang_up),
+                Effect::Gone(nodes, error) => {
                     nodes.into_iter().for_each(|node| self.emit(&Event::Gone { node, error: error.clone() }));
                 }
             }
@@ -191,7 +192,7 @@ impl Keeper {
         for child in &mut self.children {
             child.tell(&Abort);
             child.hang_up();
-            if !child.nodes.iter().any(|node| self.hellos.contains_key(node)) {
+            if !child.nodes.iter().any(|node| self.all_facts.contains_key(node)) {
                 child.signal(Signal::TERM);
             }
         }
@@ -213,20 +214,20 @@ impl Keeper {
         self.children.iter().any(|child| child.running).then(|| self.inbox.recv_timeout(wait).ok())?
     }
 
-    fn handle(&mut self, message: Message) -> Turn {
+    fn handle(&mut self, message: Message) -> Effect {
         match message {
-            Message::Leave => return Turn::Leave,
-            Message::Signalled => return Turn::Signalled(None),
+            Message::Leave => return Effect::Leave,
+            Message::Signalled => return Effect::Signalled(None),
             Message::Released => self.released = true,
-            Message::Report(Report { node, news }) => match news {
-                News::Hello(hello) => _ = self.hellos.insert(node, hello),
-                News::Mounted => _ = self.mounted.insert(node),
-                News::Signalled => return Turn::Signalled(Some(node)),
-                News::Gone { error } => return self.lose(vec![node], error),
+            Message::Report(Report { node, event }) => match event {
+                NodeEvent::NodeFacts(facts) => _ = self.all_facts.insert(node, facts),
+                NodeEvent::Mounted => _ = self.mounted.insert(node),
+                NodeEvent::Signalled => return Effect::Signalled(Some(node)),
+                NodeEvent::Gone { error } => return self.lose(vec![node], error),
             },
-            Message::Said { child, line } => {
+            Message::Stderr { child, line } => {
                 if let Some((node, how)) = slurm::failed_task(&line) {
-                    let words = if self.hellos.contains_key(node) { None } else { self.await_words(child) };
+                    let words = if self.all_facts.contains_key(node) { None } else { self.await_error_line(child) };
                     let error = words.map_or(how.into(), |words| format!("{how}: {words}"));
                     return self.lose(vec![node.into()], Some(error));
                 }
@@ -234,42 +235,42 @@ impl Keeper {
                 if !self.targets.is_empty() {
                     self.emit(&Event::Log(line.clone()));
                 }
-                self.children[child].last_words = Some(line).filter(|line| !line.is_empty());
+                self.children[child].last_error_line = Some(line).filter(|line| !line.is_empty());
             }
             Message::Exited { child, how } => {
                 let child = &mut self.children[child];
                 child.running = false;
-                let words = child.last_words.take().filter(|_| self.targets.is_empty());
+                let words = child.last_error_line.take().filter(|_| self.targets.is_empty());
                 let nodes = child.nodes.clone();
                 return self.lose(nodes, Some(words.unwrap_or(format!("the daemon ended with {how}"))));
             }
         }
-        Turn::Nothing
+        Effect::Nothing
     }
 
     /// Why a task never started. srun may report its exit first. The start has failed, so only exits still matter.
-    fn await_words(&mut self, child: usize) -> Option<String> {
-        let deadline = Instant::now() + WORDS_TIME;
-        while self.children[child].last_words.is_none() {
+    fn await_error_line(&mut self, child: usize) -> Option<String> {
+        let deadline = Instant::now() + ERROR_LINE_TIME;
+        while self.children[child].last_error_line.is_none() {
             match self.next(Some(deadline))? {
                 Message::Exited { child, .. } => self.children[child].running = false,
-                Message::Said { line, .. } if slurm::failed_task(&line).is_none() && !line.is_empty() => {
+                Message::Stderr { line, .. } if slurm::failed_task(&line).is_none() && !line.is_empty() => {
                     return Some(line);
                 }
                 _ => {}
             }
         }
-        self.children[child].last_words.clone()
+        self.children[child].last_error_line.clone()
     }
 
     /// Only the first word of a node's end counts.
-    fn lose(&mut self, mut nodes: Vec<String>, error: Option<String>) -> Turn {
+    fn lose(&mut self, mut nodes: Vec<String>, error: Option<String>) -> Effect {
         nodes.retain(|node| self.gone.insert(node.clone()));
-        if nodes.is_empty() { Turn::Nothing } else { Turn::Gone(nodes, error) }
+        if nodes.is_empty() { Effect::Nothing } else { Effect::Gone(nodes, error) }
     }
 
     fn emit(&self, event: &Event) {
-        if !self.released && wire::send(io::stdout(), event).is_ok() {
+        if !self.released && json_lines::send(io::stdout(), event).is_ok() {
             return;
         }
         let line = match event {

@@ -10,14 +10,14 @@ use anyhow::Result;
 use ifs_client::Mount;
 
 use crate::task::Target;
-use crate::{machine, signals, slurm, wire};
+use crate::{json_lines, machine, signals, slurm};
 
 fn note_file() -> Result<PathBuf> {
     Ok(machine::user_dir()?.join(format!("away-{}", slurm::job().unwrap_or_default().replace('/', "_"))))
 }
 
-pub fn remember(door: &Target) -> Result<()> {
-    Ok(wire::send(File::create(note_file()?)?, door)?)
+pub fn remember(entry_node: &Target) -> Result<()> {
+    Ok(json_lines::send(File::create(note_file()?)?, entry_node)?)
 }
 
 pub fn forget() {
@@ -36,8 +36,10 @@ pub fn forward(named: Option<&Path>) -> Result<Option<ExitCode>> {
         _ => return Ok(None),
     };
     let Some(note) = note_file().ok().and_then(|file| File::open(file).ok()) else { return Ok(None) };
-    let door = wire::receive::<Target>(&mut BufReader::new(note))?;
-    let Some(door) = door.filter(|door| wanted.is_none_or(|point| point == door.mount)) else { return Ok(None) };
+    let entry_node = json_lines::receive::<Target>(&mut BufReader::new(note))?;
+    let Some(entry_node) = entry_node.filter(|entry_node| wanted.is_none_or(|point| point == entry_node.mount)) else {
+        return Ok(None);
+    };
     let args: Vec<_> = std::env::args_os().skip(1).collect();
-    Ok(Some(door.ifs(args.iter().map(|arg| &**arg))?.finish(false, &signals::for_child()?)?.into()))
+    Ok(Some(entry_node.ifs(args.iter().map(|arg| &**arg))?.finish(false, &signals::for_child()?)?.into()))
 }
