@@ -174,17 +174,24 @@ fn a_global_file_system_that_hangs_holds_up_only_the_calls_that_need_it() {
 
 #[test]
 fn a_job_that_was_suspended_goes_on() {
-    with_three_daemons(&format!(
+    with_three_daemons(
         r#"
-        {START}
+        # The first to start leads.
+        start a --replicas 2; eventually test -e pool/contacts; start b --replicas 2; start c --replicas 2; ready
         mapfile -t daemons < <(jobs -p)
+        # These calls reach the daemons the moment that they wake, before any has its lease back.
+        for node in a b c; do (eventually test -e suspended; mkdir $node/from-$node) & calls+=($!); done
         mkfifo silent; exec 3>a/file; echo before >&3
-        # Longer than a node tries to get its lease back. `sleep` would inherit the file, and wait to close it.
-        kill -STOP "${{daemons[@]}}"; read -rt 18 <>silent || same $? 142; kill -CONT "${{daemons[@]}}"
+        # The stop lasts longer than a node tries to get its lease back.
+        # `sleep` would inherit the file, and wait to close it.
+        kill -STOP "${daemons[@]}"; : >suspended; read -rt 18 <>silent || same $? 142
+        # The leader has a majority again before the last node wakes, and must not count the stop against that node.
+        kill -CONT "${daemons[@]::2}"; read -rt 1.5 <>silent || same $? 142; kill -CONT "${daemons[2]}"
+        for call in "${calls[@]}"; do wait "$call"; done
         echo after >&3; exec 3>&-
         same "$(xargs <b/file)" "before after"
-        "#
-    ));
+        "#,
+    );
 }
 
 #[test]

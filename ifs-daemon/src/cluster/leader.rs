@@ -331,3 +331,37 @@ async fn appoint(voter: &Voter, voters: Vec<NodeId>) -> Option<()> {
     }
     voter.propose(Motion::Voters(voters)).await.ok().map(drop)
 }
+
+#[cfg(test)]
+mod tests {
+    use ifs_proto::Profile;
+
+    use super::*;
+
+    /// Asks a leader that has heard no heartbeat for 20 s, and last had a quorum `gap` ago, what it would propose.
+    fn proposal_after(gap: Duration) -> Option<Motion> {
+        let mut view = View::default();
+        view.apply(Motion::Found { first_id: NodeId(1), expect: 3, replicas: 1 });
+        for name in ["a", "b", "c"] {
+            let (hostname, mount, labels, capacity_bytes) = Default::default();
+            let address = ([127, 0, 0, 1], 1).into();
+            let profile = Profile { name: name.into(), address, hostname, mount, labels, capacity_bytes };
+            view.apply(Motion::Join { profile, store: None });
+        }
+        view.apply(Motion::Advance { since: view.since });
+        let now = Instant::now();
+        let silent = || Heard { at: now - Duration::from_secs(20), done: Some(view.since), usage: Usage::default() };
+        let members = view.live().map(|member| (member.id, silent())).collect();
+        let (condemned, total, voter, progress, seated) = Default::default();
+        let reign = Mutex::new(Some(Reign { term: 1, confirmed: now - gap, members, condemned, total }));
+        let leader = Leader { runtime: Runtime::new(), voter, reign, progress, seated };
+        leader.extend_reign(1, now);
+        leader.next_motion(&view, true)
+    }
+
+    #[tokio::test]
+    async fn a_leader_that_was_suspended_does_not_count_that_time_against_others() {
+        assert_eq!(proposal_after(Duration::ZERO), Some(Motion::Died(NodeId(1))));
+        assert_eq!(proposal_after(Duration::from_secs(20)), None);
+    }
+}

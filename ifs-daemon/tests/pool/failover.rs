@@ -41,7 +41,8 @@ fn the_leader_dies_right_after_an_fsync_and_then_the_next_node_does() {
         }
         let waiter = survivor.open(format!("{}/lock", victim.name), libc::O_RDWR).unwrap();
         assert_eq!(waiter.lock(false, LockMode::Shared, false), Err(Error::Locked));
-        for len in [9, 5000, 9 * MIB] {
+        // The last lives in its inode, so only the log can save it.
+        for len in [9 * MIB, 5000, 9] {
             written.push((format!("{}/{len}", victim.name), noise(written.len() as u64, len)));
             written.last().map(|(path, bytes)| victim.write_synced(path, bytes)).unwrap().unwrap();
         }
@@ -107,6 +108,8 @@ fn without_a_majority_calls_give_eio_within_30_seconds_and_the_pool_resumes_with
         node.write(format!("{}/file", node.name), &noise(0, MIB)).unwrap();
     }
     let open = survivor.open("n0/file", libc::O_RDWR).unwrap();
+    survivor.write("n0/own", b"held here").unwrap();
+    let own = survivor.open("n0/own", libc::O_RDONLY).unwrap();
     let paused: Vec<_> = pool.nodes[1..].iter().map(|node| node.pause()).collect();
     let begun = Instant::now();
     together(0..5, |call| match call {
@@ -117,6 +120,8 @@ fn without_a_majority_calls_give_eio_within_30_seconds_and_the_pool_resumes_with
         _ => gives_eio(open.write(Position::At(0), b"new").and_then(|()| open.sync())),
     });
     assert!(begun.elapsed() < Duration::from_secs(30), "{:?}", begun.elapsed());
+    // The lease has run out by now, so even what needs no other node may be out of date.
+    gives_eio(own.read());
     drop(paused);
     eventually("the pool serves again", || survivor.read("n1/file") == Ok(noise(0, MIB)));
     survivor.settle();

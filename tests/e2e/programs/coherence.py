@@ -126,6 +126,18 @@ def locks_carry_a_count_through_open_files(*paths: Path) -> None:
         assert paths[1].read_bytes() == bytes([45]), lock
 
 
+def taking_a_lock_refreshes_the_pages_of_an_open_file(a: Path, b: Path, _: Path) -> None:
+    for lock in LOCKS:
+        a.write_bytes(b"old")
+        with a.open("r+b", buffering=0) as writer, b.open("rb", buffering=0) as reader:
+            assert os.pread(reader.fileno(), 3, 0) == b"old"
+            lock(writer.fileno(), fcntl.LOCK_EX)
+            writer.write(b"new")
+            lock(writer.fileno(), fcntl.LOCK_UN)
+            lock(reader.fileno(), fcntl.LOCK_SH)
+            assert os.pread(reader.fileno(), 3, 0) == b"new", lock
+
+
 def only_overlapping_ranges_with_a_writer_conflict(a: Path, b: Path, _: Path) -> None:
     with a.open("w+b") as holder, b.open("r+b") as rival:
 
@@ -164,6 +176,16 @@ def closing_one_open_does_not_free_the_next_ones_flock(a: Path, b: Path, c: Path
             with a.open("r+b") as second:
                 fcntl.flock(second, fcntl.LOCK_EX)
                 assert not succeeds(partial(fcntl.flock, rival, fcntl.LOCK_EX | fcntl.LOCK_NB), errno.EAGAIN)
+
+
+def two_flocks_that_are_upgraded_do_not_wait_for_each_other(a: Path, b: Path, _: Path) -> None:
+    a.touch()
+    with a.open("rb") as first, b.open("rb") as second:
+        for file in first, second:
+            fcntl.flock(file, fcntl.LOCK_SH)
+        # As on Linux, an upgrade gives up the shared lock even if it then fails.
+        assert not succeeds(partial(fcntl.flock, first, fcntl.LOCK_EX | fcntl.LOCK_NB), errno.EAGAIN)
+        fcntl.flock(second, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def an_open_file_outlives_its_name(a: Path, b: Path, c: Path) -> None:
@@ -247,9 +269,11 @@ CASES: list[Callable[[Path, Path, Path], None]] = [
     mapped_pages_of_all_nodes_survive,
     appended_records_stay_whole_and_in_order,
     locks_carry_a_count_through_open_files,
+    taking_a_lock_refreshes_the_pages_of_an_open_file,
     only_overlapping_ranges_with_a_writer_conflict,
     a_lock_wait_can_be_interrupted_and_a_killed_holder_lets_go,
     closing_one_open_does_not_free_the_next_ones_flock,
+    two_flocks_that_are_upgraded_do_not_wait_for_each_other,
     an_open_file_outlives_its_name,
     appends_through_readable_descriptors_go_to_the_true_end,
     racing_creators_count_under_a_lock,
