@@ -1,27 +1,8 @@
 //! The `ifs` command: arguments, output and launching.
 
-mod archive;
-mod auto_checkpoint;
+mod args;
 mod commands;
-mod grace;
-mod json_lines;
-mod launch;
-mod lists;
-mod machine;
 mod output;
-mod pending_file;
-mod pool;
-mod processes;
-mod reduce;
-mod requirements;
-mod saving;
-mod settings;
-mod shutdown;
-mod signals;
-mod slurm;
-mod ssh;
-mod task;
-mod userns;
 
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;

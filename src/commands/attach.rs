@@ -1,4 +1,4 @@
-//! `ifs attach`, and the commands for what is attached: `flush`, `refresh` and `detach`.
+//! `ifs attach`.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use ifs_client::{Client, Mount};
+use ifs_launch::machine;
+use ifs_launch::pool_paths::{self, MountPoints};
 use ifs_proto::Error;
-use ifs_proto::control::{Command, MAX_INODES, Word};
+use ifs_proto::control::{Command, Word};
 
-use crate::lists::PathList;
-use crate::pool::{self, MountPoints, PoolChoice};
-use crate::{machine, output, saving};
+use crate::args::pool_choice::PoolChoice;
+use crate::output;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,28 +30,12 @@ pub struct Args {
     pool: PoolChoice,
 }
 
-#[derive(clap::Args)]
-pub struct Paths {
-    #[command(flatten)]
-    paths: PathList,
-    #[command(flatten)]
-    pool: PoolChoice,
-}
-
-#[derive(clap::Args)]
-pub struct DetachArgs {
-    /// The attached directory in the pool
-    path: PathBuf,
-    #[command(flatten)]
-    pool: PoolChoice,
-}
-
 pub fn run(args: Args) -> Result<()> {
     let mut client = args.pool.connect(std::slice::from_ref(&args.path))?;
     let path = Mount::resolve(&args.path).with_context(|| format!("{:?} is not a usable path", args.path))?;
     let inside = matches!(MountPoints::of(&mut client)?.word(&path), Word::InPool(_));
     ensure!(inside, "{:?} is not in the pool at {:?}", args.path, client.mount().path());
-    let source = pool::resolve_outside(&mut client, &args.source)?;
+    let source = pool_paths::resolve_outside(&mut client, &args.source)?;
     if args.write_back {
         fs::create_dir_all(&source).with_context(|| format!("cannot create {:?}", args.source))?;
     }
@@ -69,39 +54,6 @@ pub fn run(args: Args) -> Result<()> {
 
 fn attach(client: &mut Client, source: PathBuf, path: &Path, write_back: bool) -> Result<()> {
     fs::create_dir_all(path)?;
-    let inode = pool::stat_inside(client, path)?.ino();
+    let inode = pool_paths::stat_inside(client, path)?.ino();
     Ok(client.call(&Command::Attach { source: source.into(), inode, write_back })?)
-}
-
-pub fn flush(args: Paths) -> Result<()> {
-    let all = !args.paths.is_given();
-    let paths = args.paths.read()?;
-    let mut client = args.pool.connect(&paths)?;
-    if all {
-        return saving::flush(&mut client, Vec::new());
-    }
-    let inodes =
-        paths.iter().map(|path| Ok(pool::stat_inside(&mut client, path)?.ino())).collect::<Result<Vec<_>>>()?;
-    inodes.chunks(MAX_INODES).try_for_each(|batch| saving::flush(&mut client, batch.to_vec()))
-}
-
-pub fn refresh(args: Paths) -> Result<()> {
-    let paths = args.paths.required()?;
-    let mut client = args.pool.connect(&paths)?;
-    for path in &paths {
-        // A name that is new at the source is not in the pool yet, so it is its directory that must look again.
-        let absolute = std::path::absolute(path)?;
-        let known = absolute.ancestors().find(|known| known.exists()).unwrap_or(path);
-        let inode = pool::stat_inside(&mut client, known)?.ino();
-        client.call::<()>(&Command::Refresh { inode }).with_context(|| format!("cannot refresh {path:?}"))?;
-    }
-    Ok(())
-}
-
-pub fn detach(args: DetachArgs) -> Result<()> {
-    let mut client = args.pool.connect(std::slice::from_ref(&args.path))?;
-    let inode = pool::stat_inside(&mut client, &args.path)?.ino();
-    saving::require_saved(
-        client.call(&Command::Detach { inode }).with_context(|| format!("cannot detach {:?}", args.path))?,
-    )
 }

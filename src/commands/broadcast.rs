@@ -4,12 +4,13 @@ use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Result, ensure};
+use ifs_launch::pool_paths;
 use ifs_proto::control::{Command, MAX_INODES};
 use walkdir::WalkDir;
 
-use crate::lists::PathList;
+use crate::args::lists::PathList;
+use crate::args::pool_choice::PoolChoice;
 use crate::output::{self, Usage};
-use crate::pool::{self, PoolChoice};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,9 +31,9 @@ pub fn run(args: Args) -> Result<()> {
     let mut client = args.pool.connect(&paths)?;
     let (mut files, mut seen) = (Vec::new(), HashSet::new());
     for root in &paths {
-        pool::stat_inside(&mut client, root)?;
+        pool_paths::stat_inside(&mut client, root)?;
         for entry in WalkDir::new(root) {
-            let entry = entry.map_err(pool::walk_error)?;
+            let entry = entry.map_err(pool_paths::walk_error)?;
             // A link in a tree counts if it leads to a file of the pool.
             let Some(info) = entry.path().metadata().ok().filter(|info| info.is_file()) else { continue };
             if client.holds_device(info.dev())? && seen.insert(info.ino()) {

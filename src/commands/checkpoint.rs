@@ -4,10 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use ifs_daemon::checkpoint::{self, Generation, Report};
+use ifs_launch::pool_paths;
+use ifs_launch::saving;
 use serde_json::json;
 
-use crate::pool::{self, PoolChoice};
-use crate::{output, saving};
+use crate::args::pool_choice::PoolChoice;
+use crate::output;
 
 /// Files named on standard error; `--json` lists them all.
 const FILES_SHOWN: usize = 20;
@@ -48,7 +50,7 @@ pub fn run(args: Args) -> Result<()> {
 
 fn save(args: &Args) -> Result<()> {
     let mut client = args.pool.connect(&[])?;
-    let dir = pool::resolve_outside(&mut client, &args.dir)?;
+    let dir = pool_paths::resolve_outside(&mut client, &args.dir)?;
     let saved = saving::checkpoint(&mut client, &dir)?;
     match (args.quiet, args.json) {
         (true, _) => Ok(()),

@@ -6,11 +6,11 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use ifs_client::Mount;
+use ifs_launch::network;
+use ifs_launch::{machine, mounts, userns};
 use serde::Serialize;
 
 use crate::output::{self, size};
-use crate::settings::network;
-use crate::{machine, pool, userns};
 
 const OLDEST_KERNEL: [u32; 2] = [4, 18];
 const AMPLE_SOCKET_BUFFER_BYTES: u64 = 2 << 20;
@@ -139,7 +139,7 @@ fn socket_buffers() -> Check {
 }
 
 fn stale_mounts() -> Check {
-    let stale = Mount::all().unwrap_or_default().into_iter().filter(pool::is_stale);
+    let stale = Mount::all().unwrap_or_default().into_iter().filter(mounts::is_stale);
     let stale: Vec<_> = stale.map(|mount| mount.path().display().to_string()).collect();
     Check::new("stale mounts", if stale.is_empty() { "none".into() } else { stale.join(", ") }).unless(
         stale.is_empty(),

@@ -3,8 +3,8 @@
 use anyhow::{Result, ensure};
 use ifs_proto::control::Command;
 
-use crate::lists::ListFile;
-use crate::pool::PoolChoice;
+use crate::args::lists::ListFile;
+use crate::args::pool_choice::PoolChoice;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -1,21 +1,16 @@
 //! `ifs exec`.
 
-use std::ffi::{OsStr, OsString};
-use std::net::SocketAddr;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::ffi::OsString;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail};
-use ifs_client::Client;
-use ifs_proto::control::{Command, Identity, Launcher, NodeState, NodeStatus, PoolStatus};
+use anyhow::Result;
+use ifs_launch::exec;
 use scheduler_hook::Placer;
 
-use crate::lists::ListFile;
-use crate::pool::{MountPoints, PoolChoice};
-use crate::requirements::Requirements;
-use crate::ssh;
-use crate::task::{Route, Target, Task};
+use crate::args::lists::ListFile;
+use crate::args::pool_choice::PoolChoice;
+use crate::args::requirements::Requirements;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -39,82 +34,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let inputs = args.more_inputs.after(args.inputs)?;
     let client = args.pool.connect(&inputs)?;
     if let Some(node) = &args.node {
-        return run_on(client, node, args.command);
+        return exec::run_on(client, node, args.command);
     }
     let mut placer = Placer::new(client);
     let best = placer.book(&args.requirements.task(inputs).until_finished(), 1)?;
-    run_on(placer.into_client(), &best[0].name, args.command)
-}
-
-/// Runs `argv` on the node of this name, with paths under this machine's mount moved to that node's.
-fn run_on(mut client: Client, name: &str, argv: Vec<OsString>) -> Result<ExitCode> {
-    let own: Identity = client.query(&Command::Identify)?;
-    let PoolStatus { nodes, .. } = client.query(&Command::Status)?;
-    let node = nodes.iter().rfind(|node| node.name == name).with_context(|| {
-        let names: Vec<_> = nodes.iter().take(20).map(|node| node.name.as_str()).collect();
-        format!("the pool has no node {name:?}; it has {}", names.join(", "))
-    })?;
-    let Some(report) = node.report.as_ref().filter(|_| node.state != NodeState::Down) else { bail!("{name} is down") };
-    let cwd = std::env::current_dir().context("cannot read the current directory")?;
-    let words = || argv.iter().map(OsString::as_os_str).chain([cwd.as_os_str()]);
-    let is_named = |point: &&Path| words().any(|word| translate(word, [*point].into_iter(), "".as_ref()) != word);
-    let points = MountPoints::among(&mut client, nodes.iter().map(|node| Path::new(&node.mount)).filter(is_named))?;
-    let moved = |word: &OsStr| translate(word, points.iter(), &node.mount);
-    let task = Task {
-        target: Target {
-            node: name.into(),
-            route: route(&own, node, &nodes),
-            mount: node.mount.clone(),
-            pid: report.pid,
-        },
-        argv: argv.iter().map(|word| moved(word)).collect(),
-        cwd: moved(cwd.as_os_str()),
-        env: Vec::new(),
-    };
-    drop(client);
-    Ok(task.exec()?.into())
-}
-
-fn route(own: &Identity, node: &NodeStatus, all: &[NodeStatus]) -> Route {
-    let ip = |node: &NodeStatus| node.address.parse::<SocketAddr>().ok().map(|address| address.ip());
-    let launched_as = node.labels.iter().find_map(|label| label.strip_prefix(ssh::LABEL));
-    let beside = ip(node).is_some_and(|ip| ip.is_loopback()) || own.launcher == Launcher::Local;
-    // A host name that several machines go by leads to at most one of them.
-    let ambiguous = all.iter().any(|other| other.hostname == node.hostname && ip(other) != ip(node));
-    match (&own.launcher, launched_as, ip(node)) {
-        (Launcher::Slurm { job }, ..) => Route::Slurm { job: job.clone() },
-        _ if node.name == own.node => Route::Here,
-        (_, Some(destination), _) => Route::Ssh { destination: destination.into() },
-        _ if beside && node.hostname == crate::machine::hostname() => Route::Here,
-        (_, _, Some(ip)) if ambiguous => Route::Ssh { destination: ip.to_string() },
-        _ => Route::Ssh { destination: node.hostname.clone() },
-    }
-}
-
-/// Moves a word that is a path under one of `points`, or `KEY=` and such a path, under `mount`.
-fn translate<'a>(word: &OsStr, points: impl Iterator<Item = &'a Path>, mount: &OsStr) -> OsString {
-    let bytes = word.as_bytes();
-    let key_end = bytes.iter().position(|byte| b"=/ ".contains(byte)).filter(|&at| bytes[at] == b'=');
-    let (key, path) = bytes.split_at(key_end.map_or(0, |at| at + 1));
-    let mut rests = points.filter_map(|point| path.strip_prefix(point.as_os_str().as_bytes()));
-    match rests.find(|rest| rest.first().is_none_or(|&byte| byte == b'/')) {
-        Some(rest) => OsStr::from_bytes(&[key, mount.as_bytes(), rest].concat()).into(),
-        None => word.into(),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_whole_paths_under_the_mount_move() {
-        let moved = |word: &str| translate(word.as_ref(), [Path::new("/m/n1")].into_iter(), "/far".as_ref());
-        assert_eq!(moved("/m/n1"), "/far");
-        assert_eq!(moved("/m/n1/a=b/"), "/far/a=b/");
-        assert_eq!(moved("--out=/m/n1/x"), "--out=/far/x");
-        for same in ["/m/n10/x", "cat /m/n1/x", "echo a=/m/n1", "", "="] {
-            assert_eq!(moved(same), same);
-        }
-    }
+    exec::run_on(placer.into_client(), &best[0].name, args.command)
 }

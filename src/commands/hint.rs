@@ -3,11 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use ifs_launch::pool_paths;
 use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 
+use crate::args::pool_choice::PoolChoice;
 use crate::output;
-use crate::pool::{self, PoolChoice};
 
 /// Each key, and what it takes.
 const HINTS: [(&str, &str); 4] = [
@@ -33,7 +34,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let path = &args.path;
-    pool::stat_inside(&mut args.pool.connect(std::slice::from_ref(path))?, path)?;
+    pool_paths::stat_inside(&mut args.pool.connect(std::slice::from_ref(path))?, path)?;
     if args.hints.is_empty() {
         return show(path, args.json);
     }

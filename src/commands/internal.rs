@@ -3,10 +3,9 @@
 use std::process::{Command, ExitCode};
 
 use anyhow::Result;
-
-use crate::launch::{node, supervisor};
-use crate::task::remote;
-use crate::{machine, userns};
+use ifs_launch::node::launched;
+use ifs_launch::task::remote;
+use ifs_launch::{machine, supervisor, userns};
 
 #[derive(clap::Subcommand)]
 pub enum Args {
@@ -31,7 +30,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     match args {
         Args::Detach => drop(Command::new(machine::own_program()?).args(["internal", "supervisor"]).spawn()?),
         Args::Supervisor => supervisor::run()?,
-        Args::Node { host } => node::run(host)?,
+        Args::Node { host } => launched::run(host)?,
         Args::Task { token } => return Ok(remote::serve(token)?.into()),
         Args::Signal { token, number } => remote::deliver(&token, number)?,
         Args::Userns => userns::create()?,

@@ -3,9 +3,9 @@
 use anyhow::Result;
 use serde_json::json;
 
-use crate::lists::PathList;
+use crate::args::lists::PathList;
+use crate::args::pool_choice::PoolChoice;
 use crate::output::{self, size, text};
-use crate::pool::PoolChoice;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,8 +4,8 @@ use anyhow::Result;
 use ifs_proto::control::{Command, LostFile};
 use serde_json::json;
 
+use crate::args::pool_choice::PoolChoice;
 use crate::output;
-use crate::pool::PoolChoice;
 
 #[derive(clap::Args)]
 pub struct Args {

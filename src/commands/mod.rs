@@ -3,11 +3,14 @@
 mod attach;
 mod broadcast;
 mod checkpoint;
+mod completions;
 mod daemon;
+mod detach;
 mod doctor;
 mod down;
 mod drain;
 mod exec;
+mod flush;
 mod gather;
 mod hint;
 mod internal;
@@ -17,6 +20,7 @@ mod manual;
 mod place;
 mod queries;
 mod reduce;
+mod refresh;
 mod run;
 mod slow;
 mod status;
@@ -26,6 +30,7 @@ mod up;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use clap::CommandFactory;
 
 /// A POSIX file system over the RAM and SSD of a job's own nodes
 #[derive(clap::Parser)]
@@ -54,11 +59,11 @@ enum Command {
     /// Show a folder of the global file system in the pool
     Attach(attach::Args),
     /// Wait until changes are safe on the global file system
-    Flush(attach::Paths),
+    Flush(flush::Args),
     /// Look at the source of attached files again
-    Refresh(attach::Paths),
+    Refresh(refresh::Args),
     /// Flush an attached folder and remove it from the pool
-    Detach(attach::DetachArgs),
+    Detach(detach::Args),
     /// Copy files or trees to the nodes ahead of need
     Broadcast(broadcast::Args),
     /// Pack files or trees into one tar
@@ -82,9 +87,9 @@ enum Command {
     /// List the files with bytes that no live node holds
     Lost(lost::Args),
     /// Print a completion script for a shell
-    Completions(manual::CompletionArgs),
+    Completions(completions::Args),
     /// Write the man pages
-    Manual(manual::ManualArgs),
+    Manual(manual::Args),
     #[command(subcommand, hide = true)]
     Internal(internal::Args),
     /// Answer the Python package
@@ -103,9 +108,9 @@ impl Cli {
             Command::Top(args) => top::run(args)?,
             Command::Doctor(args) => doctor::run(args)?,
             Command::Attach(args) => attach::run(args)?,
-            Command::Flush(args) => attach::flush(args)?,
-            Command::Refresh(args) => attach::refresh(args)?,
-            Command::Detach(args) => attach::detach(args)?,
+            Command::Flush(args) => flush::run(args)?,
+            Command::Refresh(args) => refresh::run(args)?,
+            Command::Detach(args) => detach::run(args)?,
             Command::Broadcast(args) => broadcast::run(args)?,
             Command::Gather(args) => gather::run(args)?,
             Command::Reduce(args) => return reduce::run(args),
@@ -115,8 +120,8 @@ impl Cli {
             Command::Checkpoint(args) => checkpoint::run(args)?,
             Command::Drain(args) => drain::run(args)?,
             Command::Lost(args) => lost::run(args)?,
-            Command::Completions(args) => manual::completions(args)?,
-            Command::Manual(args) => manual::pages(args)?,
+            Command::Completions(args) => completions::run(args, public_commands())?,
+            Command::Manual(args) => manual::run(args, public_commands())?,
             Command::Internal(args) => return internal::run(args),
             Command::Place(args) => place::run(args)?,
             Command::Slow(args) => slow::run(args)?,
@@ -126,7 +131,15 @@ impl Cli {
     }
 }
 
+/// The completion generator would offer hidden commands too.
+fn public_commands() -> clap::Command {
+    let all = Cli::command();
+    let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+    let about = all.get_about().cloned().unwrap_or_default();
+    clap::Command::new("ifs").version(env!("CARGO_PKG_VERSION")).about(about).subcommands(shown)
+}
+
 #[test]
 fn the_arguments_are_consistent() {
-    <Cli as clap::CommandFactory>::command().debug_assert();
+    Cli::command().debug_assert();
 }

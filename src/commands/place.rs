@@ -10,10 +10,10 @@ use anyhow::{Context, Result, anyhow, ensure};
 use scheduler_hook::{Candidate, Placer};
 use serde_json::{Value, json};
 
-use crate::lists::PathList;
+use crate::args::lists::PathList;
+use crate::args::pool_choice::PoolChoice;
+use crate::args::requirements::{Requirements, TaskLine, complaint};
 use crate::output::{self, Usage};
-use crate::pool::PoolChoice;
-use crate::requirements::{Requirements, TaskLine, complaint};
 
 const MAX_LINE_BYTES: u64 = 64 << 20;
 /// Tasks that have arrived together are looked up together, up to this many.

@@ -11,9 +11,9 @@ use scheduler_hook::{Placement, Placer};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::args::pool_choice::PoolChoice;
+use crate::args::requirements::{JsonPath, Requirements, TaskLine, complaint};
 use crate::output;
-use crate::pool::PoolChoice;
-use crate::requirements::{JsonPath, Requirements, TaskLine, complaint};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -5,9 +5,9 @@ use ifs_proto::control::{Command, PoolStatus};
 use ifs_proto::load::SlowRule;
 use serde_json::json;
 
+use crate::args::pool_choice::PoolChoice;
+use crate::args::slow::SlowFlags;
 use crate::output::{self, size, text};
-use crate::pool::PoolChoice;
-use crate::settings::SlowFlags;
 
 #[derive(clap::Args)]
 pub struct Args {

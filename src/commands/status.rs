@@ -5,11 +5,11 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use ifs_client::{Node, NodeState, Space, Status};
+use ifs_launch::remote_pool;
 use ifs_proto::control::{Command, NodeJobs};
 
-use crate::launch::remote_pool;
+use crate::args::pool_choice::PoolChoice;
 use crate::output::{self, size, text};
-use crate::pool::PoolChoice;
 
 #[derive(clap::Args)]
 pub struct Args {

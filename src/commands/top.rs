@@ -7,18 +7,19 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use ifs_client::{Node, Status};
+use ifs_launch::signals;
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 use serde::Serialize;
 
 use super::status::{backlog, node_columns, sort_by_name};
+use crate::args::pool_choice::PoolChoice;
+use crate::args::values;
 use crate::output::{self, size};
-use crate::pool::PoolChoice;
-use crate::{settings, signals};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Time between views
-    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = settings::duration)]
+    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = values::duration)]
     interval: Duration,
     /// Stop after N views [default: on a terminal, at q or Ctrl-C; else 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]

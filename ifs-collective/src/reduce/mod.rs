@@ -1,0 +1,173 @@
+//! `ifs reduce`: from paths and a command line to a tree of combiners, and from its root to the output.
+
+mod runner;
+mod scratch;
+mod tree;
+
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use ifs_client::{Client, NodeState};
+use ifs_launch::pool_paths::MountPoints;
+use ifs_launch::terminal::Usage;
+use ifs_proto::control::{Program, Word};
+
+pub use self::runner::Failure;
+use self::runner::{Combiner, Runner};
+use self::scratch::Scratch;
+use self::tree::{Leaf, Step, Value};
+use crate::pending_file::{self, PendingFile};
+
+const INPUTS: &str = "{inputs}";
+const OUTPUT: &str = "{output}";
+
+/// How to combine files.
+pub struct Options {
+    /// The combiner's command line, which [`check_combiner`] has accepted.
+    pub command: Vec<OsString>,
+    pub output: PathBuf,
+    /// Whether the order of the inputs does not matter.
+    pub commutative: bool,
+    /// The most inputs of one combiner.
+    pub fan_in: usize,
+    /// The most combiners that run on one node at once.
+    pub jobs: usize,
+}
+
+/// Combines `paths` into one output. If a combiner fails, the error is a [`Failure`].
+pub fn reduce(client: &mut Client, paths: &[PathBuf], options: &Options) -> Result<()> {
+    let points = MountPoints::of(client)?;
+    let (nodes, leaves) = locate(client, paths)?;
+    let inputs = name_inputs(paths, &points)?;
+    let steps = tree::plan(&leaves, options.fan_in, options.commutative);
+
+    let runner = Runner::new()?;
+    // Made now and dropped, so that a wrong output shows before the work and not after it.
+    drop(PendingFile::beside(&options.output)?);
+    let scratch = Scratch::new(client.mount().path())?;
+    let reduction = Reduction {
+        steps: &steps,
+        nodes: &nodes,
+        inputs,
+        command: &options.command,
+        env: env::vars_os().filter(|(name, _)| name != "IFS_NODE" && name != "PWD").collect(),
+        cwd: points.word(&env::current_dir().context("cannot read the current directory")?),
+        scratch: &scratch.path,
+        extension: pending_file::extension(&options.output),
+        points,
+    };
+    // A folder for each node, so that its combiners create their files without the network.
+    for node in steps.iter().map(|step| step.node).collect::<std::collections::BTreeSet<_>>() {
+        fs::create_dir(scratch.path.join(node.to_string()))?;
+    }
+    runner.run(client.mount(), &nodes, &steps, options.jobs, &reduction)?;
+    let (result, pending) = (reduction.file_of(steps.len() - 1), PendingFile::beside(&options.output)?);
+    if fs::rename(&result, pending.file.path()).is_err() {
+        fs::copy(&result, pending.file.path()).with_context(|| format!("cannot write {:?}", options.output))?;
+    }
+    pending.publish()
+}
+
+/// Refuses a command line whose placeholders are missing, or could not be replaced.
+pub fn check_combiner(command: &[OsString]) -> Result<()> {
+    let has = |word| command.iter().any(|own| own == word);
+    ensure!(has(INPUTS), Usage(format!("the combiner needs {INPUTS} as a word of its own")));
+    let buried = !has(OUTPUT) && command.iter().any(|word| word.to_string_lossy().contains(OUTPUT));
+    ensure!(!buried, Usage(format!("{OUTPUT} must be a word of its own; pass it to `sh -c` as an argument")));
+    Ok(())
+}
+
+/// The nodes that may run combiners, and for each input the one that holds most of it. The others are dealt round.
+fn locate(client: &mut Client, paths: &[PathBuf]) -> Result<(Vec<String>, Vec<Leaf>)> {
+    let mut nodes = client.status()?.nodes;
+    nodes.retain(|node| node.mounted && matches!(node.state, NodeState::Up | NodeState::Slow));
+    ensure!(!nodes.is_empty(), "no node is up");
+    let index: HashMap<_, _> = nodes.iter().enumerate().map(|(index, node)| (node.name.as_str(), index)).collect();
+    let mut leaves = Vec::with_capacity(paths.len());
+    for (at, (path, found)) in paths.iter().zip(client.locate(paths)?).enumerate() {
+        let found = found.with_context(|| format!("{path:?}: no such file"))?;
+        let dealt = at * nodes.len() / paths.len();
+        let holders = found.nodes.iter().filter_map(|(name, &bytes)| Some((bytes, *index.get(name.as_str())?)));
+        // Among equal holders, the nearest to its turn, so that one node's cache of everything does not draw it all.
+        let best = holders.max_by_key(|&(bytes, node)| (bytes, std::cmp::Reverse(node.abs_diff(dealt))));
+        leaves.push(Leaf { node: best.map_or(dealt, |(_, node)| node), bytes: found.size });
+    }
+    Ok((nodes.into_iter().map(|node| node.name).collect(), leaves))
+}
+
+/// Each input by a path without links, as a link may lead to a mount point that only this node has.
+fn name_inputs(paths: &[PathBuf], points: &MountPoints) -> Result<Vec<Word>> {
+    let mut folders: HashMap<&Path, PathBuf> = HashMap::new();
+    let mut words = Vec::with_capacity(paths.len());
+    for path in paths {
+        let mut real = || -> Result<PathBuf> {
+            let info = path.symlink_metadata()?;
+            let (Some(folder), Some(name), true) = (path.parent(), path.file_name(), info.is_file()) else {
+                ensure!(path.is_file(), "not a regular file");
+                return Ok(path.canonicalize()?);
+            };
+            if !folders.contains_key(folder) {
+                folders.insert(folder, Path::new(".").join(folder).canonicalize()?);
+            }
+            Ok(folders[folder].join(name))
+        };
+        words.push(points.word(&real().with_context(|| format!("{path:?}"))?));
+    }
+    Ok(words)
+}
+
+struct Reduction<'a> {
+    steps: &'a [Step],
+    nodes: &'a [String],
+    inputs: Vec<Word>,
+    command: &'a [OsString],
+    env: Vec<(OsString, OsString)>,
+    cwd: Word,
+    scratch: &'a Path,
+    extension: String,
+    points: MountPoints,
+}
+
+impl Reduction<'_> {
+    fn file_of(&self, step: usize) -> PathBuf {
+        self.scratch.join(format!("{}/{step}{}", self.steps[step].node, self.extension))
+    }
+
+    fn word_for(&self, value: Value) -> Word {
+        match value {
+            Value::Input(index) => self.inputs[index].clone(),
+            Value::Step(step) => self.points.word(&self.file_of(step)),
+        }
+    }
+}
+
+impl Combiner for Reduction<'_> {
+    fn program(&self, step: usize) -> Program {
+        let output = self.word_for(Value::Step(step));
+        let node = &self.nodes[self.steps[step].node];
+        let expand = |word: &OsString| match word.to_str() {
+            Some(INPUTS) => self.steps[step].inputs.iter().map(|&input| self.word_for(input)).collect(),
+            Some(OUTPUT) => vec![output.clone()],
+            _ => vec![self.points.word(Path::new(word))],
+        };
+        Program {
+            argv: self.command.iter().flat_map(expand).collect(),
+            env: self.env.iter().cloned().chain([("IFS_NODE".into(), node.into())]).collect(),
+            cwd: self.cwd.clone(),
+            stdout: (!self.command.iter().any(|word| word == OsStr::new(OUTPUT))).then_some(output),
+        }
+    }
+
+    fn finished(&self, step: usize) -> Result<()> {
+        ensure!(self.file_of(step).is_file(), "the combiner succeeded but did not write {OUTPUT}");
+        for input in &self.steps[step].inputs {
+            if let Value::Step(child) = *input {
+                let _ = fs::remove_file(self.file_of(child));
+            }
+        }
+        Ok(())
+    }
+}

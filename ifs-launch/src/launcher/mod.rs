@@ -1,0 +1,4 @@
+//! The ways to reach other machines.
+
+pub mod slurm;
+pub mod ssh;

@@ -1,0 +1,111 @@
+//! What the command asks of Slurm: the allocation that it is in, and steps that overlap the user's own.
+
+use std::process::Command;
+use std::sync::mpsc;
+use std::time::Duration;
+use std::{env, thread};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::terminal;
+
+const HURRIED_ANSWER_TIME: Duration = Duration::from_secs(1);
+/// Settings meant for the user's own steps, which would redirect the streams of these or bind them to cores.
+const FOREIGN_SETTINGS: [&str; 12] = [
+    "SLURM_CPU_BIND",
+    "SLURM_CPU_BIND_LIST",
+    "SLURM_CPU_BIND_TYPE",
+    "SLURM_LABELIO",
+    "SLURM_STDINMODE",
+    "SLURM_STDOUTMODE",
+    "SLURM_STDERRMODE",
+    "SLURM_UNBUFFEREDIO",
+    "SLURM_DISTRIBUTION",
+    "SRUN_INPUT",
+    "SRUN_OUTPUT",
+    "SRUN_ERROR",
+];
+
+pub fn job() -> Option<String> {
+    env::var("SLURM_JOB_ID").ok().filter(|id| !id.is_empty())
+}
+
+pub fn nodes() -> Result<Vec<String>> {
+    let list = env::var("SLURM_JOB_NODELIST").context("SLURM_JOB_ID is set, but not SLURM_JOB_NODELIST")?;
+    Ok(ask("scontrol", &["show", "hostnames", &list])?.split_whitespace().map(String::from).collect())
+}
+
+/// `None` outside a job, and in one without a time limit.
+pub fn time_left() -> Option<Duration> {
+    let said = ask("squeue", &["--noheader", "--format=%L", "--jobs", &job()?]);
+    let said =
+        said.inspect_err(|error| terminal::note(format_args!("the job's end is unknown; give --deadline: {error:#}")));
+    parse_time(said.ok()?.lines().next()?.trim())
+}
+
+/// The time that this cluster leaves between SIGTERM and SIGKILL. `None` outside a job.
+pub fn kill_wait() -> Option<Duration> {
+    job()?;
+    parse_kill_wait(&ask("scontrol", &["show", "config"]).ok()?)
+}
+
+/// Whether the job was cancelled or has run out of time, so that SIGKILL will follow. False if Slurm is slow to say.
+pub fn is_ending(job: &str) -> bool {
+    let (job, (sender, answer)) = (job.to_owned(), mpsc::channel());
+    thread::spawn(move || _ = sender.send(ask("squeue", &["--noheader", "--format=%T", "--jobs", &job])));
+    matches!(answer.recv_timeout(HURRIED_ANSWER_TIME), Ok(Ok(state)) if state.trim() == "COMPLETING")
+}
+
+/// One task on each of `count` nodes, which runs on if others end.
+pub fn srun(job: &str, count: usize) -> Command {
+    let mut srun = Command::new("srun");
+    srun.args([format!("--jobid={job}"), format!("--nodes={count}"), format!("--ntasks={count}")]);
+    srun.args(["--overlap", "--ntasks-per-node=1", "--mem=0", "--mpi=none", "--export=ALL"]);
+    srun.args(["--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--chdir=/"]);
+    for name in FOREIGN_SETTINGS {
+        srun.env_remove(name);
+    }
+    srun
+}
+
+/// The nodes of a line such as `srun: error: n2: task 1: Killed`, and what became of them.
+pub fn failed_task(line: &str) -> Option<(&str, &str)> {
+    let (node, rest) = line.strip_prefix("srun: error: ")?.split_once(": task")?;
+    Some((node, rest.split_once(": ")?.1))
+}
+
+fn ask(program: &str, args: &[&str]) -> Result<String> {
+    let done = Command::new(program).args(args).output().with_context(|| format!("cannot run {program}"))?;
+    ensure!(done.status.success(), "{program}: {}", String::from_utf8_lossy(&done.stderr).trim());
+    Ok(String::from_utf8_lossy(&done.stdout).into_owned())
+}
+
+fn parse_kill_wait(config: &str) -> Option<Duration> {
+    let value = config.lines().find_map(|line| line.strip_prefix("KillWait")?.trim_start().strip_prefix('='))?;
+    Some(Duration::from_secs(value.split_whitespace().next()?.parse::<u16>().ok()?.into()))
+}
+
+/// `[days-][hours:]minutes:seconds`.
+fn parse_time(text: &str) -> Option<Duration> {
+    let parts = text.rsplit([':', '-']).zip([1, 60, 3600, 86_400]);
+    let seconds = parts.map(|(part, unit)| Some(u64::from(part.parse::<u32>().ok()?) * unit)).sum::<Option<u64>>();
+    seconds.map(Duration::from_secs)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_the_time_left() {
+        assert_eq!(parse_time("0:59"), Some(Duration::from_secs(59)));
+        assert_eq!(parse_time("2-03:04:05"), Some(Duration::from_secs(183_845)));
+        assert_eq!(parse_time("UNLIMITED"), None);
+    }
+
+    #[test]
+    fn reads_the_kill_wait() {
+        let config = "KillOnBadExit           = 0\nKillWait                = 45 sec\n";
+        assert_eq!(parse_kill_wait(config), Some(Duration::from_secs(45)));
+    }
+}

@@ -1,0 +1,35 @@
+//! Starts and ends pools and tasks. Internal to ifs: nothing here is stable.
+//!
+//! `ifs run` and `ifs up` start a [`supervisor`], which has a [`launcher`] start a [`node`] on each host. The modules
+//! are listed in groups from the bottom up, and each uses only those of its own group and earlier ones.
+#![doc(hidden)]
+
+// This machine and this process.
+mod grace;
+mod json_lines;
+pub mod machine;
+pub mod mounts;
+pub mod network;
+mod processes;
+pub mod signals;
+pub mod terminal;
+pub mod userns;
+
+// Other machines, and a pool that is running.
+pub mod launcher;
+pub mod pool_paths;
+pub mod saving;
+pub mod settings;
+pub mod task;
+
+// The processes that make up a pool.
+pub mod node;
+mod protocol;
+pub mod supervisor;
+
+// What the commands ask for.
+pub mod exec;
+pub mod pool;
+pub mod remote_pool;
+pub mod run;
+pub mod stop;

@@ -1,0 +1,118 @@
+//! The flags that describe a pool, and how they become one daemon's configuration.
+
+mod resume;
+mod values;
+
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use ifs_client::Mount;
+use ifs_daemon::{Attached, Config, TierConfig};
+use ifs_proto::control::Launcher;
+use ifs_proto::load::SlowChange;
+use serde::{Deserialize, Serialize};
+pub use values::{AbsolutePath, Attachment, Interval, MIN_TIER_BYTES, Size};
+
+use crate::grace::Grace;
+use crate::launcher::slurm;
+use crate::machine;
+
+const DEFAULT_RAM_DIR: &str = "/dev/shm";
+const DEFAULT_RAM_PERCENT: u64 = 25;
+/// No default takes more than this share of a file system's free space.
+const DEFAULT_FREE_PERCENT: u64 = 80;
+
+/// What a user has chosen for a pool. Each field is the flag of that name.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Settings {
+    pub mount: Option<AbsolutePath>,
+    pub pool: Option<AbsolutePath>,
+    pub ram: Option<AbsolutePath>,
+    pub ram_size: Option<Size>,
+    pub ssd: Option<AbsolutePath>,
+    pub ssd_size: Option<Size>,
+    pub interface: Option<String>,
+    pub replicas: u8,
+    pub allow_other: bool,
+    pub labels: Vec<String>,
+    pub join_timeout: Duration,
+    pub global_calls: u32,
+    pub restore: Option<AbsolutePath>,
+    pub generation: Option<u64>,
+    pub checkpoint: Option<AbsolutePath>,
+    pub checkpoint_every: Option<Interval>,
+    pub mtbf: Duration,
+    pub deadline: Option<Duration>,
+    pub kill_wait: Option<Duration>,
+    pub slow: SlowChange,
+}
+
+/// What sets one daemon apart from the others of its pool.
+pub struct NodeSettings {
+    pub name: String,
+    pub pool_dir: PathBuf,
+    pub mount: PathBuf,
+    pub listen: IpAddr,
+    pub expect: u32,
+    /// Daemons of this pool on this machine, which divide the default sizes among them.
+    pub nodes_on_machine: u64,
+    pub launcher: Launcher,
+}
+
+impl Settings {
+    /// Settles what must be decided once for the whole pool.
+    pub fn settle(&mut self) -> Result<()> {
+        self.kill_wait = self.kill_wait.or_else(slurm::kill_wait);
+        self.prepare_checkpoint()?;
+        self.choose_generation()
+    }
+
+    /// How the time between SIGTERM and SIGKILL is spent.
+    pub fn grace(&self) -> Grace {
+        Grace::new(self.kill_wait)
+    }
+
+    fn prepare_checkpoint(&mut self) -> Result<()> {
+        let Some(dir) = &self.checkpoint else { return Ok(()) };
+        let inside = self.mount.as_ref().is_some_and(|mount| dir.starts_with(mount));
+        ensure!(!inside, "--checkpoint {:?} is inside the pool; name a folder of the global file system", &**dir);
+        std::fs::create_dir_all(dir).with_context(|| format!("cannot create --checkpoint {:?}", &**dir))?;
+        ensure!(machine::is_writable(dir), "cannot write to --checkpoint {:?}", &**dir);
+        self.deadline = self.deadline.or_else(slurm::time_left);
+        Ok(())
+    }
+
+    pub fn config(&self, node: NodeSettings, attachments: Vec<Attached>) -> Result<Config> {
+        let tier = |dir: &Path, asked: Option<Size>, memory: Option<u64>| -> Result<TierConfig> {
+            let disk = machine::disk_space(dir)?;
+            let by_memory = memory.map_or(u64::MAX, |bytes| bytes / 100 * DEFAULT_RAM_PERCENT);
+            let default = by_memory.min(disk.free_bytes / 100 * DEFAULT_FREE_PERCENT) / node.nodes_on_machine;
+            let size_bytes = asked.map_or(default, |size| size.bytes_of(memory.unwrap_or(disk.total_bytes)));
+            ensure!(size_bytes >= MIN_TIER_BYTES, "{dir:?} has room for less than 1 MiB");
+            Ok(TierConfig { dir: dir.to_owned(), size_bytes })
+        };
+        let ram_dir = self.ram.as_deref().unwrap_or(Path::new(DEFAULT_RAM_DIR));
+        Ok(Config {
+            ram: tier(ram_dir, self.ram_size, Some(machine::memory_bytes()))?,
+            ssd: self.ssd.as_ref().map(|dir| tier(dir, self.ssd_size, None)).transpose()?,
+            pool_dir: node.pool_dir,
+            mount: Mount::resolve(&node.mount).unwrap_or(node.mount),
+            name: node.name,
+            listen: node.listen,
+            expect: node.expect,
+            join_timeout: self.join_timeout,
+            replicas: self.replicas,
+            allow_other: self.allow_other,
+            labels: self.labels.clone(),
+            launcher: node.launcher,
+            checkpoint: self.checkpoint.as_deref().map(Path::to_owned),
+            slow: self.slow.applied_to(Default::default()),
+            global_calls: self.global_calls,
+            attachments,
+            generation: self.generation,
+            restore: self.restore.as_deref().map(Path::to_owned),
+        })
+    }
+}

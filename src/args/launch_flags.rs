@@ -1,0 +1,56 @@
+//! The flags that say where a pool starts and what it attaches, which `run` and `up` share.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use ifs_launch::launcher::slurm;
+use ifs_launch::pool::Launch;
+use ifs_proto::control::Launcher;
+
+use super::pool_flags::PoolFlags;
+use super::{attachments, hostfile};
+use crate::output::Usage;
+
+const MAX_LOCAL_NODES: i64 = 256;
+/// Each costs the launching machine one ssh process.
+const MAX_SSH_NODES: usize = 1024;
+
+#[derive(clap::Args)]
+pub struct LaunchFlags {
+    /// Start N nodes on this machine, named n0, n1, ... [default: one on each node of the Slurm job, else one here]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_LOCAL_NODES))]
+    local: Option<u32>,
+    /// Start a node on each host in FILE, over ssh; a PBS node file will do
+    #[arg(long, value_name = "FILE", conflicts_with = "local")]
+    hostfile: Option<PathBuf>,
+    /// Show this folder read-only in the pool, as NAME or by its own name
+    #[arg(long, value_name = "SOURCE[:NAME]")]
+    input: Vec<OsString>,
+    /// Show this folder in the pool, and write changes back to it
+    #[arg(long, value_name = "TARGET[:NAME]")]
+    output: Vec<OsString>,
+    #[command(flatten)]
+    pool: PoolFlags,
+}
+
+impl LaunchFlags {
+    /// Reads the host file and checks the folders, so that a mistake shows before any node starts.
+    pub fn read(self) -> Result<Launch> {
+        let (launcher, hosts) = hosts(&self)?;
+        let attachments = attachments::parse(&self.input, &self.output)?;
+        Ok(Launch { launcher, hosts, attachments, settings: self.pool.into() })
+    }
+}
+
+fn hosts(flags: &LaunchFlags) -> Result<(Launcher, Vec<String>)> {
+    if let Some(file) = &flags.hostfile {
+        let hosts = hostfile::read(file)?;
+        ensure!(hosts.len() <= MAX_SSH_NODES, Usage(format!("{file:?} names more than {MAX_SSH_NODES} hosts")));
+        return Ok((Launcher::Ssh, hosts));
+    }
+    match slurm::job().filter(|_| flags.local.is_none()) {
+        Some(job) => Ok((Launcher::Slurm { job }, slurm::nodes()?)),
+        None => Ok((Launcher::Local, (0..flags.local.unwrap_or(1)).map(|index| format!("n{index}")).collect())),
+    }
+}

@@ -1,0 +1,11 @@
+//! Arguments that several commands share, and the files that they name.
+
+mod attachments;
+mod hostfile;
+pub mod launch_flags;
+pub mod lists;
+pub mod pool_choice;
+pub mod pool_flags;
+pub mod requirements;
+pub mod slow;
+pub mod values;

@@ -1,0 +1,82 @@
+//! The values that flags take: paths, sizes, durations and names.
+
+use std::time::{Duration, SystemTime};
+
+use clap::builder::{PathBufValueParser, TypedValueParser, ValueParser};
+use ifs_launch::settings::{AbsolutePath, Interval, MIN_TIER_BYTES, Size};
+
+/// Keeps all arithmetic on times far from overflow.
+const MAX_DURATION: Duration = Duration::from_secs(1000 * 366 * 86_400);
+const MAX_NAME_BYTES: usize = 255;
+
+pub fn absolute_path() -> ValueParser {
+    PathBufValueParser::new().try_map(AbsolutePath::new).into()
+}
+
+/// `512MiB`, `2G` or `25%`.
+pub fn size(text: &str) -> Result<Size, &'static str> {
+    if let Some(number) = text.trim().strip_suffix('%') {
+        let percent = number.trim().parse().ok().filter(|&percent| percent > 0.0 && percent <= 100.0);
+        return percent.map(Size::Percent).ok_or("a share is above 0% and at most 100%");
+    }
+    let size: bytesize::ByteSize = text.trim().parse().map_err(|_| "sizes read as 512MiB, 2G or 25%")?;
+    (MIN_TIER_BYTES..=1 << 50).contains(&size.0).then_some(Size::Bytes(size.0)).ok_or("a tier holds 1MiB to 1PiB")
+}
+
+/// A duration, or `auto`.
+pub fn interval(text: &str) -> Result<Interval, &'static str> {
+    if text == "auto" { Ok(Interval::Auto) } else { duration(text).map(Interval::Every) }
+}
+
+/// `90s`, `1h 30m`, or a bare number of seconds.
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    let parsed = match text.trim().parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(text).ok(),
+    };
+    let sane = parsed.filter(|span| !span.is_zero() && *span <= MAX_DURATION);
+    sane.ok_or("durations are above zero, and read as 90s, 10m or 2h")
+}
+
+/// The time left until a deadline.
+pub fn deadline(text: &str) -> Result<Duration, &'static str> {
+    match humantime::parse_rfc3339_weak(text) {
+        Ok(moment) => moment.duration_since(SystemTime::now()).map_err(|_| "that time has passed"),
+        Err(_) => duration(text).map_err(|_| "a deadline reads as 2h or 2031-05-04T18:00:00Z"),
+    }
+}
+
+/// Names go into lists, host files and command lines, so they are held to what a host name may be.
+pub fn node_name(text: &str) -> Result<String, &'static str> {
+    let plain = text.chars().all(|letter| letter.is_ascii_alphanumeric() || "._-:".contains(letter));
+    let valid = plain && (1..=MAX_NAME_BYTES).contains(&text.len()) && !text.starts_with(['-', '.']);
+    valid
+        .then(|| text.into())
+        .ok_or("a node's name is up to 255 letters, digits and . _ - :, and starts with neither - nor .")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes() {
+        assert_eq!(size("512MiB"), Ok(Size::Bytes(512 << 20)));
+        assert_eq!(size("2G"), Ok(Size::Bytes(2_000_000_000)));
+        assert_eq!(size(" 25 %").unwrap().bytes_of(400), 100);
+        for wrong in ["", "0", "-1G", "lots", "0%", "101%", "NaN%", "99999999EiB"] {
+            assert!(size(wrong).is_err(), "{wrong}");
+        }
+    }
+
+    #[test]
+    fn durations() {
+        assert_eq!(duration("1h 30m"), Ok(Duration::from_secs(5400)));
+        assert_eq!(duration("0.5"), Ok(Duration::from_millis(500)));
+        for wrong in ["", "0", "0s", "-1", "inf", "NaN", "1e18", "soon"] {
+            assert!(duration(wrong).is_err(), "{wrong}");
+        }
+        assert_eq!(deadline("2001-01-01T00:00:00Z"), Err("that time has passed"));
+        assert!(deadline("2999-01-01 00:00:00").unwrap() > Duration::from_secs(1 << 30));
+    }
+}
