@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use ifs_proto::control::Launcher;
+use ifs_proto::control::LauncherKind;
 use ifs_proto::load::SlowRule;
 
 /// All paths are absolute, unless a field says otherwise.
@@ -23,7 +23,7 @@ pub struct Config {
     pub replicas: u8,
     pub allow_other: bool,
     pub labels: Vec<String>,
-    pub launcher: Launcher,
+    pub launcher: LauncherKind,
     pub slow: SlowRule,
     /// The most calls that the whole pool has in flight on the file system of an attached folder.
     pub global_calls: u32,

@@ -1,18 +1,17 @@
 //! `ifs exec`.
 
 use std::ffi::{OsStr, OsString};
-use std::net::SocketAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 use ifs_client::Client;
-use ifs_proto::control::{Command, Identity, Launcher, NodeState, NodeStatus, PoolStatus};
+use ifs_proto::control::{Command, Identity, NodeState, PoolStatus};
 
-use crate::launcher::ssh;
+use crate::launcher;
 use crate::pool_paths::MountPoints;
-use crate::task::{Route, Target, Task};
+use crate::task::{Target, Task};
 
 /// Runs `argv` on the node of this name, with paths under this machine's mount moved to that node's.
 pub fn run_on(mut client: Client, name: &str, argv: Vec<OsString>) -> Result<ExitCode> {
@@ -31,7 +30,7 @@ pub fn run_on(mut client: Client, name: &str, argv: Vec<OsString>) -> Result<Exi
     let task = Task {
         target: Target {
             node: name.into(),
-            route: route(&own, node, &nodes),
+            route: launcher::of(&own.launcher).route_to(&own.node, node, &nodes),
             mount: node.mount.clone(),
             pid: report.pid,
         },
@@ -41,22 +40,6 @@ pub fn run_on(mut client: Client, name: &str, argv: Vec<OsString>) -> Result<Exi
     };
     drop(client);
     Ok(task.exec()?.into())
-}
-
-fn route(own: &Identity, node: &NodeStatus, all: &[NodeStatus]) -> Route {
-    let ip = |node: &NodeStatus| node.address.parse::<SocketAddr>().ok().map(|address| address.ip());
-    let launched_as = node.labels.iter().find_map(|label| label.strip_prefix(ssh::LABEL));
-    let beside = ip(node).is_some_and(|ip| ip.is_loopback()) || own.launcher == Launcher::Local;
-    // A host name that several machines go by leads to at most one of them.
-    let ambiguous = all.iter().any(|other| other.hostname == node.hostname && ip(other) != ip(node));
-    match (&own.launcher, launched_as, ip(node)) {
-        (Launcher::Slurm { job }, ..) => Route::Slurm { job: job.clone() },
-        _ if node.name == own.node => Route::Here,
-        (_, Some(destination), _) => Route::Ssh { destination: destination.into() },
-        _ if beside && node.hostname == crate::machine::hostname() => Route::Here,
-        (_, _, Some(ip)) if ambiguous => Route::Ssh { destination: ip.to_string() },
-        _ => Route::Ssh { destination: node.hostname.clone() },
-    }
 }
 
 /// Moves a word that is a path under one of `points`, or `KEY=` and such a path, under `mount`.

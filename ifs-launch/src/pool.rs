@@ -14,21 +14,22 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use ifs_proto::control::Launcher;
+use ifs_proto::control::LauncherKind;
 use parking_lot::Mutex;
 use rustix::process::Signal;
 
 use crate::grace::Grace;
+use crate::launcher::Route;
 use crate::processes::Variable;
 use crate::protocol::{Event, Order, Request};
 use crate::settings::{AbsolutePath, Attachment, Settings};
 use crate::signals::{self, Caught};
-use crate::task::{Route, Target};
+use crate::task::Target;
 use crate::{json_lines, machine, remote_pool, terminal};
 
 /// Where to start a pool, and with what.
 pub struct Launch {
-    pub launcher: Launcher,
+    pub launcher: LauncherKind,
     /// Node names; for ssh, destinations.
     pub hosts: Vec<String>,
     pub attachments: Vec<Attachment>,

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
-use ifs_proto::control::Launcher;
+use ifs_proto::control::LauncherKind;
 use serde::{Deserialize, Serialize};
 
 use crate::network::Address;
@@ -16,7 +16,7 @@ use crate::task::Target;
 pub struct Request {
     pub settings: Settings,
     pub attachments: Vec<Attachment>,
-    pub launcher: Launcher,
+    pub launcher: LauncherKind,
     /// Node names; for ssh, destinations.
     pub hosts: Vec<String>,
     pub start_dir: Option<AbsolutePath>,
@@ -56,7 +56,7 @@ pub enum Event {
 pub struct Survey {
     pub settings: Settings,
     pub attachments: Vec<Attachment>,
-    pub launcher: Launcher,
+    pub launcher: LauncherKind,
     pub may_use_userns: bool,
     /// Marks the processes of the command, if the pool is that of an `ifs run`.
     pub run_id: Option<String>,

@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use rustix::process::Signal;
 
+use crate::launcher::{self, Route};
 use crate::pool::{Launch, Pool};
 use crate::processes::{POLL, Variable};
 use crate::signals::{self, Caught};
-use crate::task::{NotStarted, Route, Target, Task};
+use crate::task::{NotStarted, Target, Task};
 use crate::terminal::{self, text};
 use crate::{mounts, remote_pool, stop, userns};
 
@@ -76,6 +77,8 @@ impl Run {
             Err(NotStarted(status)) => return Ok(status),
         };
         self.pool.guard_command(running.local_pid());
+        let needs_batch_job = matches!(&entry_node.route, Route::Through { launcher, .. }
+            if launcher::of(launcher).job_marker().is_some());
         let mut signalled: Option<Instant> = None;
         loop {
             if let Some(status) = running.status()? {
@@ -101,8 +104,8 @@ impl Run {
                 running.signal_steps();
             }
             let Some(waited) = self.terminated.map(|since| since.elapsed()) else { continue };
-            // Slurm starts no step in a job that is ending.
-            let can_reach = !nodes_end || !matches!(entry_node.route, Route::Slurm { .. });
+            // Nothing new can be started in a batch job that is ending.
+            let can_reach = !nodes_end || !needs_batch_job;
             if let Some(dir) = checkpoint.take_if(|_| waited >= SAVE_AFTER && can_reach) {
                 let save = entry_node.ifs(["checkpoint".as_ref(), "--quiet".as_ref(), dir.as_os_str()])?;
                 // It goes on beside the command. What it has written, the last save need not write.

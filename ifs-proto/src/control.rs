@@ -87,7 +87,7 @@ pub enum Answer<T> {
 
 /// How the daemons were started, and so how `ifs exec` reaches a node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Launcher {
+pub enum LauncherKind {
     Local,
     Slurm {
         job: String,
@@ -101,7 +101,7 @@ pub struct Identity {
     pub node: String,
     pub mount: OsString,
     pub pool_dir: OsString,
-    pub launcher: Launcher,
+    pub launcher: LauncherKind,
     pub pid: u32,
     /// Where the pool is saved before it ends.
     pub checkpoint: Option<OsString>,

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use ifs_launch::launcher::slurm;
 use ifs_launch::pool::Launch;
-use ifs_proto::control::Launcher;
+use ifs_proto::control::LauncherKind;
 
 use super::pool_flags::PoolFlags;
 use super::{attachments, hostfile};
@@ -43,14 +43,14 @@ impl LaunchFlags {
     }
 }
 
-fn hosts(flags: &LaunchFlags) -> Result<(Launcher, Vec<String>)> {
+fn hosts(flags: &LaunchFlags) -> Result<(LauncherKind, Vec<String>)> {
     if let Some(file) = &flags.hostfile {
         let hosts = hostfile::read(file)?;
         ensure!(hosts.len() <= MAX_SSH_NODES, Usage(format!("{file:?} names more than {MAX_SSH_NODES} hosts")));
-        return Ok((Launcher::Ssh, hosts));
+        return Ok((LauncherKind::Ssh, hosts));
     }
     match slurm::job().filter(|_| flags.local.is_none()) {
-        Some(job) => Ok((Launcher::Slurm { job }, slurm::nodes()?)),
-        None => Ok((Launcher::Local, (0..flags.local.unwrap_or(1)).map(|index| format!("n{index}")).collect())),
+        Some(job) => Ok((LauncherKind::Slurm { job }, slurm::nodes()?)),
+        None => Ok((LauncherKind::Local, (0..flags.local.unwrap_or(1)).map(|index| format!("n{index}")).collect())),
     }
 }

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use ifs_daemon::{Config, Node, Socket, TierConfig};
-use ifs_proto::control::{Answer, Command, Launcher, LostFile, PoolStatus, Saved};
+use ifs_proto::control::{Answer, Command, LauncherKind, LostFile, PoolStatus, Saved};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;
@@ -202,7 +202,7 @@ impl Pool {
             replicas: self.replicas,
             allow_other: false,
             labels: Vec::new(),
-            launcher: Launcher::Local,
+            launcher: LauncherKind::Local,
             restore: (self.life > 0).then(|| self.path("saved")),
             checkpoint: None,
             slow: Default::default(),

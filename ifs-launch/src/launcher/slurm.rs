@@ -6,8 +6,11 @@ use std::time::Duration;
 use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
+use ifs_proto::control::{LauncherKind, NodeStatus};
 
-use crate::terminal;
+use super::{Launcher, NodeCommand, Route};
+use crate::processes::Variable;
+use crate::{machine, terminal};
 
 const HURRIED_ANSWER_TIME: Duration = Duration::from_secs(1);
 /// Settings meant for the user's own steps, which would redirect the streams of these or bind them to cores.
@@ -26,6 +29,63 @@ const FOREIGN_SETTINGS: [&str; 12] = [
     "SRUN_ERROR",
 ];
 
+pub(super) struct Slurm {
+    pub job: String,
+}
+
+impl Launcher for Slurm {
+    fn ifs_on(&self, node: &str, args: &[&str]) -> Result<Command> {
+        let mut srun = self.srun(1);
+        srun.arg("--quiet").arg(format!("--nodelist={node}")).arg(machine::own_program()?).args(args);
+        Ok(srun)
+    }
+
+    /// One step starts them all, and each node takes its name from Slurm.
+    fn start_nodes(&self, nodes: &[String]) -> Result<Vec<NodeCommand>> {
+        let mut command = self.srun(nodes.len());
+        command.args(["--job-name=ifs", "--input=all"]).arg(format!("--nodelist={}", nodes.join(",")));
+        command.arg(machine::own_program()?).args(["internal", "node"]);
+        Ok(vec![NodeCommand { command, nodes: nodes.to_vec() }])
+    }
+
+    /// Even a task for the caller's own node is a step, so that Slurm accounts for it like the others.
+    fn route_to(&self, _own_node: &str, node: &NodeStatus, _all: &[NodeStatus]) -> Route {
+        Route::Through { launcher: LauncherKind::Slurm { job: self.job.clone() }, host: node.name.clone() }
+    }
+
+    /// Reads a line such as `srun: error: n2: task 1: Killed`.
+    fn failed_node<'a>(&self, line: &'a str) -> Option<(&'a str, &'a str)> {
+        let (node, rest) = line.strip_prefix("srun: error: ")?.split_once(": task")?;
+        Some((node, rest.split_once(": ")?.1))
+    }
+
+    fn job_marker(&self) -> Option<Variable> {
+        Some(Variable { name: "SLURM_JOB_ID", value: self.job.clone() })
+    }
+
+    /// The answer is no if Slurm is slow to give one, since little time is left when this is asked.
+    fn is_job_ending(&self) -> bool {
+        let (job, (sender, answer)) = (self.job.clone(), mpsc::channel());
+        thread::spawn(move || _ = sender.send(ask("squeue", &["--noheader", "--format=%T", "--jobs", &job])));
+        matches!(answer.recv_timeout(HURRIED_ANSWER_TIME), Ok(Ok(state)) if state.trim() == "COMPLETING")
+    }
+}
+
+impl Slurm {
+    /// Builds a step with one task on each of `count` nodes. A task runs on if the others end.
+    fn srun(&self, count: usize) -> Command {
+        let mut srun = Command::new("srun");
+        srun.args([format!("--jobid={}", self.job), format!("--nodes={count}"), format!("--ntasks={count}")]);
+        srun.args(["--overlap", "--ntasks-per-node=1", "--mem=0", "--mpi=none", "--export=ALL"]);
+        srun.args(["--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--chdir=/"]);
+        for name in FOREIGN_SETTINGS {
+            srun.env_remove(name);
+        }
+        srun
+    }
+}
+
+/// The id of the job that this process runs in, if any.
 pub fn job() -> Option<String> {
     env::var("SLURM_JOB_ID").ok().filter(|id| !id.is_empty())
 }
@@ -47,31 +107,6 @@ pub fn time_left() -> Option<Duration> {
 pub fn kill_wait() -> Option<Duration> {
     job()?;
     parse_kill_wait(&ask("scontrol", &["show", "config"]).ok()?)
-}
-
-/// Whether the job was cancelled or has run out of time, so that SIGKILL will follow. False if Slurm is slow to say.
-pub fn is_ending(job: &str) -> bool {
-    let (job, (sender, answer)) = (job.to_owned(), mpsc::channel());
-    thread::spawn(move || _ = sender.send(ask("squeue", &["--noheader", "--format=%T", "--jobs", &job])));
-    matches!(answer.recv_timeout(HURRIED_ANSWER_TIME), Ok(Ok(state)) if state.trim() == "COMPLETING")
-}
-
-/// One task on each of `count` nodes, which runs on if others end.
-pub fn srun(job: &str, count: usize) -> Command {
-    let mut srun = Command::new("srun");
-    srun.args([format!("--jobid={job}"), format!("--nodes={count}"), format!("--ntasks={count}")]);
-    srun.args(["--overlap", "--ntasks-per-node=1", "--mem=0", "--mpi=none", "--export=ALL"]);
-    srun.args(["--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--chdir=/"]);
-    for name in FOREIGN_SETTINGS {
-        srun.env_remove(name);
-    }
-    srun
-}
-
-/// The nodes of a line such as `srun: error: n2: task 1: Killed`, and what became of them.
-pub fn failed_task(line: &str) -> Option<(&str, &str)> {
-    let (node, rest) = line.strip_prefix("srun: error: ")?.split_once(": task")?;
-    Some((node, rest.split_once(": ")?.1))
 }
 
 fn ask(program: &str, args: &[&str]) -> Result<String> {

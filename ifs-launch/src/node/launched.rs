@@ -3,11 +3,10 @@
 use std::{env, fs, io, thread};
 
 use anyhow::{Context, Result};
-use ifs_proto::control::Launcher;
 
 use super::auto_checkpoint;
 use super::shutdown::{Cause, Daemon, Job};
-use crate::launcher::ssh;
+use crate::launcher::{self, ssh};
 use crate::protocol::{Abort, NodeEvent, NodeFacts, Plan, Report, Survey};
 use crate::settings::NodeSettings;
 use crate::{json_lines, machine, mounts, network, userns};
@@ -58,9 +57,7 @@ fn serve(host: &str) -> Result<()> {
         machine::make_own_dir(user_dir)?;
     }
     let mut settings = survey.settings;
-    if survey.launcher == Launcher::Ssh {
-        settings.labels.push(format!("{}{host}", ssh::LABEL));
-    }
+    settings.labels.extend(launcher::of(&survey.launcher).label(host));
     let node = NodeSettings {
         name: name.into(),
         pool_dir: plan.pool_dir.to_path_buf(),

@@ -14,16 +14,15 @@ use std::{env, thread};
 use anyhow::{Result, anyhow};
 use ifs_client::{Client, Mount};
 use ifs_daemon::Config;
-use ifs_proto::control::{Command, Identity, Launcher, NodeState, NodeStatus, PoolStatus};
+use ifs_proto::control::{Command, Identity, NodeState, NodeStatus, PoolStatus};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
 
 use super::auto_checkpoint;
 use crate::grace::Grace;
-use crate::launcher::slurm;
 use crate::processes::{POLL, Process, Variable};
 use crate::saving::{self, Deadline, LastSave};
-use crate::{machine, mounts, signals};
+use crate::{launcher, machine, mounts, signals};
 
 /// A global file system that hangs must not keep an abandoned daemon for ever.
 const MAX_SAVE_TIME: Duration = Duration::from_secs(1800);
@@ -137,7 +136,7 @@ impl Daemon {
         let outputs = reports().all(|report| report.is_some()) || reports().flatten().any(|it| it.unsaved_files > 0);
         let deadline = self.signalled_at.get().map(|&at| Deadline {
             at: at + self.job.grace.for_saving,
-            is_firm: matches!(&self.config.launcher, Launcher::Slurm { job } if slurm::is_ending(job)),
+            is_firm: launcher::of(&self.config.launcher).is_job_ending(),
         });
         let checkpoint = self.config.checkpoint.as_deref().filter(|_| pool_ends);
         let save = LastSave { outputs, checkpoint, deadline, stops_anyway: true };
@@ -152,11 +151,8 @@ impl Daemon {
     fn await_job(&self, mount: &Mount, cause: Cause, later: &Receiver<Cause>, end: Instant) {
         // The command of `ifs run` may yet start tasks here, so an idle node waits for the launcher's word.
         let mut command_runs = self.job.run_id.is_some() && cause != Cause::Abandoned;
-        let marker = match (&self.job.run_id, &self.config.launcher) {
-            (Some(id), _) => Some(Variable { name: Variable::RUN, value: id.clone() }),
-            (None, Launcher::Slurm { job }) => Some(Variable { name: "SLURM_JOB_ID", value: job.clone() }),
-            (None, _) => None,
-        };
+        let run_marker = self.job.run_id.clone().map(|value| Variable { name: Variable::RUN, value });
+        let marker = run_marker.or_else(|| launcher::of(&self.config.launcher).job_marker());
         let is_user = |process: Process| {
             let is_marked = marker.as_ref().is_some_and(|marker| process.has_variable(marker));
             (is_marked || process.uses(mount.path())) && !process.is_ifs() && process.name != "srun"

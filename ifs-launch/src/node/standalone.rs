@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use ifs_client::Mount;
-use ifs_proto::control::Launcher;
+use ifs_proto::control::LauncherKind;
 
 use super::auto_checkpoint;
 use super::shutdown::{Daemon, Job};
@@ -36,7 +36,7 @@ pub fn run(mut settings: Settings, name: Option<String>, listen: Option<IpAddr>,
         }
     };
     settings.settle()?;
-    let node = NodeSettings { name, pool_dir, mount, listen, expect, nodes_on_machine: 1, launcher: Launcher::Ssh };
+    let node = NodeSettings { name, pool_dir, mount, listen, expect, nodes_on_machine: 1, launcher: LauncherKind::Ssh };
     let config = settings.config(node, Vec::new())?;
     let checkpoints = auto_checkpoint::checkpoints(&settings, &config.name);
     Daemon::begin(config, Job { grace: settings.grace(), run_id: None }, checkpoints, || ())?.0.serve()

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use ifs_client::Mount;
 use ifs_daemon::{Attached, Config, TierConfig};
-use ifs_proto::control::Launcher;
+use ifs_proto::control::LauncherKind;
 use ifs_proto::load::SlowChange;
 use serde::{Deserialize, Serialize};
 pub use values::{AbsolutePath, Attachment, Interval, MIN_TIER_BYTES, Size};
@@ -58,7 +58,7 @@ pub struct NodeSettings {
     pub expect: u32,
     /// Daemons of this pool on this machine, which divide the default sizes among them.
     pub nodes_on_machine: u64,
-    pub launcher: Launcher,
+    pub launcher: LauncherKind,
 }
 
 impl Settings {

@@ -1,18 +1,17 @@
 //! The supervisor's child processes: one srun for all nodes, or one ssh or daemon for each.
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::process::{ChildStdin, Command, Stdio};
+use std::process::{ChildStdin, Stdio};
 use std::sync::mpsc::Sender;
 use std::thread;
 
 use anyhow::{Context, Result};
-use ifs_proto::control::Launcher;
 use rustix::process::{Pid, Signal};
 use serde::Serialize;
 
-use crate::launcher::{slurm, ssh};
+use crate::json_lines;
+use crate::launcher::NodeCommand;
 use crate::protocol::Report;
-use crate::{json_lines, machine};
 
 pub enum Message {
     Report(Report),
@@ -42,27 +41,12 @@ pub struct Child {
     input: Option<ChildStdin>,
 }
 
-/// The commands that start the nodes, each with the names of those that it starts.
-pub fn commands(launcher: &Launcher, hosts: &[String]) -> Result<Vec<(Command, Vec<String>)>> {
-    let ifs = machine::own_program()?;
-    if let Launcher::Slurm { job } = launcher {
-        let mut srun = slurm::srun(job, hosts.len());
-        srun.args(["--job-name=ifs", "--input=all"]).arg(format!("--nodelist={}", hosts.join(",")));
-        srun.arg(ifs).args(["internal", "node"]);
-        return Ok(vec![(srun, hosts.to_vec())]);
-    }
-    let one = |host: &String| {
-        let args = ["internal", "node", host];
-        let mut direct = Command::new(&ifs);
-        direct.args(args);
-        let command = if *launcher == Launcher::Ssh { ssh::ifs_on(host, &args)? } else { direct };
-        Ok((command, vec![ssh::host_of(host).to_owned()]))
-    };
-    hosts.iter().map(one).collect()
-}
-
 impl Child {
-    pub fn start(child: usize, mut command: Command, nodes: Vec<String>, inbox: &Sender<Message>) -> Result<Self> {
+    pub fn start(
+        child: usize,
+        NodeCommand { mut command, nodes }: NodeCommand,
+        inbox: &Sender<Message>,
+    ) -> Result<Self> {
         let started = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
         let mut process = started.with_context(|| format!("cannot run {:?}", command.get_program()))?;
         let (pid, input) = (Pid::from_child(&process), process.stdin.take());

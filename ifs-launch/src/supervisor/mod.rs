@@ -15,15 +15,14 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use ifs_proto::control::Launcher;
 use rustix::process::{Resource, Rlimit, Signal};
 
 use self::children::{Child, Message};
 use self::plan::Candidates;
-use crate::launcher::{slurm, ssh};
+use crate::launcher::{self, Launcher, Route, ssh};
 use crate::processes::{ProcessTree, Variable};
 use crate::protocol::{Abort, Event, NodeEvent, NodeFacts, Order, Report, Request};
-use crate::task::{Route, Target};
+use crate::task::Target;
 use crate::{json_lines, machine, mounts, signals, userns};
 
 /// How long nodes get to leave after a failed start, before each sterner signal.
@@ -40,7 +39,8 @@ pub fn run() -> Result<()> {
 }
 
 fn keep(request: &Request) -> Result<()> {
-    let in_userns = request.launcher == Launcher::Local && request.may_use_userns && userns::is_needed();
+    let launcher = launcher::of(&request.launcher);
+    let in_userns = launcher.is_local() && request.may_use_userns && userns::is_needed();
     if in_userns {
         // One namespace for all, so that a task sees the mount of every node.
         userns::create()?;
@@ -52,6 +52,7 @@ fn keep(request: &Request) -> Result<()> {
     watch_parent_and_signals(request, &sender)?;
     let mut candidates = Candidates::new(request)?;
     let mut supervisor = Supervisor {
+        launcher,
         inbox,
         children: Vec::new(),
         all_facts: HashMap::new(),
@@ -105,6 +106,7 @@ fn clear_stale_mount(target: &Target) {
 }
 
 struct Supervisor {
+    launcher: Box<dyn Launcher>,
     inbox: Receiver<Message>,
     children: Vec<Child>,
     all_facts: HashMap<String, NodeFacts>,
@@ -127,8 +129,8 @@ enum Effect {
 
 impl Supervisor {
     fn start(&mut self, request: &Request, candidates: &mut Candidates, sender: &Sender<Message>) -> Result<()> {
-        for (command, nodes) in children::commands(&request.launcher, &request.hosts)? {
-            let mut child = Child::start(self.children.len(), command, nodes, sender)?;
+        for command in self.launcher.start_nodes(&request.hosts)? {
+            let mut child = Child::start(self.children.len(), command, sender)?;
             child.tell(&candidates.survey);
             self.children.push(child);
         }
@@ -145,11 +147,8 @@ impl Supervisor {
         let (own_mounts, own_net) = (machine::namespace_id("mnt"), machine::namespace_id("net"));
         for (host, (name, facts)) in request.hosts.iter().zip(nodes) {
             let here = facts.net_namespace == own_net && (facts.in_userns || facts.mount_namespace == own_mounts);
-            let route = match &request.launcher {
-                Launcher::Slurm { job } if !here => Route::Slurm { job: job.clone() },
-                Launcher::Ssh if !here => Route::Ssh { destination: host.clone() },
-                _ => Route::Here,
-            };
+            let through = Route::Through { launcher: request.launcher.clone(), host: host.clone() };
+            let route = if here || self.launcher.is_local() { Route::Here } else { through };
             self.targets.push(Target { node: name.into(), route, mount: plan.mount_of(name).into(), pid: facts.pid });
         }
         self.targets.sort_by_key(|target| target.route != Route::Here);
@@ -230,7 +229,7 @@ impl Supervisor {
                 NodeEvent::Gone { error } => return self.lose(vec![node], error),
             },
             Message::Stderr { child, line } => {
-                if let Some((node, how)) = slurm::failed_task(&line) {
+                if let Some((node, how)) = self.launcher.failed_node(&line) {
                     let words = if self.all_facts.contains_key(node) { None } else { self.await_error_line(child) };
                     let error = words.map_or(how.into(), |words| format!("{how}: {words}"));
                     return self.lose(vec![node.into()], Some(error));
@@ -258,7 +257,7 @@ impl Supervisor {
         while self.children[child].last_error_line.is_none() {
             match self.next(Some(deadline))? {
                 Message::Exited { child, .. } => self.children[child].running = false,
-                Message::Stderr { line, .. } if slurm::failed_task(&line).is_none() && !line.is_empty() => {
+                Message::Stderr { line, .. } if self.launcher.failed_node(&line).is_none() && !line.is_empty() => {
                     return Some(line);
                 }
                 _ => {}

@@ -7,12 +7,11 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use ifs_client::Mount;
-use ifs_proto::control::Launcher;
 use tempfile::TempDir;
 
 use crate::protocol::{NodeFacts, NodePlan, Plan, Request, Survey};
 use crate::settings::AbsolutePath;
-use crate::{machine, network};
+use crate::{launcher, machine, network};
 
 /// The folders that the supervisor made, which go when it ends.
 pub struct Candidates {
@@ -28,7 +27,7 @@ impl Candidates {
         let own_dir = tempfile::Builder::new().prefix("pool-").tempdir_in(&user_dir)?.keep();
         fs::set_permissions(&own_dir, Permissions::from_mode(0o711))?;
         let mut parents = Vec::new();
-        if request.launcher != Launcher::Local && request.hosts.len() > 1 {
+        if !launcher::of(&request.launcher).is_local() && request.hosts.len() > 1 {
             parents.extend(std::env::home_dir().filter(|home| home.is_absolute()));
             parents.extend(request.start_dir.as_deref().map(PathBuf::from));
         }
@@ -77,7 +76,7 @@ impl Candidates {
         all_facts().for_each(|facts| machines.entry(&facts.net_namespace).or_insert((0, facts)).0 += 1);
         let addresses: Vec<_> = machines.values().map(|(_, facts)| facts.addresses.as_slice()).collect();
         let chosen: HashMap<_, _> = machines.keys().zip(network::choose(&addresses)).collect();
-        let alone = machines.len() == 1 && (nodes.len() > 1 || self.survey.launcher == Launcher::Local);
+        let alone = machines.len() == 1 && (nodes.len() > 1 || launcher::of(&self.survey.launcher).is_local());
         let mut taken = HashSet::new();
         let nodes = nodes.iter().map(|(name, facts)| {
             let listen =

@@ -17,18 +17,11 @@ use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
 
 use self::user_command::UserCommand;
+use crate::launcher::{self, Route};
 use crate::processes::Variable;
 use crate::signals::{self, Caught};
 use crate::userns::Namespaces;
 use crate::{machine, mounts, terminal};
-
-/// How to get from here to a node's machine.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Route {
-    Here,
-    Slurm { job: String },
-    Ssh { destination: String },
-}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Target {
@@ -74,8 +67,8 @@ impl Target {
 impl Task {
     /// With `input`, the task gets this process's standard input. Call from the main thread.
     pub fn start(self, input: bool) -> Result<Result<Running, NotStarted>> {
-        if self.target.route != Route::Here {
-            let (child, handle) = remote::start(self, input)?;
+        if let Route::Through { launcher, host } = self.target.route.clone() {
+            let (child, handle) = remote::start(self, launcher::of(&launcher), host, input)?;
             return Ok(Ok(Running::Remote(child, handle)));
         }
         let mut command = self.command()?;

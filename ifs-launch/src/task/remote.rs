@@ -16,27 +16,28 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::process::Signal;
 
 use super::user_command::UserCommand;
-use super::{Route, Target, Task, end_with_parent};
+use super::{Task, end_with_parent};
 use crate::grace::Grace;
-use crate::launcher::{slurm, ssh};
+use crate::launcher::Launcher;
 use crate::processes::{POLL, Process, Variable};
-use crate::{json_lines, machine, signals};
+use crate::{json_lines, signals};
 
 /// How long a signal waits for a task that is still on its way.
 const ARRIVAL_TIME: Duration = Duration::from_secs(5);
 
 pub struct Handle {
-    target: Target,
+    launcher: Box<dyn Launcher>,
+    host: String,
     /// Marks the task's stand-in among the processes of its machine.
     token: String,
 }
 
-pub fn start(mut task: Task, input: bool) -> Result<(Child, Handle)> {
-    let handle = Handle { target: task.target.clone(), token: Variable::unique_value() };
-    if matches!(task.target.route, Route::Ssh { .. }) {
+pub fn start(mut task: Task, launcher: Box<dyn Launcher>, host: String, input: bool) -> Result<(Child, Handle)> {
+    let handle = Handle { launcher, host, token: Variable::unique_value() };
+    if !handle.launcher.passes_environment() {
         task.env.splice(..0, env::vars_os().filter(|(name, _)| travels(name)));
     }
-    let mut launcher = handle.launcher(&["internal", "task", &handle.token])?;
+    let mut launcher = handle.command(&["internal", "task", &handle.token])?;
     let child = end_with_parent(launcher.stdin(Stdio::piped()), Signal::TERM).spawn();
     let mut child = child.with_context(|| format!("cannot run {:?}", launcher.get_program()))?;
     let mut sink = child.stdin.take().context("no pipe to the launcher")?;
@@ -59,22 +60,13 @@ fn travels(name: &OsString) -> bool {
 
 impl Handle {
     pub fn signal(&self, signal: Signal) {
-        if let Ok(mut launcher) = self.launcher(&["internal", "signal", &self.token, &signal.as_raw().to_string()]) {
+        if let Ok(mut launcher) = self.command(&["internal", "signal", &self.token, &signal.as_raw().to_string()]) {
             thread::spawn(move || launcher.stdin(Stdio::null()).output());
         }
     }
 
-    fn launcher(&self, args: &[&str]) -> Result<Command> {
-        let mut launcher = match &self.target.route {
-            Route::Ssh { destination } => ssh::ifs_on(destination, args)?,
-            Route::Slurm { job } => {
-                let mut srun = slurm::srun(job, 1);
-                srun.arg("--quiet").arg(format!("--nodelist={}", self.target.node));
-                srun.arg(machine::own_program()?).args(args);
-                srun
-            }
-            Route::Here => bail!("{} needs no launcher", self.target.node),
-        };
+    fn command(&self, args: &[&str]) -> Result<Command> {
+        let mut launcher = self.launcher.ifs_on(&self.host, args)?;
         // Out of reach of the terminal, whose Ctrl-C is for the task.
         launcher.process_group(0);
         Ok(launcher)
