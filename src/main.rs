@@ -1,4 +1,4 @@
-//! The `ifs` command: arguments, output and launching.
+//! The `ifs` command. This crate parses arguments and prints results; `ifs-launch` and `ifs-collective` do the work.
 
 mod args;
 mod commands;

@@ -1,4 +1,5 @@
-//! What the user sees: results on standard output, everything else on standard error, and names always as text.
+//! Prints results on standard output. Messages on standard error come from `ifs_launch::terminal`, and are re-exported
+//! here.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -21,7 +22,7 @@ pub fn usage_error(error: &clap::Error) -> ExitCode {
     ExitCode::from(2)
 }
 
-/// One line on standard output. Unlike `println!`, it survives a closed pipe.
+/// Prints one line on standard output. Unlike `println!`, it survives a closed pipe.
 pub fn line(result: impl Display) -> Result<()> {
     Ok(writeln!(io::stdout(), "{result}")?)
 }
@@ -30,7 +31,7 @@ pub fn json(value: &impl Serialize) -> Result<()> {
     line(serde_json::to_string(value)?)
 }
 
-/// Columns without borders.
+/// Lays out columns without borders.
 pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = comfy_table::Table::new();
     table.load_preset(comfy_table::presets::NOTHING).set_header(header).add_rows(rows);

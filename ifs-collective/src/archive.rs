@@ -16,10 +16,10 @@ use parking_lot::Mutex;
 use tar::{EntryType, Header, HeaderMode};
 use walkdir::WalkDir;
 
-/// How much of a file is fetched ahead; the rest streams under the daemon's own read-ahead.
+/// This much of a file is fetched ahead. The rest streams under the daemon's own read-ahead.
 const HEAD_BYTES: u64 = 2 << 20;
 
-/// Device and inode.
+/// A file's device and inode number.
 pub type FileId = (u64, u64);
 
 struct Member {
@@ -31,7 +31,8 @@ struct Member {
 
 type Order = (PathBuf, SyncSender<Result<Member>>);
 
-/// Files in `skip` are left out, so that an archive never holds itself. `progress` gets each member's size.
+/// Writes a tar of `roots` to `sink`. Files in `skip` are left out, so that an archive never holds itself. `progress`
+/// gets each member's size.
 pub fn pack(roots: &[PathBuf], skip: &[FileId], jobs: usize, sink: impl Write, progress: impl Fn(u64)) -> Result<()> {
     let (orders, queue) = mpsc::channel::<Order>();
     let queue = Mutex::new(queue);
@@ -129,7 +130,7 @@ impl<W: Write> Writer<W> {
         Ok(())
     }
 
-    /// The crate's own setters tidy names, where `tar -c` keeps them as written.
+    /// Sets a name or link in a header. The tar crate's own setters would tidy it, where `tar -c` keeps it as written.
     fn set_text(&mut self, field: &mut [u8; 100], text: &[u8], long_kind: EntryType) -> io::Result<()> {
         field.iter_mut().zip(text).for_each(|(place, &byte)| *place = byte);
         if text.len() <= field.len() {
@@ -147,7 +148,7 @@ impl<W: Write> Writer<W> {
     }
 }
 
-/// As GNU tar has it: nothing up to the last `..`, no leading slash, and one after a directory.
+/// Names a member as GNU tar does: with nothing up to the last `..`, no leading slash, and a slash after a directory.
 fn member_name(path: &[u8], is_dir: bool) -> Vec<u8> {
     let steps: Vec<_> = path.split(|&byte| byte == b'/').collect();
     let safe = steps.rsplit(|step| *step == b"..").next().unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Output files that appear whole or not at all.
+//! Writes output files so that they appear whole or not at all.
 
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
@@ -8,14 +8,14 @@ use anyhow::{Context, Result, ensure};
 use ifs_client::Mount;
 use tempfile::NamedTempFile;
 
-/// A hidden file beside its destination, removed unless it is published.
+/// A hidden file beside its destination. It is removed unless it is published.
 pub struct PendingFile {
     pub file: NamedTempFile,
     destination: PathBuf,
 }
 
 impl PendingFile {
-    /// The draft has the destination's extension, from which many programs take the format.
+    /// The file gets the destination's extension, from which many programs take the format.
     pub fn beside(output: &Path) -> Result<Self> {
         let destination = Mount::resolve(output).with_context(|| format!("{output:?} is not a usable path"))?;
         ensure!(destination.metadata().map_or(true, |info| info.is_file()), "{output:?} is not a regular file");
@@ -27,7 +27,7 @@ impl PendingFile {
         Ok(Self { file: builder.tempfile_in(folder).with_context(|| format!("cannot write {output:?}"))?, destination })
     }
 
-    /// Whatever is at the draft's path by now takes the destination's place.
+    /// Renames whatever is at the pending file's path by now over the destination.
     pub fn publish(self) -> Result<()> {
         let attempt = || -> std::io::Result<()> {
             std::fs::File::open(self.file.path())?.sync_all()?;
@@ -38,7 +38,7 @@ impl PendingFile {
     }
 }
 
-/// With its dot; empty if there is none of a usual length.
+/// Gives the extension with its dot, or nothing if there is none of a usual length.
 pub fn extension(path: &Path) -> String {
     let usual = path.extension().and_then(|text| text.to_str()).filter(|text| text.len() <= 16);
     usual.map(|text| format!(".{text}")).unwrap_or_default()

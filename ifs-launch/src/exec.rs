@@ -1,4 +1,4 @@
-//! `ifs exec`.
+//! Runs a command on a chosen node of a running pool, for `ifs exec`.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;

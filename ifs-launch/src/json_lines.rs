@@ -1,4 +1,4 @@
-//! JSON lines between processes of this one program.
+//! Sends and receives messages as lines of JSON, between processes of this one program.
 
 use std::io::{self, BufRead, Write};
 
@@ -13,12 +13,12 @@ pub fn send(mut sink: impl Write, message: &impl Serialize) -> io::Result<()> {
     sink.flush()
 }
 
-/// `None` at the end of the stream.
+/// Gives `None` at the end of the stream.
 pub fn receive<T: DeserializeOwned>(source: &mut impl BufRead) -> Result<Option<T>> {
     let mut line = Vec::new();
     if source.read_until(b'\n', &mut line)? == 0 {
         return Ok(None);
     }
-    // Not read as an `Option`, which would take the `null` of a unit struct for the end.
+    // The line is not parsed as an `Option`, which would take the `null` of a unit struct for the end.
     serde_json::from_slice(&line).map(Some).context("a garbled message; is ifs the same version on every node?")
 }

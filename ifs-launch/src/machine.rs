@@ -1,4 +1,4 @@
-//! Facts about the machine and the user that this process runs as.
+//! Facts about this machine and the user, the user's own folder on it, and unmounting.
 
 use std::fs::{self, DirBuilder};
 use std::io::ErrorKind;
@@ -15,7 +15,8 @@ pub fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// Equal for two processes exactly if they share a kernel and its namespace of this kind, such as `mnt` or `net`.
+/// Gives an id that is equal for two processes exactly if they share a kernel and its namespace of this kind, such as
+/// `mnt` or `net`.
 pub fn namespace_id(kind: &str) -> String {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| hostname());
     let namespace = fs::metadata(format!("/proc/self/ns/{kind}")).map_or(0, |info| info.ino());
@@ -55,14 +56,14 @@ pub fn make_own_dir(dir: &Path) -> Result<()> {
     Ok(())
 }
 
-/// This user's folder for default mount points and logs, made if need be.
+/// Gives this user's folder for default mount points and logs, and makes it if need be.
 pub fn user_dir() -> Result<PathBuf> {
     let dir = Mount::user_dir();
     make_own_dir(&dir)?;
     Ok(dir)
 }
 
-/// The memory that this job may use here: the machine's, or less under a control group or Slurm.
+/// Gives the memory that this job may use here: the machine's, or less under a control group or Slurm.
 pub fn memory_bytes() -> u64 {
     let slurm_mib = env::var("SLURM_MEM_PER_NODE").ok().and_then(|text| text.parse::<u64>().ok());
     let slurm = slurm_mib.filter(|&mib| mib > 0).map(|mib| mib.saturating_mul(1 << 20));
@@ -74,14 +75,14 @@ pub struct DiskSpace {
     pub free_bytes: u64,
 }
 
-/// Of the file system that holds `dir`, or will once it is made.
+/// Measures the file system that holds `dir`, or that will hold it once it is made.
 pub fn disk_space(dir: &Path) -> Result<DiskSpace> {
     let info = dir.ancestors().find_map(|dir| rustix::fs::statvfs(dir).ok());
     let info = info.with_context(|| format!("cannot measure the space in {dir:?}"))?;
     Ok(DiskSpace { total_bytes: info.f_blocks * info.f_frsize, free_bytes: info.f_bavail * info.f_frsize })
 }
 
-/// Takes a mount out of the tree at once; files that are open in it stay so.
+/// Takes a mount out of the tree at once. Files that are open in it go on working.
 pub fn detach_mount(point: &Path) -> Result<()> {
     if rustix::mount::unmount(point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {
         return Ok(());

@@ -1,4 +1,5 @@
-//! The default mount point: which ones there are, and claiming one against pools that start at the same moment.
+//! Finds the mounts of pools on this machine, and claims a free mount point against pools that start at the same
+//! moment.
 
 use std::io::ErrorKind;
 use std::os::linux::net::SocketAddrExt;
@@ -15,7 +16,7 @@ pub fn is_stale(mount: &Mount) -> bool {
         if matches!(cause.kind(), ErrorKind::ConnectionRefused | ErrorKind::NotFound))
 }
 
-/// The mount at exactly this point.
+/// Finds the pool's mount at exactly this point, if there is one.
 pub fn mounted_at(point: &Path) -> Option<Mount> {
     Mount::all().ok()?.into_iter().rfind(|mount| mount.path() == point)
 }
@@ -23,7 +24,7 @@ pub fn mounted_at(point: &Path) -> Option<Mount> {
 /// Holds a mount point until it is dropped.
 pub struct Claim(#[expect(dead_code, reason = "held for its name")] UnixDatagram);
 
-/// `None` if `point` is taken or cannot be mounted on.
+/// Gives `None` if `point` is taken or cannot be mounted on.
 pub fn claim(point: &Path) -> Option<Claim> {
     // An abstract socket is a lock that spans users and leaves no file.
     let name = format!("ifs {} {}", machine::namespace_id("mnt"), hash(point));
@@ -37,7 +38,7 @@ pub fn claim(point: &Path) -> Option<Claim> {
     usable.then_some(Claim(lock))
 }
 
-/// By name, as the launching machine may have another `TMPDIR`.
+/// Compares only the last name, because the launching machine may have another `TMPDIR`.
 fn is_user_dir(dir: &Path) -> bool {
     dir.file_name() == Mount::user_dir().file_name()
 }

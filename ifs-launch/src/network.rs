@@ -1,4 +1,4 @@
-//! Which address each node listens on. Read from the kernel's tables; nothing is contacted.
+//! Chooses the address that each node listens on. It only reads the kernel's tables, and contacts nothing.
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
@@ -27,7 +27,8 @@ impl Address {
     }
 }
 
-/// This machine's addresses, best first and never none: those of `interface`, or of any that leads off the machine.
+/// Lists this machine's addresses, best first: those of `interface`, or else of every interface that leads off the
+/// machine. If there are none, the list has the loopback address.
 pub fn candidates(interface: Option<&str>) -> Result<Vec<Address>> {
     let mut all = if_addrs::get_if_addrs().context("cannot list the network interfaces")?;
     all.retain(|found| !(found.ip().is_ipv6() && found.is_link_local()));
@@ -53,7 +54,8 @@ pub fn candidates(interface: Option<&str>) -> Result<Vec<Address>> {
     Ok(addresses.chain(all.is_empty().then_some(Address(LOOPBACK, 8))).collect())
 }
 
-/// One address a machine: on the best network where each has one of its own, which rules out container bridges.
+/// Picks one address for each machine, on the best network where each has an address of its own. That rules out
+/// container bridges, which have the same address everywhere.
 pub fn choose(machines: &[&[Address]]) -> Vec<IpAddr> {
     let on = |network: &Address| -> Option<Vec<IpAddr>> {
         let member = |own: &&[Address]| own.iter().map(|address| address.0).find(|&ip| network.is_beside(ip));

@@ -1,6 +1,4 @@
-//! Starting a pool on many nodes, for `run` and `up`.
-//!
-//! The command starts a [`supervisor`], which starts a [`node`] on each host through srun, ssh or directly.
+//! Starts a pool for `ifs run` and `ifs up`, and holds their end of the connection to its supervisor.
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
@@ -30,7 +28,7 @@ use crate::{json_lines, machine, remote_pool, terminal};
 /// Where to start a pool, and with what.
 pub struct Launch {
     pub launcher: LauncherKind,
-    /// Node names; for ssh, destinations.
+    /// These are node names or, for ssh, destinations.
     pub hosts: Vec<String>,
     pub attachments: Vec<Attachment>,
     pub settings: Settings,
@@ -38,14 +36,15 @@ pub struct Launch {
 
 /// A running pool, which ends with this process unless it is released.
 pub struct Pool {
+    /// The supervisor's standard input. Closing it ends the pool.
     orders: ChildStdin,
     targets: Vec<Target>,
-    /// The nodes that have left, and whether by an error.
+    /// The nodes that have left, each with whether it left because of an error.
     gone: Arc<Mutex<HashMap<String, bool>>>,
     /// Whether the nodes were told to end from outside, as by `scancel`.
     is_ending: Arc<AtomicBool>,
     pub grace: Grace,
-    /// Closes when the supervisor has cleaned up.
+    /// This channel closes when the supervisor has cleaned up.
     ended: Receiver<()>,
     attachments: Vec<Attachment>,
     restored: bool,
@@ -111,7 +110,7 @@ impl Pool {
         })
     }
 
-    /// Attaches `--input` and `--output`. Failure has been reported by the time this returns false.
+    /// Attaches `--input` and `--output`. If it returns false, the failure has already been reported.
     pub fn attach(&self, signals: &Receiver<Caught>) -> Result<bool> {
         let entry_node = self.entry_node().context("every node has left")?;
         for attachment in &self.attachments {
@@ -127,7 +126,7 @@ impl Pool {
         Ok(true)
     }
 
-    /// The nearest node that is still there.
+    /// Gives the node through which commands enter the pool: a live one, on this machine if possible.
     pub fn entry_node(&self) -> Option<&Target> {
         let gone = self.gone.lock();
         self.targets.iter().find(|target| !gone.contains_key(&target.node))
@@ -138,11 +137,13 @@ impl Pool {
         self.is_ending.load(Relaxed)
     }
 
-    /// Has the supervisor end the command if this process dies. A supervisor that cannot be told has died, as its events show.
+    /// Has the supervisor end the command if this process dies. A supervisor that cannot be told has itself died, which
+    /// its events will show.
     pub fn guard_command(&mut self, local_pid: Option<u32>) {
         let _ = json_lines::send(&mut self.orders, &Order::CommandStarted(local_pid));
     }
 
+    /// Tells the supervisor that the command has ended.
     pub fn stop_guarding(&mut self) {
         let _ = json_lines::send(&mut self.orders, &Order::CommandEnded);
     }
@@ -176,7 +177,7 @@ impl Pool {
         Ok(json_lines::send(&mut self.orders, &Order::Release)?)
     }
 
-    /// Has the nodes save and leave, however long that takes. True if they all did so.
+    /// Has the nodes save and leave, however long that takes. Returns whether they all did so without an error.
     pub fn end_by_itself(self) -> bool {
         drop(self.orders);
         let _ = self.ended.recv();

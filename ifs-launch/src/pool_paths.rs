@@ -1,4 +1,4 @@
-//! How a command finds its pool, and how its paths are named to the daemon.
+//! Tells paths inside a pool from those outside it, and names them so that every node understands them.
 
 use std::collections::HashSet;
 use std::fs::Metadata;
@@ -9,14 +9,14 @@ use anyhow::{Context, Result, bail, ensure};
 use ifs_client::{Client, Mount};
 use ifs_proto::control::Word;
 
-/// What `path` leads to, which must be in the pool.
+/// Examines what `path` leads to, and fails unless that is in the pool.
 pub fn stat_inside(client: &mut Client, path: &Path) -> Result<Metadata> {
     let info = path.metadata().with_context(|| format!("{path:?}"))?;
     ensure!(client.holds_device(info.dev())?, "{path:?} is not in the pool at {:?}", client.mount().path());
     Ok(info)
 }
 
-/// The absolute, link-free form of a path that must not be in the pool.
+/// Makes `path` absolute and free of links, and fails if it is in the pool.
 pub fn resolve_outside(client: &mut Client, path: &Path) -> Result<PathBuf> {
     let real = Mount::resolve(path).with_context(|| format!("{path:?} is not a usable path"))?;
     match MountPoints::of(client)?.word(&real) {
@@ -34,7 +34,7 @@ impl MountPoints {
         Self::among(client, nodes.iter().filter(|node| node.mounted).map(|node| node.mount.as_path()))
     }
 
-    /// Only the client's own, and those of `listed` that are on this machine.
+    /// Considers only the client's own mount point, and those of `listed` that are on this machine.
     pub fn among<'a>(client: &mut Client, listed: impl Iterator<Item = &'a Path>) -> Result<Self> {
         let listed: HashSet<_> = listed.collect();
         let mut points = vec![client.mount().path().to_owned()];
@@ -47,7 +47,7 @@ impl MountPoints {
         Ok(Self(points))
     }
 
-    /// `path` as every node can read it.
+    /// Names `path` in a way that means the same on every node.
     pub fn word(&self, path: &Path) -> Word {
         match self.0.iter().find_map(|point| path.strip_prefix(point).ok()) {
             Some(inside) => Word::InPool(inside.into()),
@@ -60,7 +60,7 @@ impl MountPoints {
     }
 }
 
-/// One line; the crate's own error tells its cause twice.
+/// Turns an error of a walk into one line. walkdir's own error would give its cause twice.
 pub fn walk_error(error: walkdir::Error) -> anyhow::Error {
     let path = error.path().map(Path::to_owned).unwrap_or_default();
     match error.into_io_error() {

@@ -1,5 +1,6 @@
-//! What the three kinds of process say to each other. `run` or `up` talks to the supervisor, and the supervisor to each node,
-//! over standard input and output. The end of an input means that the sender has died, and ends the pool.
+//! The messages between `ifs run` or `ifs up`, the supervisor and the nodes.
+//!
+//! They travel over standard input and output. The end of an input means that its sender has gone, and ends the pool.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -11,13 +12,13 @@ use crate::network::Address;
 use crate::settings::{AbsolutePath, Attachment, Settings};
 use crate::task::Target;
 
-/// To the supervisor, first.
+/// The first message to the supervisor.
 #[derive(Serialize, Deserialize)]
 pub struct Request {
     pub settings: Settings,
     pub attachments: Vec<Attachment>,
     pub launcher: LauncherKind,
-    /// Node names; for ssh, destinations.
+    /// These are node names or, for ssh, destinations.
     pub hosts: Vec<String>,
     pub start_dir: Option<AbsolutePath>,
     pub may_use_userns: bool,
@@ -25,17 +26,17 @@ pub struct Request {
     pub run_id: Option<String>,
 }
 
-/// To the supervisor, once the pool is ready.
+/// A message to the supervisor, once the pool is ready.
 #[derive(Serialize, Deserialize)]
 pub enum Order {
     /// The command of `ifs run` has started, with this process id if it is on the supervisor's machine.
     CommandStarted(Option<u32>),
     CommandEnded,
-    /// Go on without the sender.
+    /// The pool is to go on after the sender has exited.
     Release,
 }
 
-/// From the supervisor. Its output ends when the pool has.
+/// A message from the supervisor, whose output ends when the pool has.
 #[derive(Serialize, Deserialize)]
 pub enum Event {
     Log(String),
@@ -44,14 +45,14 @@ pub enum Event {
     Failed(String),
     /// The supervisor, or the node that the command runs on, has been told to end. The nodes wait for the command.
     Ending,
-    /// This node is on its way out; with an error, if it died or could not save.
+    /// This node is on its way out. There is an error if it died or could not save.
     Gone {
         node: String,
         error: Option<String>,
     },
 }
 
-/// To every node, first.
+/// The first message to every node, which asks what the node is able to use.
 #[derive(Serialize, Deserialize)]
 pub struct Survey {
     pub settings: Settings,
@@ -60,7 +61,7 @@ pub struct Survey {
     pub may_use_userns: bool,
     /// Marks the processes of the command, if the pool is that of an `ifs run`.
     pub run_id: Option<String>,
-    /// Candidates for the flags that were not given, best first.
+    /// These are the candidates for `--mount` and `--pool` where those were not given, best first.
     pub mounts: Vec<AbsolutePath>,
     pub pool_dirs: Vec<AbsolutePath>,
 }
@@ -71,7 +72,7 @@ pub struct NodeFacts {
     pub pid: u32,
     pub mount_namespace: String,
     pub net_namespace: String,
-    /// Whether it made a namespace in order to mount.
+    /// Whether it made a user namespace in order to mount.
     pub in_userns: bool,
     pub addresses: Vec<Address>,
     /// Whether it can use each candidate.
@@ -79,7 +80,7 @@ pub struct NodeFacts {
     pub pool_dirs: Vec<bool>,
 }
 
-/// To every node, once all have answered.
+/// The supervisor's choices, which go to every node once all have answered the survey.
 #[derive(Serialize, Deserialize)]
 pub struct Plan {
     pub pool_dir: AbsolutePath,
@@ -89,6 +90,7 @@ pub struct Plan {
     pub nodes: HashMap<String, NodePlan>,
 }
 
+/// The part of the plan that differs from node to node.
 #[derive(Serialize, Deserialize)]
 pub struct NodePlan {
     pub listen: IpAddr,
@@ -96,11 +98,11 @@ pub struct NodePlan {
     pub has_extra_mount: bool,
 }
 
-/// To every node, after the plan: the start has failed, so leave without saving.
+/// Tells every node that the start has failed, so that it leaves without saving. It can only follow the plan.
 #[derive(Serialize, Deserialize)]
 pub struct Abort;
 
-/// From a node. Under srun all nodes share one stream, in which only lines under 1 KiB stay whole.
+/// A message from a node. Under srun all nodes share one stream, in which only lines under 1 KiB stay whole.
 #[derive(Serialize, Deserialize)]
 pub struct Report {
     pub node: String,
@@ -109,10 +111,13 @@ pub struct Report {
 
 #[derive(Serialize, Deserialize)]
 pub enum NodeEvent {
-    NodeFacts(NodeFacts),
+    Facts(NodeFacts),
     Mounted,
+    /// The node got a signal that asks it to end.
     Signalled,
-    Gone { error: Option<String> },
+    Gone {
+        error: Option<String>,
+    },
 }
 
 impl Plan {

@@ -1,5 +1,6 @@
-//! A pool started from a machine that is not one of its nodes, such as a login node. A note of one of its nodes lets
-//! `ifs status` and `ifs down` work from there.
+//! Reaches a pool that was started from a machine that is not one of its nodes, such as a login node.
+//!
+//! A file there records one of the nodes, so that `ifs status` and `ifs down` can be sent on to it.
 
 use std::fs::{self, File};
 use std::io::BufReader;
@@ -13,21 +14,21 @@ use crate::launcher::slurm;
 use crate::task::Target;
 use crate::{json_lines, machine, signals};
 
-fn note_file() -> Result<PathBuf> {
-    Ok(machine::user_dir()?.join(format!("away-{}", slurm::job().unwrap_or_default().replace('/', "_"))))
+fn record_file() -> Result<PathBuf> {
+    Ok(machine::user_dir()?.join(format!("remote-pool-{}", slurm::job().unwrap_or_default().replace('/', "_"))))
 }
 
 pub fn remember(entry_node: &Target) -> Result<()> {
-    Ok(json_lines::send(File::create(note_file()?)?, entry_node)?)
+    Ok(json_lines::send(File::create(record_file()?)?, entry_node)?)
 }
 
 pub fn forget() {
-    let _ = note_file().map(fs::remove_file);
+    let _ = record_file().map(fs::remove_file);
 }
 
 /// If no pool is mounted here but one was started from here, runs this same command on its node.
 pub fn forward(named: Option<&Path>) -> Result<Option<ExitCode>> {
-    // On a node, where a shared TMPDIR shows the same note, the command must not be sent on again.
+    // On a node, where a shared TMPDIR shows the same file, the command must not be sent on again.
     if std::env::var_os("IFS_NODE").is_some() {
         return Ok(None);
     }
@@ -36,8 +37,8 @@ pub fn forward(named: Option<&Path>) -> Result<Option<ExitCode>> {
         Err(ifs_client::Error::NotMounted { mount, .. }) => Some(mount),
         _ => return Ok(None),
     };
-    let Some(note) = note_file().ok().and_then(|file| File::open(file).ok()) else { return Ok(None) };
-    let entry_node = json_lines::receive::<Target>(&mut BufReader::new(note))?;
+    let Some(record) = record_file().ok().and_then(|file| File::open(file).ok()) else { return Ok(None) };
+    let entry_node = json_lines::receive::<Target>(&mut BufReader::new(record))?;
     let Some(entry_node) = entry_node.filter(|entry_node| wanted.is_none_or(|point| point == entry_node.mount)) else {
         return Ok(None);
     };

@@ -1,4 +1,4 @@
-//! `ifs run`: `up`, the user's command, then `down`.
+//! Conducts `ifs run`: starts a pool, runs the user's command in it, passes signals on, and then saves and stops.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -21,7 +21,7 @@ use crate::{mounts, remote_pool, stop, userns};
 const SAVE_AFTER: Duration = Duration::from_secs(2);
 /// By this long after a signal, the nodes have said whether Slurm is ending the whole job.
 const NODES_HEARD_AFTER: Duration = Duration::from_secs(2);
-/// Tries of `ifs down` that find no mount, after which the nodes are left to save by themselves.
+/// After this many tries of `ifs down` that find no mount, the nodes are left to save by themselves.
 const MAX_UNREACHED: u32 = 6;
 const CLEAN_UP_TIME: Duration = Duration::from_secs(30);
 
@@ -108,7 +108,7 @@ impl Run {
             let can_reach = !nodes_end || !needs_batch_job;
             if let Some(dir) = checkpoint.take_if(|_| waited >= SAVE_AFTER && can_reach) {
                 let save = entry_node.ifs(["checkpoint".as_ref(), "--quiet".as_ref(), dir.as_os_str()])?;
-                // It goes on beside the command. What it has written, the last save need not write.
+                // The save goes on beside the command. What it has written, the last save need not write again.
                 save.start(false)?.ok();
             }
             if waited >= grace.for_job {
@@ -117,7 +117,7 @@ impl Run {
         }
     }
 
-    /// Saves and stops the pool, or leaves it running with what is not saved. True if all was saved.
+    /// Saves and stops the pool, or leaves it running with what is not saved. Returns whether all was saved.
     fn stop(mut self, force: bool) -> Result<bool> {
         while self.signals.try_recv().is_ok() {}
         let mut unreached = 0;

@@ -1,4 +1,4 @@
-//! Signals as messages on a channel, and exit statuses as a shell reports them.
+//! Turns signals into messages, and exit statuses into the numbers that a shell reports.
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -13,11 +13,11 @@ use signal_hook::low_level::siginfo::Cause;
 
 use crate::processes::Process;
 
-/// Those that ask a command to end.
+/// These signals ask a command to end.
 pub const ENDING: [Signal; 3] = [Signal::HUP, Signal::INT, Signal::TERM];
-/// Those that are meant for the user's programs, though a batch system sends them to every process of a job.
+/// These are meant for the user's programs, although a batch system may send them to every process of a job.
 pub const FOR_TASKS: [Signal; 3] = [Signal::QUIT, Signal::USR1, Signal::USR2];
-/// All that are passed on to a child, and SIGCHLD for its end.
+/// These are all the signals that are passed on to a child, and SIGCHLD, which tells of its end.
 pub const FOR_CHILD: [Signal; 7] =
     [Signal::HUP, Signal::INT, Signal::TERM, Signal::QUIT, Signal::USR1, Signal::USR2, Signal::CHILD];
 

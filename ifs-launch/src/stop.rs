@@ -1,4 +1,4 @@
-//! `ifs down`.
+//! Saves a running pool and stops it, for `ifs down` and for the end of `ifs run`.
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -13,7 +13,7 @@ use crate::processes::Process;
 use crate::saving::{self, Deadline, LastSave};
 use crate::{machine, mounts, remote_pool, terminal};
 
-/// Tells `ifs run` to try through another node.
+/// This exit status tells `ifs run` to try through another node.
 pub const NOT_REACHED: u8 = 75;
 const EXIT_TIME: Duration = Duration::from_secs(30);
 

@@ -19,12 +19,12 @@ impl Display for Usage {
 
 impl std::error::Error for Usage {}
 
-/// One line on standard error.
+/// Prints one line on standard error.
 pub fn note(message: impl Display) {
     let _ = io::stderr().write_all(format!("ifs: {}\n", text(message.to_string())).as_bytes());
 }
 
-/// A name with its control characters and stray bytes spelled out, so that it stays on its line.
+/// Spells out the control characters and stray bytes of a name, so that it stays on its line.
 pub fn text(name: impl AsRef<OsStr>) -> String {
     let mut shown = String::new();
     for chunk in name.as_ref().as_bytes().utf8_chunks() {
@@ -44,7 +44,7 @@ pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// A bar on standard error, if that is a terminal. It counts bytes, or else steps.
+/// Draws a bar on standard error, if that is a terminal. It counts bytes, or else steps.
 pub fn progress_bar(total: u64, in_bytes: bool) -> ProgressBar {
     let template = match in_bytes {
         true => "{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}",

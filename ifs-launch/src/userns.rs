@@ -1,4 +1,4 @@
-//! Mounting without `fusermount3`: inside a user namespace, where the user keeps their own ids.
+//! Mounts without `fusermount3`, inside a Linux user namespace in which the user keeps their own ids.
 
 use std::fs::{self, File};
 use std::io;
@@ -46,14 +46,14 @@ pub struct Namespaces {
 }
 
 impl Namespaces {
-    /// `None` if that process is gone, or in this one's user namespace.
+    /// Gives `None` if that process is gone, or shares this one's user namespace.
     pub fn of(pid: u32) -> Option<Self> {
         let open = |kind| File::open(format!("/proc/{pid}/ns/{kind}")).ok();
         let theirs = Self { user: open("user")?, mounts: open("mnt")? };
         (theirs.user.metadata().ok()?.ino() != fs::metadata("/proc/self/ns/user").ok()?.ino()).then_some(theirs)
     }
 
-    /// Only system calls, so it may run between fork and exec.
+    /// Moves this process into them. It makes only system calls, so it may run between fork and exec.
     pub fn enter(&self) -> io::Result<()> {
         thread::move_into_link_name_space(self.user.as_fd(), Some(LinkNameSpaceType::User))?;
         Ok(thread::move_into_link_name_space(self.mounts.as_fd(), Some(LinkNameSpaceType::Mount))?)

@@ -1,4 +1,4 @@
-//! `--input SOURCE[:NAME]` and `--output TARGET[:NAME]`.
+//! Reads `--input SOURCE[:NAME]` and `--output TARGET[:NAME]`, and checks the folders that they name.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;

@@ -1,4 +1,4 @@
-//! Host files, as people, PBS and MPI write them.
+//! Reads host files as people, PBS and MPI write them.
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -8,7 +8,7 @@ use ifs_launch::launcher::ssh::host_of;
 
 use super::{lists, values};
 
-/// Each host once, in order: PBS repeats a host for every core, and MPI adds `slots=4` or `:4`.
+/// Gives each host once, in order. PBS repeats a host for every core, and MPI adds `slots=4` or `:4`.
 pub fn read(file: &Path) -> Result<Vec<String>> {
     parse_hosts(&lists::read_list(file)?).with_context(|| format!("host file {file:?}"))
 }

@@ -13,7 +13,7 @@ use super::{attachments, hostfile};
 use crate::output::Usage;
 
 const MAX_LOCAL_NODES: i64 = 256;
-/// Each costs the launching machine one ssh process.
+/// Each node costs the launching machine one ssh process.
 const MAX_SSH_NODES: usize = 1024;
 
 #[derive(clap::Args)]

@@ -1,4 +1,4 @@
-//! Lists as people save them: with a byte order mark, CRLF, blank lines or stray spaces.
+//! Reads lists as people save them: with a byte order mark, CRLF, blank lines or stray spaces.
 
 use std::ffi::OsStr;
 use std::io::{self, Read};
@@ -30,7 +30,7 @@ pub struct ListFile {
 }
 
 impl PathList {
-    /// Like `read`, but giving neither a path nor a list is wrong usage.
+    /// Works like `read`, but giving neither a path nor a list is wrong usage.
     pub fn required(self) -> Result<Vec<PathBuf>> {
         ensure!(self.is_given(), crate::output::Usage("give at least one PATH, or --from FILE".into()));
         self.read()
@@ -46,7 +46,7 @@ impl PathList {
 }
 
 impl ListFile {
-    /// `paths`, and then the file's entries.
+    /// Gives `paths`, followed by the file's entries.
     pub fn after(&self, mut paths: Vec<PathBuf>) -> Result<Vec<PathBuf>> {
         let Some(file) = &self.from else { return Ok(paths) };
         let bytes = read_list(file)?;
@@ -66,7 +66,7 @@ impl ListFile {
     }
 }
 
-/// All of a file, or of standard input for `-`.
+/// Reads all of a file, or of standard input for `-`.
 pub fn read_list(file: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let mut read = |source: &mut dyn Read| source.take(MAX_LIST_BYTES + 1).read_to_end(&mut bytes);
@@ -80,7 +80,7 @@ pub fn read_list(file: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// The lines that are not blank, numbered from 1, without their endings.
+/// Gives the lines that are not blank, numbered from 1 and without their endings.
 pub fn lines(bytes: &[u8]) -> impl Iterator<Item = (usize, &[u8])> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     let end = if bytes.contains(&b'\n') { b'\n' } else { b'\r' };

@@ -1,4 +1,4 @@
-//! Tasks as users describe them: in flags, or as JSON.
+//! Reads what a task requires of a node, from flags or from JSON.
 
 use std::ffi::OsString;
 use std::fmt;
@@ -109,7 +109,7 @@ impl TryFrom<f64> for Seconds {
 #[derive(Deserialize)]
 #[serde(expecting = r#"a task like {"id": "a", "inputs": ["file"]}"#)]
 pub struct TaskLine {
-    /// Any JSON, to be given back as it came.
+    /// This may be any JSON, and is given back as it came.
     pub id: Option<Box<RawValue>>,
     pub inputs: Vec<JsonPath>,
     seconds: Option<Seconds>,
@@ -119,7 +119,7 @@ pub struct TaskLine {
 }
 
 impl TaskLine {
-    /// `needs` adds its requirements, and its duration unless the line has one.
+    /// The flags add their requirements to the line's, and their duration unless the line has one.
     pub fn task(self, requirements: &Requirements) -> Task {
         let task = requirements.task(self.inputs.into_iter().map(|path| path.0));
         let task = self.require.iter().flatten().fold(task, |task, required| required.added_to(task));
@@ -159,7 +159,7 @@ impl<'de> Deserialize<'de> for JsonPath {
     }
 }
 
-/// serde_json's complaint, without its position: it counts from the start of what it was given.
+/// Gives serde_json's message without its position, which counts from the start of one line and not of the file.
 pub fn complaint(error: &serde_json::Error) -> String {
     let text = error.to_string();
     text.rsplit_once(" at line ").map_or(&*text, |(cause, _)| cause).to_owned()

@@ -1,11 +1,11 @@
-//! The values that flags take: paths, sizes, durations and names.
+//! Parses the values that flags take: paths, sizes, durations and names.
 
 use std::time::{Duration, SystemTime};
 
 use clap::builder::{PathBufValueParser, TypedValueParser, ValueParser};
 use ifs_launch::settings::{AbsolutePath, Interval, MIN_TIER_BYTES, Size};
 
-/// Keeps all arithmetic on times far from overflow.
+/// This limit keeps all arithmetic on times far from overflow.
 const MAX_DURATION: Duration = Duration::from_secs(1000 * 366 * 86_400);
 const MAX_NAME_BYTES: usize = 255;
 
@@ -13,7 +13,7 @@ pub fn absolute_path() -> ValueParser {
     PathBufValueParser::new().try_map(AbsolutePath::new).into()
 }
 
-/// `512MiB`, `2G` or `25%`.
+/// Reads a size such as `512MiB`, `2G` or `25%`.
 pub fn size(text: &str) -> Result<Size, &'static str> {
     if let Some(number) = text.trim().strip_suffix('%') {
         let percent = number.trim().parse().ok().filter(|&percent| percent > 0.0 && percent <= 100.0);
@@ -23,12 +23,12 @@ pub fn size(text: &str) -> Result<Size, &'static str> {
     (MIN_TIER_BYTES..=1 << 50).contains(&size.0).then_some(Size::Bytes(size.0)).ok_or("a tier holds 1MiB to 1PiB")
 }
 
-/// A duration, or `auto`.
+/// Reads a duration, or `auto`.
 pub fn interval(text: &str) -> Result<Interval, &'static str> {
     if text == "auto" { Ok(Interval::Auto) } else { duration(text).map(Interval::Every) }
 }
 
-/// `90s`, `1h 30m`, or a bare number of seconds.
+/// Reads `90s`, `1h 30m`, or a bare number of seconds.
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
     let parsed = match text.trim().parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
@@ -38,7 +38,7 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
     sane.ok_or("durations are above zero, and read as 90s, 10m or 2h")
 }
 
-/// The time left until a deadline.
+/// Reads a moment or a duration, and gives the time left until then.
 pub fn deadline(text: &str) -> Result<Duration, &'static str> {
     match humantime::parse_rfc3339_weak(text) {
         Ok(moment) => moment.duration_since(SystemTime::now()).map_err(|_| "that time has passed"),

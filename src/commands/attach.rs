@@ -1,4 +1,4 @@
-//! `ifs attach`.
+//! `ifs attach` shows a folder of the global file system in the pool.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;

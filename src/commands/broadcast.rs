@@ -1,4 +1,4 @@
-//! `ifs broadcast`.
+//! `ifs broadcast` copies files to the nodes before they are needed.
 
 use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;

@@ -1,4 +1,4 @@
-//! `ifs checkpoint`.
+//! `ifs checkpoint` saves a running pool, or verifies or extracts a checkpoint without one.
 
 use std::path::{Path, PathBuf};
 
@@ -11,7 +11,7 @@ use serde_json::json;
 use crate::args::pool_choice::PoolChoice;
 use crate::output;
 
-/// Files named on standard error; `--json` lists them all.
+/// This many files are named on standard error. `--json` lists them all.
 const FILES_SHOWN: usize = 20;
 
 #[derive(clap::Args)]

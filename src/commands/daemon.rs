@@ -1,4 +1,4 @@
-//! `ifs daemon`.
+//! `ifs daemon` runs one node in the foreground.
 
 use std::net::IpAddr;
 

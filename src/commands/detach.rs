@@ -1,4 +1,4 @@
-//! `ifs detach`.
+//! `ifs detach` saves an attached folder and removes it from the pool.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;

@@ -1,4 +1,4 @@
-//! `ifs doctor`: what this machine lacks, and the cure.
+//! `ifs doctor` checks what this machine lacks, and names the cure.
 
 use std::fs::{self, File};
 use std::path::Path;

@@ -1,4 +1,4 @@
-//! `ifs down`.
+//! `ifs down` saves a pool and stops it.
 
 use std::process::ExitCode;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! `ifs drain`.
+//! `ifs drain` moves everything off nodes, so that they can be released.
 
 use anyhow::{Result, ensure};
 use ifs_proto::control::Command;

@@ -1,4 +1,4 @@
-//! `ifs exec`.
+//! `ifs exec` runs a command on the node that is named, or on the best one for its inputs.
 
 use std::ffi::OsString;
 use std::path::PathBuf;

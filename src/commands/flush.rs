@@ -1,4 +1,4 @@
-//! `ifs flush`.
+//! `ifs flush` waits until changes are safe on the global file system.
 
 use std::os::unix::fs::MetadataExt;
 

@@ -1,4 +1,4 @@
-//! `ifs gather`.
+//! `ifs gather` packs files into one tar.
 
 use std::path::PathBuf;
 

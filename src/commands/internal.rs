@@ -1,4 +1,4 @@
-//! The processes that ifs starts for itself. Not for users, and free to change.
+//! The processes that ifs starts for itself. These commands are not for users, and are free to change.
 
 use std::process::{Command, ExitCode};
 

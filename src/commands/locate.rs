@@ -1,4 +1,4 @@
-//! `ifs locate`.
+//! `ifs locate` shows which nodes hold the bytes of files.
 
 use anyhow::Result;
 use serde_json::json;

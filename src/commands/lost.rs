@@ -1,4 +1,4 @@
-//! `ifs lost`.
+//! `ifs lost` lists the files with bytes that no live node holds.
 
 use anyhow::Result;
 use ifs_proto::control::{Command, LostFile};

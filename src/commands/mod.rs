@@ -1,4 +1,4 @@
-//! One module a command. Each has its `Args` and a `run` that takes them.
+//! Each command has a module, with its `Args` and a `run` that takes them.
 
 mod attach;
 mod broadcast;
@@ -131,7 +131,7 @@ impl Cli {
     }
 }
 
-/// The completion generator would offer hidden commands too.
+/// Lists the commands that are not hidden. The completion generator would otherwise offer them all.
 fn public_commands() -> clap::Command {
     let all = Cli::command();
     let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();

@@ -1,4 +1,4 @@
-//! `ifs place`: for one task, or for a stream of them.
+//! `ifs place` picks the node for one task, or for each of a stream of them.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};

@@ -1,4 +1,4 @@
-//! `ifs reduce`.
+//! `ifs reduce` combines files up a tree, on the nodes that hold them.
 
 use std::ffi::OsString;
 use std::io::{self, Write};

@@ -1,4 +1,4 @@
-//! `ifs refresh`.
+//! `ifs refresh` looks at the source of attached files again.
 
 use std::os::unix::fs::MetadataExt;
 

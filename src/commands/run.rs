@@ -1,4 +1,4 @@
-//! `ifs run`.
+//! `ifs run` starts a pool, runs a command in it, saves the outputs and stops.
 
 use std::ffi::OsString;
 use std::process::ExitCode;

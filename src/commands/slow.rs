@@ -1,4 +1,4 @@
-//! `ifs slow`.
+//! `ifs slow` shows the nodes' forecasts, and shows or changes what makes a node slow.
 
 use anyhow::Result;
 use ifs_proto::control::{Command, PoolStatus};

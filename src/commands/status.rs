@@ -1,4 +1,4 @@
-//! `ifs status`: as a table, as JSON, or in Prometheus's text format.
+//! `ifs status` shows the nodes as a table, as JSON, or in Prometheus's text format.
 
 use std::fmt::Write;
 use std::process::ExitCode;
@@ -64,7 +64,7 @@ fn print_jobs(nodes: Vec<NodeJobs>, json: bool) -> Result<()> {
     output::line(output::table(&["NODE", "JOB", "RUNNING", "STARTED"], rows))
 }
 
-/// With `n2` before `n10`. Nodes join in any order, and scripts deal out work by this list.
+/// Sorts `n2` before `n10`. Nodes join in any order, and scripts share out work by this list.
 pub fn sort_by_name(status: &mut Status) {
     status.nodes.sort_by(|a, b| (a.name.len(), &a.name).cmp(&(b.name.len(), &b.name)));
 }
@@ -78,7 +78,7 @@ fn table(status: &Status) -> String {
     format!("{}\n{}\ndegraded: {}", output::table(&header, rows), global_traffic(status), status.degraded)
 }
 
-/// The whole pool's dealings with the global file system.
+/// Sums up the whole pool's dealings with the global file system in one line.
 fn global_traffic(status: &Status) -> String {
     let total = |figure: fn(&Node) -> u64| status.nodes.iter().map(figure).sum::<u64>();
     let count = |figure, noun| output::count(total(figure) as usize, noun);
@@ -94,7 +94,7 @@ fn global_traffic(status: &Status) -> String {
     )
 }
 
-/// Name, state, RAM and SSD.
+/// Formats a node's name, state, RAM and SSD.
 pub fn node_columns(node: &Node) -> [String; 4] {
     let space = |tier: Space| match tier.size_bytes {
         0 => "-".into(),

@@ -1,4 +1,4 @@
-//! `ifs top`: the status again and again, with rates over the last interval.
+//! `ifs top` shows the status again and again, with rates over the last interval.
 
 use std::io::{self, IsTerminal, Read, Write};
 use std::sync::mpsc;
@@ -38,7 +38,7 @@ struct Row<'a> {
     read_bytes_per_second: u64,
     written_bytes_per_second: u64,
     sent_bytes_per_second: u64,
-    /// Since the daemon's start; none before the first read.
+    /// This counts from the daemon's start, and is missing before its first read.
     local_read_share: Option<f64>,
 }
 

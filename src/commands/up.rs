@@ -1,4 +1,4 @@
-//! `ifs up`.
+//! `ifs up` starts a pool and leaves it running.
 
 use std::process::ExitCode;
 
@@ -16,7 +16,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    // A namespace would be of no use: the caller's shell cannot be moved into it.
+    // A user namespace would be of no use, because the caller's shell cannot be moved into it.
     let pool =
         args.launch.read().and_then(|launch| Pool::start(launch, None)).map_err(|error| match userns::is_needed() {
             true if !error.is::<output::Usage>() => {

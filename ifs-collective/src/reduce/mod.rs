@@ -1,4 +1,5 @@
-//! `ifs reduce`: from paths and a command line to a tree of combiners, and from its root to the output.
+//! Combines many files into one up a tree. It finds where the inputs are, plans the tree, has each node run its share
+//! of the combiners, and moves the last result to the output.
 
 mod runner;
 mod scratch;
@@ -45,7 +46,7 @@ pub fn reduce(client: &mut Client, paths: &[PathBuf], options: &Options) -> Resu
     let steps = tree::plan(&leaves, options.fan_in, options.commutative);
 
     let runner = Runner::new()?;
-    // Made now and dropped, so that a wrong output shows before the work and not after it.
+    // This is made and dropped at once, so that a wrong output shows before the work and not after it.
     drop(PendingFile::beside(&options.output)?);
     let scratch = Scratch::new(client.mount().path())?;
     let reduction = Reduction {
@@ -59,7 +60,7 @@ pub fn reduce(client: &mut Client, paths: &[PathBuf], options: &Options) -> Resu
         extension: pending_file::extension(&options.output),
         points,
     };
-    // A folder for each node, so that its combiners create their files without the network.
+    // Each node gets a folder, so that its combiners create their files without the network.
     for node in steps.iter().map(|step| step.node).collect::<std::collections::BTreeSet<_>>() {
         fs::create_dir(scratch.path.join(node.to_string()))?;
     }
@@ -80,7 +81,8 @@ pub fn check_combiner(command: &[OsString]) -> Result<()> {
     Ok(())
 }
 
-/// The nodes that may run combiners, and for each input the one that holds most of it. The others are dealt round.
+/// Lists the nodes that may run combiners, and picks for each input the one that holds most of it. Inputs that no node
+/// holds are spread evenly.
 fn locate(client: &mut Client, paths: &[PathBuf]) -> Result<(Vec<String>, Vec<Leaf>)> {
     let mut nodes = client.status()?.nodes;
     nodes.retain(|node| node.mounted && matches!(node.state, NodeState::Up | NodeState::Slow));
@@ -91,14 +93,15 @@ fn locate(client: &mut Client, paths: &[PathBuf]) -> Result<(Vec<String>, Vec<Le
         let found = found.with_context(|| format!("{path:?}: no such file"))?;
         let dealt = at * nodes.len() / paths.len();
         let holders = found.nodes.iter().filter_map(|(name, &bytes)| Some((bytes, *index.get(name.as_str())?)));
-        // Among equal holders, the nearest to its turn, so that one node's cache of everything does not draw it all.
+        // Among equal holders, the one nearest to the even spread wins, so that a node that has cached everything does
+        // not get all the work.
         let best = holders.max_by_key(|&(bytes, node)| (bytes, std::cmp::Reverse(node.abs_diff(dealt))));
         leaves.push(Leaf { node: best.map_or(dealt, |(_, node)| node), bytes: found.size });
     }
     Ok((nodes.into_iter().map(|node| node.name).collect(), leaves))
 }
 
-/// Each input by a path without links, as a link may lead to a mount point that only this node has.
+/// Names each input by a path without links, because a link may lead to a mount point that only this node has.
 fn name_inputs(paths: &[PathBuf], points: &MountPoints) -> Result<Vec<Word>> {
     let mut folders: HashMap<&Path, PathBuf> = HashMap::new();
     let mut words = Vec::with_capacity(paths.len());

@@ -18,10 +18,10 @@ use super::tree::{Step, Value};
 /// Each running combiner costs this process a thread and two descriptors.
 const MAX_RUNNING: usize = 256;
 
-/// What the steps of a tree mean.
+/// Says what to run for each step of a tree.
 pub trait Combiner: Sync {
     fn program(&self, step: usize) -> Program;
-    /// Called once the step's program has succeeded.
+    /// This is called once the step's program has succeeded.
     fn finished(&self, step: usize) -> Result<()>;
 }
 
@@ -44,7 +44,7 @@ impl Runner {
         Ok(Self { sender, events })
     }
 
-    /// Runs up to `jobs` steps a node at once. The first failure cancels the rest.
+    /// Runs up to `jobs` steps at once on each node. The first failure cancels the rest.
     pub fn run(
         &self,
         mount: &Mount,
@@ -85,7 +85,7 @@ impl Runner {
     }
 }
 
-/// A combiner that failed; its standard error is shown in full below the line that names it.
+/// The failure of a combiner, with what it wrote to standard error.
 #[derive(Debug)]
 pub struct Failure {
     node: String,

@@ -18,7 +18,7 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    /// At the top of the pool, where nothing is written back.
+    /// Makes the folder at the top of the pool, where nothing is written back.
     pub fn new(mount: &Path) -> Result<Self> {
         for entry in
             fs::read_dir(mount)?.flatten().filter(|entry| entry.file_name().as_bytes().starts_with(PREFIX.as_bytes()))

@@ -1,4 +1,4 @@
-//! Plans a reduction: which values each step combines, and on which node. No I/O.
+//! Plans a reduction: which values each step combines, and on which node. It does no I/O.
 
 use std::collections::BTreeMap;
 
@@ -27,7 +27,7 @@ pub struct Leaf {
 struct Item {
     value: Value,
     node: usize,
-    /// For a result, the sum of its inputs, which is the best guess there is.
+    /// For a result, this is the sum of its inputs, which is the best guess there is.
     bytes: u64,
 }
 
@@ -55,7 +55,7 @@ pub fn plan(leaves: &[Leaf], fan_in: usize, commutative: bool) -> Vec<Step> {
 }
 
 impl Planner {
-    /// Down to one item at most.
+    /// Combines the items until at most one is left.
     fn reduce(&mut self, mut items: Vec<Item>) -> Vec<Item> {
         while items.len() > 1 {
             let groups = items.chunks(self.fan_in);
@@ -64,7 +64,8 @@ impl Planner {
         items
     }
 
-    /// Runs on the holder that will have received least in all, which both follows the bytes and spreads the load.
+    /// Adds a step on the holder that will have received least in all, which both follows the bytes and spreads the
+    /// load.
     fn combine(&mut self, group: &[Item]) -> Item {
         let bytes = group.iter().fold(0u64, |sum, item| sum.saturating_add(item.bytes));
         let mut held = BTreeMap::<usize, u64>::new();

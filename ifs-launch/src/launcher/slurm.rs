@@ -1,4 +1,4 @@
-//! What the command asks of Slurm: the allocation that it is in, and steps that overlap the user's own.
+//! Starts programs as Slurm steps that overlap the user's own, and asks Slurm about the job that this process is in.
 
 use std::process::Command;
 use std::sync::mpsc;
@@ -13,7 +13,7 @@ use crate::processes::Variable;
 use crate::{machine, terminal};
 
 const HURRIED_ANSWER_TIME: Duration = Duration::from_secs(1);
-/// Settings meant for the user's own steps, which would redirect the streams of these or bind them to cores.
+/// These variables are meant for the user's own steps. They would redirect the streams of ifs's, or bind them to cores.
 const FOREIGN_SETTINGS: [&str; 12] = [
     "SLURM_CPU_BIND",
     "SLURM_CPU_BIND_LIST",
@@ -90,12 +90,13 @@ pub fn job() -> Option<String> {
     env::var("SLURM_JOB_ID").ok().filter(|id| !id.is_empty())
 }
 
+/// Lists the names of the job's nodes.
 pub fn nodes() -> Result<Vec<String>> {
     let list = env::var("SLURM_JOB_NODELIST").context("SLURM_JOB_ID is set, but not SLURM_JOB_NODELIST")?;
     Ok(ask("scontrol", &["show", "hostnames", &list])?.split_whitespace().map(String::from).collect())
 }
 
-/// `None` outside a job, and in one without a time limit.
+/// Gives the time until the job's limit. That is `None` outside a job, and in one without a limit.
 pub fn time_left() -> Option<Duration> {
     let said = ask("squeue", &["--noheader", "--format=%L", "--jobs", &job()?]);
     let said =
@@ -103,7 +104,7 @@ pub fn time_left() -> Option<Duration> {
     parse_time(said.ok()?.lines().next()?.trim())
 }
 
-/// The time that this cluster leaves between SIGTERM and SIGKILL. `None` outside a job.
+/// Gives the time that this cluster leaves between SIGTERM and SIGKILL, or `None` outside a job.
 pub fn kill_wait() -> Option<Duration> {
     job()?;
     parse_kill_wait(&ask("scontrol", &["show", "config"]).ok()?)
@@ -120,7 +121,7 @@ fn parse_kill_wait(config: &str) -> Option<Duration> {
     Some(Duration::from_secs(value.split_whitespace().next()?.parse::<u16>().ok()?.into()))
 }
 
-/// `[days-][hours:]minutes:seconds`.
+/// Reads `[days-][hours:]minutes:seconds`.
 fn parse_time(text: &str) -> Option<Duration> {
     let parts = text.rsplit([':', '-']).zip([1, 60, 3600, 86_400]);
     let seconds = parts.map(|(part, unit)| Some(u64::from(part.parse::<u32>().ok()?) * unit)).sum::<Option<u64>>();

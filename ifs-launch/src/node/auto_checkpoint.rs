@@ -1,4 +1,4 @@
-//! Checkpoints that nobody asks for: at intervals, and ahead of a deadline.
+//! Saves checkpoints without being asked: at intervals, and ahead of a deadline.
 //!
 //! Every daemon runs this loop, but only the first live one saves, so the duty outlives any node.
 
@@ -19,13 +19,13 @@ const RETRY_PAUSE: Duration = Duration::from_secs(2);
 /// Writing less than this says more about latency than about the rate.
 const PROBE_BYTES: usize = 8 << 20;
 
-/// How many live nodes come before this one.
+/// Counts the live nodes that joined before the one of this name. The node of rank 0 is the one that saves.
 pub fn rank(status: &Status, name: &str) -> u32 {
     let before = status.nodes.iter().take_while(|node| node.name != name || node.state == NodeState::Down);
     before.filter(|node| matches!(node.state, NodeState::Up | NodeState::Slow)).count() as u32
 }
 
-/// The loop for the daemon that this process is about to become. It returns at once if the flags call for none.
+/// Builds the loop that a daemon runs once it is mounted. The loop returns at once if the settings call for no saves.
 pub fn checkpoints(settings: &Settings, name: &str) -> impl FnOnce(&Mount) + use<> {
     let now = Instant::now();
     let timer = settings.checkpoint.as_ref().map(|dir| Timer {
@@ -62,7 +62,7 @@ struct Timer {
     name: String,
     every: Option<Interval>,
     mtbf: Duration,
-    /// Cleared once the save ahead of it is done.
+    /// This is cleared once the save ahead of the deadline is done.
     deadline: Option<Instant>,
     margin: Duration,
     last_save: Instant,
@@ -77,7 +77,7 @@ impl Timer {
         let mut client = Client::connect(mount.clone())?;
         let status = client.status()?;
         if let rank @ 1.. = rank(&status, &self.name) {
-            // A status asks every node, so the far end of the line looks seldom.
+            // A status asks every node, so the further a node is from taking over, the less often it looks.
             return Ok(RETRY_PAUSE * rank.saturating_mul(rank).min(1800));
         }
         let written = status.nodes.iter().map(|node| node.written_bytes).sum::<u64>();
@@ -107,7 +107,7 @@ impl Timer {
         Ok(Duration::ZERO)
     }
 
-    /// That of the last large save; before one, that of a synced write from this node.
+    /// Gives the write rate of the last large save, or, before there was one, that of a synced write from this node.
     fn rate(&mut self) -> Result<f64> {
         if let Some(rate) = self.bytes_per_second {
             return Ok(rate);
@@ -119,7 +119,8 @@ impl Timer {
     }
 }
 
-/// Daly's higher-order form of Young's optimum, for a save that takes `cost` in a pool that fails every `mtbf`.
+/// Computes Daly's higher-order form of Young's best interval, for a save that takes `cost` in a pool that fails every
+/// `mtbf`.
 fn daly_interval(cost: Duration, mtbf: Duration) -> Duration {
     if cost >= 2 * mtbf {
         return mtbf;

@@ -1,4 +1,4 @@
-//! A launched daemon. It answers the supervisor's survey, serves, and reports how it ended.
+//! Runs a daemon that a supervisor has started. It answers the survey, serves, and reports how it ended.
 
 use std::{env, fs, io, thread};
 
@@ -37,7 +37,7 @@ fn serve(host: &str) -> Result<()> {
     if in_userns {
         userns::create()?;
     }
-    // Programs that the daemon runs must not inherit what the supervisor handed down.
+    // Programs that the daemon runs must not inherit the right to mount, which the supervisor may have passed on.
     let _ = userns::let_children_mount(false);
     let claims: Vec<_> = survey.mounts.iter().map(|point| mounts::claim(point)).collect();
     let facts = NodeFacts {
@@ -49,7 +49,7 @@ fn serve(host: &str) -> Result<()> {
         mounts: claims.iter().map(Option::is_some).collect(),
         pool_dirs: survey.pool_dirs.iter().map(|dir| machine::is_writable(dir)).collect(),
     };
-    report(name, NodeEvent::NodeFacts(facts));
+    report(name, NodeEvent::Facts(facts));
     let plan: Plan = json_lines::receive(&mut io::stdin().lock())?.context("the start was called off")?;
     let _claim = claims.into_iter().zip(&survey.mounts).find(|(_, point)| **point == plan.mount);
     let place = plan.nodes.get(name).context("the launcher does not know this node")?;

@@ -1,4 +1,4 @@
-//! `ifs daemon`.
+//! Runs a daemon that a user has started by hand with `ifs daemon`, and chooses the defaults that a supervisor would.
 
 use std::net::IpAddr;
 
@@ -12,6 +12,7 @@ use crate::settings::{NodeSettings, Settings};
 use crate::terminal::{self, Usage};
 use crate::{machine, mounts, network};
 
+/// Serves until the daemon is told to end. A new pool mounts once `expect` nodes have joined.
 pub fn run(mut settings: Settings, name: Option<String>, listen: Option<IpAddr>, expect: u32) -> Result<()> {
     let name = name.unwrap_or_else(machine::hostname);
     let mut own_pool_dir = None;

@@ -1,4 +1,4 @@
-//! The flags that describe a pool, and how they become one daemon's configuration.
+//! The settings of a pool, and how they become one daemon's configuration.
 
 mod resume;
 mod values;
@@ -56,7 +56,7 @@ pub struct NodeSettings {
     pub mount: PathBuf,
     pub listen: IpAddr,
     pub expect: u32,
-    /// Daemons of this pool on this machine, which divide the default sizes among them.
+    /// The number of this pool's daemons on this machine. They divide the default sizes among them.
     pub nodes_on_machine: u64,
     pub launcher: LauncherKind,
 }

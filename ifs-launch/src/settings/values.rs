@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 pub const MIN_TIER_BYTES: u64 = 1 << 20;
 
-/// Means the same in any working directory, and unlike `PathBuf` serialises when it is not UTF-8.
+/// A path that means the same in any working directory. Unlike a `PathBuf`, it serialises when it is not UTF-8.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AbsolutePath(OsString);
 
@@ -34,6 +34,7 @@ impl AsRef<Path> for AbsolutePath {
     }
 }
 
+/// The size of a storage tier, in bytes or as a share of what the machine has.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Size {
     Bytes(u64),
@@ -49,16 +50,18 @@ impl Size {
     }
 }
 
+/// The time between checkpoints, which `Auto` works out from their cost and the failure rate.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Interval {
     Auto,
     Every(Duration),
 }
 
+/// A folder that `--input` or `--output` names.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Attachment {
     pub folder: AbsolutePath,
-    /// Relative to the mount.
+    /// Where the folder appears, relative to the mount.
     pub name: OsString,
     pub write_back: bool,
 }

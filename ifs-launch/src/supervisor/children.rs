@@ -1,4 +1,4 @@
-//! The supervisor's child processes: one srun for all nodes, or one ssh or daemon for each.
+//! Runs the launcher's commands as children of the supervisor, and turns their output and exits into messages.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{ChildStdin, Stdio};
@@ -20,7 +20,7 @@ pub enum Message {
         child: usize,
         line: String,
     },
-    /// Comes after all that the child wrote.
+    /// A child has exited. This comes after all that it wrote.
     Exited {
         child: usize,
         how: String,
@@ -29,7 +29,7 @@ pub enum Message {
     Released,
     /// The supervisor got a signal that asks it to end.
     Signalled,
-    /// End the pool.
+    /// Whoever started the pool has hung up, so the pool is to end.
     Leave,
 }
 

@@ -1,6 +1,7 @@
-//! The supervisor: a process apart from `run` and `up`, which starts the nodes and lives as long as they do.
+//! The supervisor starts a pool's nodes, and lives as long as they do.
 //!
-//! Being apart lets it clean up after a `run` that was killed, and keep a pool whose outputs are not saved yet.
+//! It is a process apart from `ifs run` and `ifs up`. That lets it clean up after a run that was killed, and keep a
+//! pool whose outputs are not saved yet.
 
 mod children;
 mod plan;
@@ -32,17 +33,17 @@ const ERROR_LINE_TIME: Duration = Duration::from_secs(2);
 pub fn run() -> Result<()> {
     let _ = rustix::process::setsid();
     let request: Request = json_lines::receive(&mut io::stdin().lock())?.context("no request arrived")?;
-    if let Err(error) = keep(&request) {
+    if let Err(error) = supervise(&request) {
         json_lines::send(io::stdout(), &Event::Failed(format!("{error:#}")))?;
     }
     Ok(())
 }
 
-fn keep(request: &Request) -> Result<()> {
+fn supervise(request: &Request) -> Result<()> {
     let launcher = launcher::of(&request.launcher);
     let in_userns = launcher.is_local() && request.may_use_userns && userns::is_needed();
     if in_userns {
-        // One namespace for all, so that a task sees the mount of every node.
+        // All nodes share one namespace, so that a task sees the mount of every node.
         userns::create()?;
         userns::let_children_mount(true)?;
     }
@@ -159,7 +160,7 @@ impl Supervisor {
         Ok(())
     }
 
-    /// False if the deadline comes first. The loss of any node is an error.
+    /// Returns false if the deadline comes first. The loss of any node is an error.
     fn await_start(&mut self, deadline: Option<Instant>, done: impl Fn(&Self) -> bool) -> Result<bool> {
         while !done(self) {
             let Some(message) = self.next(deadline) else { return Ok(false) };
@@ -211,7 +212,7 @@ impl Supervisor {
         }
     }
 
-    /// `None` at the deadline, and once every child has exited.
+    /// Gives `None` at the deadline, and once every child has exited.
     fn next(&self, deadline: Option<Instant>) -> Option<Message> {
         let wait = deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()));
         self.children.iter().any(|child| child.running).then(|| self.inbox.recv_timeout(wait).ok())?
@@ -223,18 +224,18 @@ impl Supervisor {
             Message::Signalled => return Effect::Signalled(None),
             Message::Released => self.released = true,
             Message::Report(Report { node, event }) => match event {
-                NodeEvent::NodeFacts(facts) => _ = self.all_facts.insert(node, facts),
+                NodeEvent::Facts(facts) => _ = self.all_facts.insert(node, facts),
                 NodeEvent::Mounted => _ = self.mounted.insert(node),
                 NodeEvent::Signalled => return Effect::Signalled(Some(node)),
                 NodeEvent::Gone { error } => return self.lose(vec![node], error),
             },
             Message::Stderr { child, line } => {
                 if let Some((node, how)) = self.launcher.failed_node(&line) {
-                    let words = if self.all_facts.contains_key(node) { None } else { self.await_error_line(child) };
-                    let error = words.map_or(how.into(), |words| format!("{how}: {words}"));
+                    let reason = if self.all_facts.contains_key(node) { None } else { self.await_error_line(child) };
+                    let error = reason.map_or(how.into(), |reason| format!("{how}: {reason}"));
                     return self.lose(vec![node.into()], Some(error));
                 }
-                // Until a node has spoken, such a line is the launcher's, and is told with its failure.
+                // Before the nodes have answered, such a line is the launcher's, and is shown only if the start fails.
                 if !self.targets.is_empty() {
                     self.emit(&Event::Log(line.clone()));
                 }
@@ -243,15 +244,16 @@ impl Supervisor {
             Message::Exited { child, how } => {
                 let child = &mut self.children[child];
                 child.running = false;
-                let words = child.last_error_line.take().filter(|_| self.targets.is_empty());
+                let reason = child.last_error_line.take().filter(|_| self.targets.is_empty());
                 let nodes = child.nodes.clone();
-                return self.lose(nodes, Some(words.unwrap_or(format!("the daemon ended with {how}"))));
+                return self.lose(nodes, Some(reason.unwrap_or(format!("the daemon ended with {how}"))));
             }
         }
         Effect::Nothing
     }
 
-    /// Why a task never started. srun may report its exit first. The start has failed, so only exits still matter.
+    /// Waits for the line that says why a node never started, since srun may report its exit first. The start has
+    /// failed by now, so of the other messages only exits still matter.
     fn await_error_line(&mut self, child: usize) -> Option<String> {
         let deadline = Instant::now() + ERROR_LINE_TIME;
         while self.children[child].last_error_line.is_none() {
@@ -266,7 +268,7 @@ impl Supervisor {
         self.children[child].last_error_line.clone()
     }
 
-    /// Only the first word of a node's end counts.
+    /// Records that nodes have gone. Only the first report of each node's end counts.
     fn lose(&mut self, mut nodes: Vec<String>, error: Option<String>) -> Effect {
         nodes.retain(|node| self.gone.insert(node.clone()));
         if nodes.is_empty() { Effect::Nothing } else { Effect::Gone(nodes, error) }

@@ -1,4 +1,4 @@
-//! Defaults that every node can live with: the supervisor offers candidates, the nodes say which they can use.
+//! Chooses defaults that suit every node. The supervisor offers candidates, and the nodes say which they can use.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, Permissions};
@@ -13,11 +13,11 @@ use crate::protocol::{NodeFacts, NodePlan, Plan, Request, Survey};
 use crate::settings::AbsolutePath;
 use crate::{launcher, machine, network};
 
-/// The folders that the supervisor made, which go when it ends.
+/// The candidates on offer, and the folders that were made for them. Those are removed when this is dropped.
 pub struct Candidates {
     pub survey: Survey,
     pool_dirs: Vec<TempDir>,
-    /// Unique to this pool. It holds mount points, so it is never removed recursively.
+    /// This folder is unique to the pool. It holds mount points, so it is never removed recursively.
     own_dir: PathBuf,
 }
 
@@ -52,7 +52,7 @@ impl Candidates {
         Ok(Self { survey, pool_dirs, own_dir })
     }
 
-    /// `nodes` come in the order of the host list.
+    /// Chooses from the answers of `nodes`, which come in the order of the host list.
     pub fn plan(&mut self, nodes: &[(&str, &NodeFacts)]) -> Result<Plan> {
         let Survey { settings, mounts, pool_dirs, .. } = &self.survey;
         let all_facts = || nodes.iter().map(|(_, facts)| *facts);

@@ -1,4 +1,4 @@
-//! Running a program on one node of a pool, in that node's view of it.
+//! Runs a program on one node of a pool, in that node's view of the pool.
 
 pub mod remote;
 mod user_command;
@@ -23,26 +23,27 @@ use crate::signals::{self, Caught};
 use crate::userns::Namespaces;
 use crate::{machine, mounts, terminal};
 
+/// A node on which tasks can run, and the way to it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Target {
     pub node: String,
     pub route: Route,
     pub mount: OsString,
-    /// Of its daemon, whose namespaces may be the only ones that have the mount.
+    /// The process id of its daemon, whose namespaces may be the only ones that have the mount.
     pub pid: u32,
 }
 
-/// Paths are those of the target's machine.
+/// A program to run on a node. Its paths are those of that node's machine.
 #[derive(Serialize, Deserialize)]
 pub struct Task {
     pub target: Target,
     pub argv: Vec<OsString>,
     pub cwd: OsString,
-    /// On top of the environment that the route provides.
+    /// These variables are added to the environment that the launcher provides.
     pub env: Vec<(OsString, OsString)>,
 }
 
-/// The program could not be started; the status is the one that a shell would give.
+/// The program could not be started. This is the status that a shell would give for that.
 #[derive(Debug)]
 pub struct NotStarted(pub u8);
 
@@ -57,7 +58,7 @@ pub enum Running {
 }
 
 impl Target {
-    /// An `ifs` command on this node.
+    /// Makes a task that runs an `ifs` command on this node.
     pub fn ifs<'a>(&self, args: impl IntoIterator<Item = &'a std::ffi::OsStr>) -> Result<Task> {
         let argv = [machine::own_program()?.into()].into_iter().chain(args.into_iter().map(Into::into)).collect();
         Ok(Task { target: self.clone(), argv, cwd: "/".into(), env: Vec::new() })
@@ -65,7 +66,8 @@ impl Target {
 }
 
 impl Task {
-    /// With `input`, the task gets this process's standard input. Call from the main thread.
+    /// Starts the task, with this process's standard input if `input` is set. Call this from the main thread, because
+    /// the task is ended when the thread that started it ends.
     pub fn start(self, input: bool) -> Result<Result<Running, NotStarted>> {
         if let Route::Through { launcher, host } = self.target.route.clone() {
             let (child, handle) = remote::start(self, launcher::of(&launcher), host, input)?;
@@ -79,7 +81,7 @@ impl Task {
         Ok(started.map(Running::Local).map_err(|error| self.not_started(&error)))
     }
 
-    /// Like [`Self::start`], for the command of `ifs run`. All its processes get `grace` to end after a signal.
+    /// Works like [`Self::start`], for the command of `ifs run`. All its processes get `grace` to end after a signal.
     pub fn start_command(mut self, run_id: String, grace: Duration) -> Result<Result<Running, NotStarted>> {
         if self.target.route != Route::Here {
             self.env.push((Variable::RUN.into(), run_id.into()));
@@ -103,7 +105,8 @@ impl Task {
         }
     }
 
-    /// Becomes the task if it is for this machine; else stands in for it until it ends.
+    /// Replaces this process with the task if that is for this machine. Otherwise it stands in for the task until it
+    /// ends.
     pub fn exec(self) -> Result<u8> {
         if self.target.route != Route::Here {
             return self.finish(true, &signals::for_child()?);
@@ -112,7 +115,7 @@ impl Task {
         Ok(self.not_started(&error).0)
     }
 
-    /// The process to start on the target's own machine.
+    /// Builds the process to start on the target's own machine.
     fn command(&self) -> Result<Command> {
         let (program, args) = self.argv.split_first().context("no command given")?;
         let Target { node, mount, pid, .. } = &self.target;
@@ -122,7 +125,7 @@ impl Task {
         if namespaces.is_some() {
             seen_cwd.push(format!("/proc/{pid}/root"));
         }
-        // Else the task would write into the bare mount point.
+        // Without this check, the task would write into the empty folder under the mount point.
         let in_bare_dir = !visible && namespaces.is_none() && Path::new(&self.cwd).starts_with(mount);
         ensure!(!in_bare_dir, "{node}: {mount:?} is not mounted");
         seen_cwd.push(&self.cwd);
@@ -142,7 +145,7 @@ impl Task {
         Ok(command)
     }
 
-    /// The task's PATH, on which `ifs` is this very program.
+    /// Builds the task's PATH, on which `ifs` is this very program.
     fn search_path(&self) -> Result<OsString> {
         let given = self.env.iter().find(|(name, _)| name == "PATH").map(|(_, path)| path.clone());
         let path = given.or_else(|| env::var_os("PATH")).unwrap_or_else(|| "/usr/bin:/bin".into());
@@ -207,7 +210,7 @@ impl Running {
     }
 }
 
-/// The child gets `signal` when the thread that starts it ends.
+/// Arranges for the child to get `signal` when the thread that starts it ends.
 fn end_with_parent(command: &mut Command, signal: Signal) -> &mut Command {
     // SAFETY: the closure makes one system call.
     #[allow(unsafe_code)]
@@ -216,7 +219,7 @@ fn end_with_parent(command: &mut Command, signal: Signal) -> &mut Command {
     }
 }
 
-/// A folder in which `program` goes by the name `ifs`.
+/// Finds or makes a folder in which `program` goes by the name `ifs`.
 fn folder_with_ifs(program: &Path) -> Result<PathBuf> {
     if let Some(folder) = program.parent().filter(|_| program.ends_with("ifs")) {
         return Ok(folder.to_owned());

@@ -1,5 +1,8 @@
-//! A task on another machine. srun or ssh starts `ifs internal task`, which reads the task from its standard input, so
-//! no argument meets a shell. Neither launcher passes signals on faithfully, so each travels by a call of its own.
+//! Runs a task on another machine.
+//!
+//! The launcher starts `ifs internal task` there, which stands in for the task and reads it from standard input, so
+//! that no argument meets a shell. Neither srun nor ssh passes signals on faithfully, so each signal travels by a call
+//! of its own.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -43,7 +46,7 @@ pub fn start(mut task: Task, launcher: Box<dyn Launcher>, host: String, input: b
     let mut sink = child.stdin.take().context("no pipe to the launcher")?;
     thread::spawn(move || -> io::Result<()> {
         json_lines::send(&mut sink, &task)?;
-        // Plain reads and writes, as splicing would hold the pipe's lock while it waits for input.
+        // These are plain reads and writes, because splicing would hold the pipe's lock while it waits for input.
         let mut buffer = vec![0; 64 << 10];
         while let count @ 1.. = if input { io::stdin().read(&mut buffer)? } else { 0 } {
             sink.write_all(&buffer[..count])?;
@@ -67,19 +70,19 @@ impl Handle {
 
     fn command(&self, args: &[&str]) -> Result<Command> {
         let mut launcher = self.launcher.ifs_on(&self.host, args)?;
-        // Out of reach of the terminal, whose Ctrl-C is for the task.
+        // This keeps the launcher out of reach of the terminal, whose Ctrl-C is meant for the task.
         launcher.process_group(0);
         Ok(launcher)
     }
 }
 
-/// The far end: runs the task in a process group of its own, and stands in for it.
+/// Runs at the far end. It starts the task in a process group of its own, and stands in for it.
 pub fn serve(token: String) -> Result<u8> {
     // `None` says that the caller has gone.
     let (sender, events) = mpsc::channel();
     let on_signal = sender.clone();
     signals::on(&signals::FOR_CHILD, move |caught| _ = on_signal.send(Some(caught)))?;
-    // Byte by byte, as what follows the line belongs to the task.
+    // The task is read byte by byte, because what follows its line is its own input.
     let mut input = BufReader::with_capacity(1, File::from(io::stdin().as_fd().try_clone_to_owned()?));
     let task: Task = json_lines::receive(&mut input)?.context("no task arrived")?;
     let (mut command, marker) = (task.command()?, Variable { name: Variable::TASK, value: token });
