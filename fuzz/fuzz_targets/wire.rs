@@ -40,7 +40,8 @@ const DECODERS: &[fn(&[u8])] = decoders![
     Repair,
     Rehint,
     Prefetch,
-    Import
+    ImportName,
+    ListSource
 ];
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

@@ -6,8 +6,8 @@
 pub mod runtime;
 mod tick;
 
+mod blocking_calls;
 mod config;
-mod lane;
 mod pool_dir;
 mod stats;
 
@@ -24,10 +24,10 @@ mod transfer;
 
 pub mod vfs;
 
+mod attach;
 pub mod checkpoint;
 mod collective;
 mod monitor;
-mod write_back;
 
 mod control;
 

@@ -8,6 +8,7 @@ use anyhow::{Context, anyhow};
 use ifs_proto::{Body, Change, Inode, InodeId, Phase, Profile, Result, Routing, SharedInode, Standing};
 
 use crate::Config;
+use crate::attach::Attachments;
 use crate::checkpoint::Checkpoints;
 use crate::cluster::{self, Cluster, Fate};
 use crate::collective;
@@ -22,7 +23,6 @@ use crate::stats::Stats;
 use crate::store::Store;
 use crate::transfer::Transfer;
 use crate::vfs::Vfs;
-use crate::write_back::WriteBack;
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -33,6 +33,7 @@ pub struct Node {
     config: Config,
     founder: bool,
     transfer: Arc<Transfer>,
+    attachments: Arc<Attachments>,
     checkpoints: Arc<Checkpoints>,
 }
 
@@ -58,7 +59,7 @@ impl Node {
             opened => opened?,
         };
         let namespace = Namespace::start(Slots::start(Cluster::new(net, pool_dir, found.contacts)));
-        let transfer = Transfer::start(namespace, Arc::new(store), stats, config.allow_other);
+        let transfer = Transfer::start(namespace, Arc::new(store), stats);
         let vfs = Vfs::start(transfer.clone(), config.allow_other);
         let watched = transfer.clone();
         runtime.manage_heap(move || {
@@ -66,9 +67,11 @@ impl Node {
             (records << 32) ^ watched.stats.served_requests.get()
         });
         collective::start(&transfer.cluster, &config);
-        let (write_back, checkpoints) = (WriteBack::start(transfer.clone()), Checkpoints::start(transfer.clone()));
-        let control = Control::start(config.clone(), vfs.clone(), transfer.clone(), write_back, checkpoints.clone());
-        Ok(Arc::new(Self { runtime, vfs, control, config, founder: found.founder, transfer, checkpoints }))
+        let (attachments, checkpoints) =
+            (Attachments::start(&config, transfer.clone(), vfs.clone()), Checkpoints::start(transfer.clone()));
+        let control =
+            Control::start(config.clone(), vfs.clone(), transfer.clone(), attachments.clone(), checkpoints.clone());
+        Ok(Arc::new(Self { runtime, vfs, control, config, founder: found.founder, transfer, attachments, checkpoints }))
     }
 
     /// Returns when the pool serves files.
@@ -98,9 +101,8 @@ impl Node {
             anyhow::Ok(cluster.until(|now| now.view.phase != Phase::Forming).await)
         };
         let formed = timeout(config.join_timeout, formed).await.map_err(|_| self.too_few())??;
-        if formed.view.phase == Phase::Loading && formed.view.ring.contains(&formed.me) {
-            self.load(&formed).await?;
-        }
+        let loads = formed.view.phase == Phase::Loading && formed.view.ring.contains(&formed.me);
+        let was_restored = loads && self.load(&formed).await?;
         self.runtime.jobs.spawn("node.follow_phases", self.clone().follow_phases());
         // Loading a checkpoint takes as long as it takes, but not if a node is gone.
         while timeout(Duration::from_secs(1), cluster.until(|now| now.view.phase != Phase::Loading)).await.is_err() {
@@ -110,7 +112,8 @@ impl Node {
                 .and_then(|()| cluster.check_members())
                 .context("a node failed while the pool was starting")?;
         }
-        Ok(cluster.leased().await?)
+        cluster.leased().await?;
+        Ok(self.attachments.begin(was_restored).await?)
     }
 
     fn too_few(&self) -> anyhow::Error {
@@ -121,9 +124,10 @@ impl Node {
         }
     }
 
-    /// This node's share of the records that the pool starts with.
-    async fn load(&self, routing: &Routing) -> anyhow::Result<()> {
-        if !self.checkpoints.restore(routing).await? && routing.view.ring.first() == Some(&routing.me) {
+    /// This node's share of the records that the pool starts with. Returns whether they come from a checkpoint.
+    async fn load(&self, routing: &Routing) -> anyhow::Result<bool> {
+        let was_restored = self.checkpoints.restore(routing).await?;
+        if !was_restored && routing.view.ring.first() == Some(&routing.me) {
             let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
             let body = Body::Directory { parent: InodeId::ROOT, home: None };
             let root = Inode::new(libc::S_IFDIR | 0o755, uid, gid, body, self.transfer.cluster.net.clock.now());
@@ -133,7 +137,7 @@ impl Node {
                 .load(vec![Change::Inode(InodeId::ROOT, Some(SharedInode::new(root)))])
                 .await?;
         }
-        Ok(())
+        Ok(was_restored)
     }
 
     async fn follow_phases(self: Arc<Self>) {

@@ -32,9 +32,20 @@ pub struct Stats {
     pub saved_files: Counter,
     /// Bytes of attached files that were read from the pool instead of the global file system.
     pub cache_hit_bytes: Counter,
+    /// Bytes of attached files that have come to this node and have not been passed on yet. Their first use is no hit.
+    pub unused_source_bytes: Counter,
     /// Time during which at least one fetch from another node was under way.
     pub fetching_nanos: Counter,
     /// Chunks that the store read or wrote, and the time that took.
     pub served_requests: Counter,
     pub serving_nanos: Counter,
+}
+
+impl Stats {
+    /// Counts bytes of an attached file that this node has given to a program or to another node.
+    pub fn note_source_use(&self, bytes: u64) {
+        let unused =
+            self.unused_source_bytes.0.fetch_update(Relaxed, Relaxed, |unused| Some(unused.saturating_sub(bytes)));
+        self.cache_hit_bytes.add(bytes.saturating_sub(unused.unwrap_or_default()));
+    }
 }

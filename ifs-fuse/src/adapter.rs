@@ -107,8 +107,8 @@ fn owned(name: &OsStr) -> Name {
     name.as_bytes().into()
 }
 
-fn maker(owner: Owner, mode: u32) -> Maker {
-    Maker { uid: owner.uid, gid: owner.gid, mode }
+fn maker(owner: Owner, mode: u32, umask: u32) -> Maker {
+    Maker { uid: owner.uid, gid: owner.gid, mode, umask }
 }
 
 impl Adapter {
@@ -122,6 +122,7 @@ impl Adapter {
     }
 
     fn run(&self, span: tracing::Span, call: impl Future<Output = ()> + Send + 'static) {
+        self.shared.vfs.count_request();
         let (mut call, _runtime) = (Box::pin(call.instrument(span)), self.runtime.enter());
         if call.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
             self.runtime.spawn(call);
@@ -143,15 +144,20 @@ impl Filesystem for Adapter {
         let needed = InitFlags::FUSE_POSIX_LOCKS
             | InitFlags::FUSE_FLOCK_LOCKS
             | InitFlags::FUSE_ATOMIC_O_TRUNC
-            | InitFlags::FUSE_PARALLEL_DIROPS;
+            | InitFlags::FUSE_PARALLEL_DIROPS
+            // A directory's default access control list takes the place of the umask.
+            | InitFlags::FUSE_DONT_MASK;
         config
             .add_capabilities(needed)
             .map_err(|missing| std::io::Error::other(format!("the kernel lacks {missing:?}")))?;
         let modern = std::env::var_os(OLD_KERNEL).is_none();
-        for optional in
-            [InitFlags::FUSE_CACHE_SYMLINKS, InitFlags::FUSE_HANDLE_KILLPRIV_V2].into_iter().filter(|_| modern)
-        {
-            let _ = config.add_capabilities(optional);
+        // Links are not cached by the kernel, since where one in an attached folder leads depends on where it lies.
+        let optional = [
+            (InitFlags::FUSE_HANDLE_KILLPRIV_V2, modern),
+            (InitFlags::FUSE_POSIX_ACL, self.shared.vfs.kernel_checks_access()),
+        ];
+        for (capability, _) in optional.into_iter().filter(|optional| optional.1) {
+            let _ = config.add_capabilities(capability);
         }
         let _ = config.set_max_write(if modern { MAX_REQUEST_BYTES } else { 128 << 10 });
         // Reads and closes that wait for other nodes must not use up the kernel's allowance.
@@ -221,13 +227,19 @@ impl Filesystem for Adapter {
         dir: INodeNo,
         name: &OsStr,
         mode: u32,
-        _: u32,
+        umask: u32,
         device: u32,
         owner: Owner,
         reply: ReplyEntry,
     ) {
         let name = owned(name);
-        answer!(self, "mknod", reply, |fs| fs.vfs.mknod(id(dir), &name, maker(owner, mode), device).await, entry);
+        answer!(
+            self,
+            "mknod",
+            reply,
+            |fs| fs.vfs.mknod(id(dir), &name, maker(owner, mode, umask), device).await,
+            entry
+        );
     }
 
     fn mkdir(
@@ -244,7 +256,7 @@ impl Filesystem for Adapter {
     }
 
     fn symlink(&self, _: &Request, dir: INodeNo, name: &OsStr, target: &Path, owner: Owner, reply: ReplyEntry) {
-        let (name, target, maker) = (owned(name), owned(target.as_os_str()), maker(owner, libc::S_IFLNK | 0o777));
+        let (name, target, maker) = (owned(name), owned(target.as_os_str()), maker(owner, libc::S_IFLNK | 0o777, 0));
         answer!(self, "symlink", reply, |fs| fs.vfs.symlink(id(dir), &name, maker, &target).await, entry);
     }
 
@@ -295,13 +307,13 @@ impl Filesystem for Adapter {
         dir: INodeNo,
         name: &OsStr,
         mode: u32,
-        _: u32,
+        umask: u32,
         flags: i32,
         _: bool,
         owner: Owner,
         reply: ReplyCreate,
     ) {
-        let (name, maker) = (owned(name), maker(owner, libc::S_IFREG | mode));
+        let (name, maker) = (owned(name), maker(owner, libc::S_IFREG | mode, umask));
         answer!(self, "create", reply, |fs| fs.vfs.create(id(dir), &name, maker, flags).await, |reply, made| fs
             .created(reply, made));
     }
@@ -311,13 +323,13 @@ impl Filesystem for Adapter {
         _: &Request,
         dir: INodeNo,
         mode: u32,
-        _: u32,
+        umask: u32,
         flags: i32,
         _: bool,
         owner: Owner,
         reply: ReplyCreate,
     ) {
-        let maker = maker(owner, libc::S_IFREG | mode);
+        let maker = maker(owner, libc::S_IFREG | mode, umask);
         answer!(self, "tmpfile", reply, |fs| fs.vfs.create_unnamed(id(dir), maker, flags).await, |reply, made| fs
             .created(reply, made));
     }

@@ -1,11 +1,10 @@
 //! The record of a file, directory or link.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Hints, InodeId, Layout, Nanos, NodeId, PartId, Result, hash_bytes};
+use crate::{Attachment, Error, Hints, InodeId, Layout, Nanos, Origin, PartId, Result, hash_bytes};
 
 pub type Name = Box<[u8]>;
 /// Without the weak count of the standard `Arc`, a small file's inode takes the allocator's next size down.
@@ -70,54 +69,6 @@ pub struct Extra {
     pub origin: Option<Origin>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Place {
-    pub dir: InodeId,
-    pub name: Name,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Attachment {
-    pub root: InodeId,
-    pub writable: bool,
-}
-
-/// Tells one state of a file on the global file system from another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Stamp {
-    pub inode: u64,
-    pub size: u64,
-    pub mtime: Nanos,
-    pub ctime: Nanos,
-}
-
-/// Ties an inode in an attached folder to the global file system. Write-back works to make `saved` match the inode.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Origin {
-    pub attachment: Attachment,
-    /// The attached folder's own path, on its root alone.
-    pub root_path: Option<OsString>,
-    /// Its names in the mount.
-    pub names: Vec<Place>,
-    pub saved: SavedState,
-    /// A directory whose entries have not been read from the source yet.
-    pub unlisted: bool,
-    /// A directory that was moved in, whose entries have no origin yet.
-    pub unadopted: bool,
-    /// A node that has the file open for writing.
-    pub writer: Option<NodeId>,
-}
-
-/// What the global file system holds of an inode.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SavedState {
-    pub names: Vec<Place>,
-    pub stamp: Option<Stamp>,
-    /// The inode's `version` and `ctime` when it was saved.
-    pub version: u64,
-    pub ctime: Nanos,
-}
-
 impl Inode {
     pub fn new(mode: u32, uid: u32, gid: u32, body: Body, now: Nanos) -> Self {
         let size = if let Body::Symlink(target) = &body { target.len() as u64 } else { 0 };
@@ -149,6 +100,14 @@ impl Inode {
         self.extra.as_ref().map_or(&Hints::NONE, |extra| &extra.hints)
     }
 
+    pub fn xattr(&self, name: &[u8]) -> Option<&[u8]> {
+        Some(self.extra.as_ref()?.xattrs.get(name)?)
+    }
+
+    pub fn xattrs(&self) -> impl Iterator<Item = (&Name, &Box<[u8]>)> {
+        self.extra.iter().flat_map(|extra| &extra.xattrs)
+    }
+
     pub fn origin(&self) -> Option<&Origin> {
         self.extra.as_ref()?.origin.as_ref()
     }
@@ -169,6 +128,11 @@ impl Inode {
         self.origin().is_some_and(|origin| origin.root_path.is_some())
     }
 
+    /// Whether this is a directory that may have names at its source for which the pool has no entry.
+    pub fn is_unlisted(&self) -> bool {
+        self.links > 0 && self.origin().is_some_and(|origin| origin.unlisted)
+    }
+
     pub fn has_source_bytes(&self) -> bool {
         self.layout().is_ok_and(|layout| layout.segments.iter().any(|segment| segment.is_source()))
     }
@@ -177,14 +141,17 @@ impl Inode {
     pub fn is_unsaved(&self) -> bool {
         let Some(origin) = self.origin().filter(|origin| origin.attachment.writable) else { return false };
         let shown = !origin.names.is_empty() || origin.root_path.is_some();
-        origin.names != origin.saved.names || shown && (origin.saved.ctime != self.ctime || origin.unadopted)
+        let differs = shown && (origin.saved.ctime != self.ctime || origin.unadopted);
+        differs || origin.names != origin.saved.names || origin.saving.is_some()
     }
 
     /// Whether the global file system holds this regular file's bytes as they are now.
     pub fn is_data_saved(&self) -> bool {
         let saved = self.origin().map(|origin| &origin.saved);
         matches!(self.body, Body::File(_))
-            && saved
-                .is_some_and(|saved| saved.stamp.is_some() && !saved.names.is_empty() && saved.version == self.version)
+            && saved.is_some_and(|saved| {
+                let same_size = saved.stamp.is_some_and(|stamp| stamp.size == self.size);
+                same_size && !saved.names.is_empty() && saved.version == self.version
+            })
     }
 }

@@ -134,6 +134,17 @@ impl Layout {
         Self::new(extent.into_iter().collect(), vec![segment])
     }
 
+    /// A file of `len` bytes that is read from its source, and has data only in these sorted, disjoint ranges.
+    pub fn at_source(id: SegmentId, len: u64, data: impl IntoIterator<Item = Range<u64>>) -> Self {
+        let whole = Self::backed(id, len, Backing::Source);
+        Self::new(data.into_iter().flat_map(|range| whole.slice(range)).collect(), whole.segments.to_vec())
+    }
+
+    /// The ranges that are not holes. Neighbours may touch.
+    pub fn data_ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        self.extents.iter().map(Extent::range)
+    }
+
     pub fn segment(&self, id: SegmentId) -> Option<&Segment> {
         self.position(id).map(|at| &self.segments[at])
     }

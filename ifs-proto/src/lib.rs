@@ -1,6 +1,7 @@
 //! Ids, the ring, records, messages and errors. No I/O. Internal to ifs: nothing here is stable.
 #![doc(hidden)]
 
+pub mod acl;
 pub mod codec;
 pub mod control;
 pub mod limits;
@@ -14,6 +15,7 @@ mod ids;
 mod inode;
 mod layout;
 mod locks;
+mod origin;
 mod records;
 mod ring;
 mod routing;
@@ -26,6 +28,7 @@ pub use ids::*;
 pub use inode::*;
 pub use layout::*;
 pub use locks::*;
+pub use origin::*;
 pub use records::*;
 pub use ring::*;
 pub use routing::*;

@@ -209,8 +209,15 @@ rpc! {
     Rehint { inode: InodeId } -> ();
     /// Caches whole files, in trees over `readers`, or over all nodes. Returns once the copies are on record.
     Prefetch { inodes: Vec<InodeId>, readers: Option<Vec<NodeId>> } -> (), cancellable;
-    /// Reads an attached directory's entries from its source, unless that has been done.
-    Import { dir: InodeId } -> ();
+}
+
+// Attached directories, asked of the node that serves the directory's inode.
+rpc! {
+    /// Gives the name an entry, which is a whiteout if the source lacks it.
+    ImportName { dir: InodeId, name: Name } -> ();
+    /// Enters all of a small directory and answers with no names. Of a large one, gives the source's next names, each
+    /// with the type bits of its mode.
+    ListSource { dir: InodeId, after: Option<Name> } -> Vec<(Name, u32)>;
 }
 
 pub type Sum = [u8; 32];

@@ -14,6 +14,13 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// Says that a name in an attached directory is known to be missing, whatever the source has under it.
+    pub const WHITEOUT: Self = Self { inode: InodeId(0), kind: 0 };
+
+    pub fn is_whiteout(&self) -> bool {
+        *self == Self::WHITEOUT
+    }
+
     pub fn is_dir(&self) -> bool {
         self.kind == libc::S_IFDIR
     }

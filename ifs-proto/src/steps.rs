@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Attachment, Cached, Entry, Extent, Guard, Hints, Home, Inode, InodeId, Layout, Leased, Lock, Name, Nanos, NodeId,
-    Origin, Packed, Part, PartId, Place, SavedState, SegmentId, StoreId,
+    Packed, Part, PartId, Place, SavedState, SegmentId, Stamp, StoreId,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -39,7 +39,13 @@ pub enum Step {
         record: Part,
         entries: Vec<(Name, Entry)>,
     },
-    /// Fails unless the part is empty.
+    /// Enters what was found at an attached directory's source, and leaves the times alone. A name that has an entry
+    /// already keeps it; that is an error only for a further link to an inode that exists.
+    Import {
+        part: PartId,
+        entries: Vec<(Name, Entry, Option<Inode>)>,
+    },
+    /// Fails unless the part is empty, but for whiteouts.
     RemovePart(PartId),
     /// Drops the entries, which other steps put in new parts. A whole part stays, as the head.
     SplitPart(PartId),
@@ -99,13 +105,10 @@ pub enum Update {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum OriginUpdate {
-    /// Makes a directory the root of an attachment, with the source's mode, owner and time.
-    Attach {
-        origin: Box<Origin>,
-        mode: u32,
-        owner: (u32, u32),
-        mtime: Nanos,
-    },
+    /// Makes a directory the root of an attachment, with the attributes and the origin of this inode.
+    Attach(Box<Inode>),
+    /// Forgets all that the global file system has of the inode, which now belongs to another folder.
+    Rebind(Attachment),
     /// Gives an inode below a directory that was moved in its origin.
     Adopt {
         attachment: Attachment,
@@ -114,11 +117,40 @@ pub enum OriginUpdate {
     Adopted,
     Listed,
     Writer(Option<NodeId>),
-    Saved(Attachment, SavedState),
+    /// The global file system has this name for the file too, and the mount is about to.
+    Linked(Place),
+    /// Puts a [`Saving`](crate::Saving) on record. With a `ctime`, nothing happens if the inode has changed since.
+    BeginSave {
+        place: Place,
+        ctime: Option<Nanos>,
+    },
+    AbandonSave {
+        in_doubt: bool,
+    },
+    /// The global file system has lost the names `gone`, has gained those in `state`, and otherwise is as `state` says.
+    Saved {
+        attachment: Attachment,
+        gone: Vec<Place>,
+        state: SavedState,
+    },
+    /// The file on the global file system has a new stamp, and still holds the bytes that the pool reads from it.
+    Restamp(Stamp),
+    /// Takes over the attributes of `source`, and with `bytes` its contents too, in place of any unsaved ones.
+    /// Conflicts if the inode's `ctime` has moved on.
+    Reload {
+        ctime: Nanos,
+        source: Box<Inode>,
+        bytes: bool,
+    },
     /// Drops the pool's copy of a saved file, which is then read from the global file system as this segment.
     Demote(SegmentId),
     /// Forgets that the global file system has this name, which is about to go. Conflicts if the inode is unsaved.
     Forget(Place),
+    /// Gives the name up to a newer file on the global file system. Conflicts if the inode's `ctime` has moved on.
+    GiveWay {
+        place: Place,
+        ctime: Nanos,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -144,6 +176,7 @@ impl Step {
             Self::SetEntry { part, .. }
             | Self::ExpectEntry { part, .. }
             | Self::NewPart { part, .. }
+            | Self::Import { part, .. }
             | Self::RemovePart(part)
             | Self::SplitPart(part)
             | Self::TouchPart { part, .. } => Guard::Part(part),
@@ -157,9 +190,10 @@ impl Step {
             Self::SetEntry { part, name, from, .. } => {
                 (Some(Leased::Part(*part)), from.map(|inode| Leased::Entry(*part, name.clone(), inode)))
             }
-            Self::RemovePart(part) | Self::SplitPart(part) | Self::TouchPart { part, .. } => {
-                (Some(Leased::Part(*part)), None)
-            }
+            Self::RemovePart(part)
+            | Self::SplitPart(part)
+            | Self::TouchPart { part, .. }
+            | Self::Import { part, .. } => (Some(Leased::Part(*part)), None),
             _ => (None, None),
         };
         record.into_iter().chain(entry)

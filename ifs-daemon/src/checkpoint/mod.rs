@@ -24,8 +24,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
+use crate::blocking_calls::BlockingCalls;
 use crate::cluster::Cluster;
-use crate::lane::Lane;
 use crate::namespace::Namespace;
 use crate::transfer::Transfer;
 pub use extract::extract;
@@ -84,7 +84,7 @@ pub struct Checkpoints {
     cluster: Arc<Cluster>,
     namespace: Arc<Namespace>,
     transfer: Arc<Transfer>,
-    lane: Lane,
+    calls: BlockingCalls,
     /// Held by the save that this node leads.
     turn: tokio::sync::Mutex<()>,
     share: Mutex<Option<Arc<Share>>>,
@@ -99,12 +99,12 @@ pub struct Checkpoints {
 impl Checkpoints {
     pub fn start(transfer: Arc<Transfer>) -> Arc<Self> {
         let (cluster, namespace) = (transfer.cluster.clone(), transfer.namespace.clone());
-        let (lane, turn, share, founded_on, restore_failure, cut_at, saved_until) = Default::default();
+        let (calls, turn, share, founded_on, restore_failure, cut_at, saved_until) = Default::default();
         let this = Arc::new(Self {
             cluster,
             namespace,
             transfer,
-            lane,
+            calls,
             turn,
             share,
             founded_on,
@@ -151,6 +151,6 @@ impl Checkpoints {
         &self,
         work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.lane.clone().run(|| work().map_err(Error::failed)).await
+        self.calls.clone().run(|| work().map_err(Error::failed)).await
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::{StreamExt, TryStreamExt, stream};
+use ifs_proto::limits::SEGMENT_BYTES;
 use ifs_proto::{
     Backing, Body, Change, Epoch, Error, Inode, InodeId, Layout, NodeId, OriginUpdate, Packed, Result, Routing,
     Segment, SegmentId, SharedInode, Step, StoreId, Update,
@@ -82,8 +83,7 @@ impl Snapshot {
         let routing = &self.routing;
         match segment.backing.as_deref() {
             Some(Backing::Inline(_)) => None,
-            // Write-back is about to replace or rename the source.
-            Some(Backing::Source) => inode.is_unsaved().then_some(routing.me),
+            Some(Backing::Source) => needs_source_packed(inode).then_some(routing.me),
             Some(Backing::Pack(packed)) => {
                 holder(segment, routing).or_else(|| routing.pick(packed.home.0.into()).map(|heir| heir.id))
             }
@@ -99,6 +99,13 @@ fn holder(segment: &Segment, routing: &Routing) -> Option<NodeId> {
 /// Whether an attached folder has the file as it is, under the name that it will keep.
 fn is_at_source(inode: &Inode) -> bool {
     inode.is_data_saved() && !inode.is_unsaved()
+}
+
+/// Whether the checkpoint copies what the file still reads from an attached folder: if write-back is about to rename
+/// that, or is to change it and the copy costs little.
+fn needs_source_packed(inode: &Inode) -> bool {
+    let is_moving = inode.origin().is_some_and(|origin| origin.names != origin.saved.names);
+    inode.is_unsaved() && (is_moving || inode.size <= SEGMENT_BYTES)
 }
 
 /// The segments that the checkpoint must account for.
@@ -225,7 +232,7 @@ impl Checkpoints {
                 // Only its removal from an attached folder is left to do.
                 Body::File(layout) if live.links == 0 => *layout = Layout::default(),
                 Body::File(layout) if is_at_source(live) => {
-                    *layout = Layout::backed(self.transfer.new_segment(), live.size, Backing::Source);
+                    *layout = Layout::at_source(self.transfer.new_segment(), live.size, layout.data_ranges());
                 }
                 Body::File(layout) => {
                     for segment in &mut layout.segments {

@@ -15,7 +15,8 @@ use super::stored::{Checkpoint, Folder, Kind, Manifest, PackWriter, RecordWriter
 use super::{extract, verify};
 use crate::store::Chunk;
 
-const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/checkpoint-v1");
+const FIXTURE_1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/checkpoint-v1");
+const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/checkpoint-v2");
 const TAG: Tag = Tag { generation: 1, attempt: 0xf1 };
 const TIME: Nanos = 1_700_000_000_123_456_789;
 const PACKED_BYTES: usize = (128 << 10) + 100;
@@ -74,8 +75,8 @@ fn inline(serial: u64, bytes: &[u8]) -> Layout {
     backed(serial, bytes.len() as u64, Backing::Inline(bytes.into()))
 }
 
-/// Every kind of record, body, backing and attribute that version 1 has.
-fn everything(dir: &Path) -> Vec<Change> {
+/// Every kind of record, body, backing and attribute that the format's `version` has.
+fn everything(dir: &Path, version: u32) -> Vec<Change> {
     let mut sample = Sample::default();
     let packed = Packed { file: Arc::new(dir.join(TAG.name(2, Kind::Pack)).into()), offset: 0, home: StoreId(1) };
     let layout =
@@ -98,27 +99,53 @@ fn everything(dir: &Path) -> Vec<Change> {
     let split = sample.dir(id(5), Some(Home { head, shards: vec![(0, low), (1, high)] }), |_| {});
 
     let (attachment, place) =
-        (Attachment { root: id(6), writable: true }, |name: &[u8]| vec![Place { dir: id(6), name: name.into() }]);
+        (Attachment { root: id(6), writable: true, device: 7 * (version - 1) }, |name: &[u8]| {
+            vec![Place { dir: id(6), name: name.into() }]
+        });
     let saved = |name| {
         let stamp = Some(Stamp { inode: 5, size: 9, mtime: TIME, ctime: TIME + 5 });
-        SavedState { names: place(name), stamp, version: 0, ctime: TIME + 1 }
+        SavedState { names: place(name), stamp, version: 0, size: 9, ctime: TIME + 1, other_links: 0 }
     };
     let origin =
         |origin: Origin| move |inode: &mut Inode| inode.extra_mut().origin = Some(Origin { attachment, ..origin });
-    let at_source = Origin { names: place(b"saved"), saved: saved(b"saved"), ..Origin::default() };
+    let mut at_source =
+        Origin { names: place(b"saved"), saved: saved(b"saved"), imported: version > 1, ..Origin::default() };
+    at_source.saved.other_links = version - 1;
     let at_source = sample.file(7, backed(4, 9, Backing::Source), origin(at_source));
-    let pending =
-        sample.file(8, inline(5, b"pending"), origin(Origin { names: place(b"pending"), ..Origin::default() }));
+    let (edits, changed) = match version {
+        1 => (Edits::everything(), Changed::ALL),
+        _ => (
+            Edits { cut: Some(1), ranges: vec![0..3, 5..7], overwrites: true, in_doubt: true },
+            Changed { mode: true, times: true, ..Changed::default() },
+        ),
+    };
+    let edits = Edits { in_doubt: true, ..edits };
+    let pending = Origin { names: place(b"pending"), edits, changed, ..Origin::default() };
+    let pending = sample.file(8, inline(5, b"pending"), origin(pending));
     sample.file(9, Layout::default(), |inode| {
         inode.links = 0;
         origin(Origin { saved: saved(b"removed"), ..Origin::default() })(inode);
     });
-    let head = sample.part(13, id(6), Role::Whole, &[(b"saved", at_source), (b"pending", pending)]);
-    let root = Origin { root_path: Some("/nonexistent/results".into()), unadopted: true, ..Origin::default() };
+    let entries = [(&b"saved"[..], at_source), (b"pending", pending), (b"removed", Entry::WHITEOUT)];
+    let head = sample.part(13, id(6), Role::Whole, &entries[..1 + version as usize]);
+    let root = Origin {
+        root_path: Some("/nonexistent/results".into()),
+        unadopted: true,
+        changed: Changed::ALL,
+        ..Origin::default()
+    };
     let output = sample.dir(id(6), Some(Home { head, shards: Vec::new() }), origin(root));
     let input = sample.dir(id(14), None, |inode| {
-        let (attachment, root_path) = (Attachment { root: id(14), writable: false }, Some("/nonexistent/data".into()));
-        inode.extra_mut().origin = Some(Origin { attachment, root_path, unlisted: true, ..Origin::default() });
+        let (attachment, root_path) =
+            (Attachment { root: id(14), writable: false, device: 0 }, Some("/nonexistent/data".into()));
+        inode.extra_mut().origin = Some(Origin {
+            attachment,
+            root_path,
+            unlisted: true,
+            imported: true,
+            changed: Changed::ALL,
+            ..Origin::default()
+        });
     });
     sample.root(&[
         (b"sparse", sparse),
@@ -152,10 +179,14 @@ impl Site {
     }
 
     fn fixture() -> Self {
+        Self::copy_of(FIXTURE)
+    }
+
+    fn copy_of(fixture: &str) -> Self {
         let site = Self(tempdir().unwrap());
         fs::create_dir(site.path("saved")).unwrap();
         for name in file_names() {
-            fs::write(site.path("saved").join(&name), fs::read(Path::new(FIXTURE).join(&name)).unwrap()).unwrap();
+            fs::write(site.path("saved").join(&name), fs::read(Path::new(fixture).join(&name)).unwrap()).unwrap();
         }
         site
     }
@@ -214,19 +245,21 @@ fn sparse_bytes() -> Vec<u8> {
 }
 
 #[test]
-fn the_version_1_fixture_is_read_as_it_was_written() {
-    let (checkpoint, mut records) = (Checkpoint::open(Path::new(FIXTURE)).unwrap(), Vec::new());
-    read_records(&checkpoint, &checkpoint.manifest.records[0], |record| {
-        records.push(record);
-        Ok(())
-    })
-    .unwrap();
-    assert_eq!(records, everything(&checkpoint.dir));
+fn each_version_of_the_fixture_is_read_as_it_was_written() {
+    for (fixture, version) in [(FIXTURE_1, 1), (FIXTURE, 2)] {
+        let (checkpoint, mut records) = (Checkpoint::open(Path::new(fixture)).unwrap(), Vec::new());
+        read_records(&checkpoint, &checkpoint.manifest.records[0], |record| {
+            records.push(record);
+            Ok(())
+        })
+        .unwrap();
+        assert_eq!(records, everything(&checkpoint.dir, version));
+    }
 }
 
 #[test]
-fn what_is_written_is_version_1() {
-    let site = Site::with(everything);
+fn what_is_written_is_version_2() {
+    let site = Site::with(|dir| everything(dir, 2));
     let same =
         |name: &String| fs::read(site.path("saved").join(name)).ok() == fs::read(Path::new(FIXTURE).join(name)).ok();
     let same = file_names().iter().all(same);
@@ -234,8 +267,11 @@ fn what_is_written_is_version_1() {
 }
 
 #[test]
-fn the_fixture_extracts_to_plain_files() {
-    let site = Site::fixture();
+fn the_fixtures_extract_to_plain_files() {
+    [FIXTURE_1, FIXTURE].map(Site::copy_of).iter().for_each(extracts_to_plain_files);
+}
+
+fn extracts_to_plain_files(site: &Site) {
     let (report, info) = (site.extract().unwrap(), |name: &str| site.path("target").join(name).symlink_metadata());
     assert_eq!((report.files, &report.failed[..], &report.lost[..]), (4, &[][..], &[PathBuf::from("lost")][..]));
     assert_eq!(report.attached.len(), 2);
@@ -292,8 +328,8 @@ fn a_manifest_names_only_files_of_its_own_folder() {
 #[test]
 fn a_newer_format_is_named_and_not_replaced() {
     let site = Site::fixture();
-    site.edit("manifest.json", |text| *text = br#"{"format": "ifs-checkpoint", "version": 2, "other": []}"#.into());
-    site.assert_refused("manifest.json\": format version 2 is newer");
+    site.edit("manifest.json", |text| *text = br#"{"format": "ifs-checkpoint", "version": 3, "other": []}"#.into());
+    site.assert_refused("manifest.json\": format version 3 is newer");
     assert!(Folder::lock(&site.path("saved")).is_err());
 }
 

@@ -94,6 +94,10 @@ impl Tree {
                 let record = record.with_context(|| format!("directory {id} lacks a part"))?;
                 let (mut entries, mut subdirs) = (0, 0);
                 for (name, entry) in self.table.entries_after(part, None) {
+                    if entry.is_whiteout() {
+                        entries += 1;
+                        continue;
+                    }
                     let inode = self.table.inodes.get(&entry.inode);
                     let inode =
                         inode.filter(|inode| inode.mode & libc::S_IFMT == entry.kind && home.part_for(name) == part);
@@ -131,7 +135,10 @@ impl Tree {
 
     fn entries<'a>(&'a self, dir: &'a Inode, level: usize) -> impl Iterator<Item = (usize, &'a Name, InodeId)> {
         let parts = dir.home().ok().flatten().into_iter().flat_map(|home| home.parts());
-        parts.flat_map(|part| self.table.entries_after(part, None)).map(move |(name, entry)| (level, name, entry.inode))
+        parts
+            .flat_map(|part| self.table.entries_after(part, None))
+            .filter(|named| !named.1.is_whiteout())
+            .map(move |(name, entry)| (level, name, entry.inode))
     }
 
     pub fn report(&self) -> Report {

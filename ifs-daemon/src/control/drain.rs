@@ -22,7 +22,7 @@ rpc! {
 impl Control {
     pub(super) fn answer_drain(self: &Arc<Self>) {
         self.cluster.on(self, |control, _, PublishAll {}| async move {
-            control.vfs.publish_all(false).await;
+            control.vfs.publish_all().await;
             Ok(())
         });
         self.cluster.on(self, |control, _, DrainTrouble {}| async move { Ok(control.drain_trouble.lock().clone()) });
@@ -115,7 +115,7 @@ impl Control {
                 break;
             }
         }
-        self.vfs.publish_all(false).await;
+        self.vfs.publish_all().await;
         self.cluster.leave().await
     }
 }

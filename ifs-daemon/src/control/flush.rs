@@ -28,7 +28,7 @@ impl Control {
                 Some(limit) => drop(timeout(limit / 2, publish).await),
                 None => drop(publish.await),
             }
-            self.write_back.flush(inodes, within.map(|limit| limit.saturating_sub(begun.elapsed()))).await
+            self.attachments.flush(inodes, within.map(|limit| limit.saturating_sub(begun.elapsed()))).await
         });
         let (mut first, mut pause) = (None, PROGRESS_EVERY);
         loop {

@@ -17,6 +17,7 @@ use ifs_proto::{Error, InodeId, NodeId, Result, rpc};
 use parking_lot::Mutex;
 
 use crate::Config;
+use crate::attach::Attachments;
 use crate::checkpoint::Checkpoints;
 use crate::cluster::{Cluster, Fate};
 use crate::collective::Spawn;
@@ -24,7 +25,6 @@ use crate::monitor::Monitor;
 use crate::runtime::clock::{Instant, sleep, timeout};
 use crate::transfer::Transfer;
 use crate::vfs::Vfs;
-use crate::write_back::WriteBack;
 use socket::Output;
 pub use socket::Socket;
 
@@ -41,7 +41,7 @@ pub struct Control {
     cluster: Arc<Cluster>,
     transfer: Arc<Transfer>,
     vfs: Arc<Vfs>,
-    write_back: Arc<WriteBack>,
+    attachments: Arc<Attachments>,
     checkpoints: Arc<Checkpoints>,
     monitor: Arc<Monitor>,
     /// Held by each command that is running, so that a daemon that ends can let them answer first.
@@ -59,7 +59,7 @@ impl Control {
         config: Config,
         vfs: Arc<Vfs>,
         transfer: Arc<Transfer>,
-        write_back: Arc<WriteBack>,
+        attachments: Arc<Attachments>,
         checkpoints: Arc<Checkpoints>,
     ) -> Arc<Self> {
         let (cluster, (commands, drains, unmounted, drain_trouble)) = (transfer.cluster.clone(), Default::default());
@@ -69,7 +69,7 @@ impl Control {
             cluster,
             transfer,
             vfs,
-            write_back,
+            attachments,
             checkpoints,
             monitor,
             commands,
@@ -111,13 +111,13 @@ impl Control {
             Command::Jobs => output.done(self.jobs().await).await,
             Command::Lost => output.done(self.lost().await?).await,
             Command::Attach { source, inode, write_back } => {
-                output.done(self.write_back.attach(source.into(), InodeId(inode), write_back).await?).await
+                output.done(self.attachments.attach(source.into(), InodeId(inode), write_back).await?).await
             }
             Command::Flush { inodes, within_ms } => {
                 self.flush(&ids(inodes)?, within_ms.map(Duration::from_millis), output).await
             }
-            Command::Refresh { inode } => output.done(self.write_back.refresh(InodeId(inode)).await?).await,
-            Command::Detach { inode } => output.done(self.write_back.detach(InodeId(inode)).await?).await,
+            Command::Refresh { inode } => output.done(self.attachments.refresh(InodeId(inode)).await?).await,
+            Command::Detach { inode } => output.done(self.attachments.detach(InodeId(inode)).await?).await,
             Command::Broadcast { inodes, nodes } => self.broadcast(ids(inodes)?, nodes, output).await,
             Command::Spawn { node, program } => {
                 let (exit, _) = self.cluster.attempt(self.node(&node)?, &Spawn { program }, Bytes::new()).await?;

@@ -57,10 +57,14 @@ impl Draft<'_> {
                 expect(self.table.entry(*part, name).is_some_and(|entry| entry.inode == *inode))?;
             }
             Step::NewPart { part, record, entries } => self.fill_part(*part, record, entries),
+            Step::Import { part, entries } => self.import(*part, entries)?,
             Step::RemovePart(id) => {
-                let part = self.part(*id)?;
-                if part.take().is_some_and(|part| part.entries > 0) {
-                    return Err(Error::NotEmpty);
+                *self.part(*id)? = None;
+                for (name, entry) in self.table.entries_after(*id, None) {
+                    if !entry.is_whiteout() {
+                        return Err(Error::NotEmpty);
+                    }
+                    self.others.push(Change::Entry(*id, name.clone(), None));
                 }
             }
             Step::SplitPart(id) => {
@@ -108,8 +112,26 @@ impl Draft<'_> {
         let dirs = |entry: Option<Entry>| u64::from(entry.is_some_and(|entry| entry.is_dir()));
         part.entries = part.entries + u64::from(to.is_some()) - u64::from(before.is_some());
         part.subdirs = part.subdirs + dirs(to) - dirs(before);
-        (part.mtime, part.ctime) = (now, now);
+        if before.iter().chain(&to).any(|entry| !entry.is_whiteout()) {
+            (part.mtime, part.ctime) = (now, now);
+        }
         self.others.push(Change::Entry(id, name.clone(), to));
+        Ok(())
+    }
+
+    fn import(&mut self, id: PartId, entries: &[(Name, Entry, Option<Inode>)]) -> Result<()> {
+        let mut part = self.part(id)?.filter(|part| part.role != Role::Head).ok_or(Error::Conflict)?;
+        for (name, entry, inode) in entries {
+            match self.table.entry(id, name) {
+                Some(_) if inode.is_none() && !entry.is_whiteout() => return Err(Error::Exists),
+                Some(_) => continue,
+                None => self.others.push(Change::Entry(id, name.clone(), Some(*entry))),
+            }
+            self.inodes.extend(inode.clone().map(|inode| (entry.inode, inode)));
+            part.entries += 1;
+            part.subdirs += u64::from(entry.is_dir());
+        }
+        *self.part(id)? = Some(part);
         Ok(())
     }
 

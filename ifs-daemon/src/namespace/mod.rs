@@ -7,11 +7,13 @@ mod chores;
 mod leases;
 mod machine;
 mod names;
+mod origin;
 mod reads;
 mod recall;
 mod server;
 mod split;
 mod transact;
+mod unlisted;
 mod update;
 mod upkeep;
 
@@ -34,7 +36,7 @@ use cache::{Cache, Marks};
 pub use cache::{Stripe, Tick};
 pub use chores::{Chores, Queue, file_needs_repair, needs_repair, wanted_copies};
 use leases::Leases;
-pub use names::{RenameMode, check_name, dissolve};
+pub use names::{RenameMode, Template, check_name, dissolve};
 
 /// The longest that the kernel caches a name or attributes.
 pub const KERNEL_TTL: Duration = Duration::from_secs(1);

@@ -2,8 +2,8 @@
 
 use ifs_proto::limits::{MAX_DEPTH, MAX_NAME_BYTES};
 use ifs_proto::{
-    Body, Entry, Error, Home, Inode, InodeId, Origin, OriginUpdate, Part, PartId, Place, Result, SharedInode, Step,
-    Update,
+    Body, Edits, Entry, Error, Home, Inode, InodeId, NodeId, Origin, OriginUpdate, Part, PartId, Place, Result,
+    SharedInode, Step, Update, acl,
 };
 
 use super::{Namespace, retry};
@@ -18,15 +18,29 @@ pub enum RenameMode {
     Exchange,
 }
 
+/// A new inode, before it has inherited from its directory.
+pub struct Template {
+    pub inode: Inode,
+    pub umask: u32,
+    /// The node that opens it for writing.
+    pub writer: Option<NodeId>,
+    /// Whether that open would have added to a file of this name, had there been one.
+    pub appends: bool,
+}
+
 /// A name in a directory that may be changed.
 struct Site {
     place: Place,
     dir: SharedInode,
+    has_whiteout: bool,
 }
 
 impl Site {
     fn set(&self, part: PartId, from: Option<Entry>, to: Option<Entry>) -> Step {
-        Step::SetEntry { part, name: self.place.name.clone(), from: from.map(|entry| entry.inode), to }
+        let from = from.or(self.has_whiteout.then_some(Entry::WHITEOUT)).map(|entry| entry.inode);
+        // Without a whiteout, the next lookup would find the name at the source again.
+        let to = to.or(self.dir.is_unlisted().then_some(Entry::WHITEOUT));
+        Step::SetEntry { part, name: self.place.name.clone(), from, to }
     }
 }
 
@@ -42,15 +56,22 @@ pub fn check_name(name: &[u8]) -> Result<()> {
     if name.len() > MAX_NAME_BYTES { Err(Error::NameTooLong) } else { Ok(()) }
 }
 
+fn check_changeable(dir: &Inode) -> Result<()> {
+    match dir.attachment() {
+        _ if dir.links == 0 => Err(Error::NotFound),
+        Some(attachment) if !attachment.writable => Err(Error::ReadOnly),
+        _ => Ok(()),
+    }
+}
+
 impl Namespace {
     async fn site(&self, dir: InodeId, name: &[u8]) -> Result<Site> {
         check_name(name)?;
-        let site = Site { place: Place { dir, name: name.into() }, dir: self.directory(dir).await? };
-        match site.dir.attachment() {
-            _ if site.dir.links == 0 => Err(Error::NotFound),
-            Some(attachment) if !attachment.writable => Err(Error::ReadOnly),
-            _ => Ok(site),
-        }
+        let (place, dir) = (Place { dir, name: name.into() }, self.directory(dir, name).await?);
+        check_changeable(&dir)?;
+        let has_whiteout = dir.origin().is_some_and(|origin| origin.imported)
+            && self.entry_or_whiteout(&dir, name).await?.0.is_some_and(|entry| entry.is_whiteout());
+        Ok(Site { place, dir, has_whiteout })
     }
 
     /// The part for the site's name. A directory's first entry also gives it a home, on this node.
@@ -89,7 +110,7 @@ impl Namespace {
         &self,
         dir: InodeId,
         name: &[u8],
-        template: &Inode,
+        template: &Template,
         announce: impl Fn(InodeId) -> T,
     ) -> Result<(InodeId, SharedInode, T)> {
         retry(|| async {
@@ -97,9 +118,10 @@ impl Namespace {
             let part = self.part_at(&site, &mut steps)?;
             let (id, mut inode) = (self.slots.new_number(part.slot()), inherit(template, &site.dir));
             if let Some(attachment) = site.dir.attachment() {
-                let writer = template.origin().and_then(|origin| origin.writer);
+                let (names, edits) =
+                    (vec![site.place.clone()], Edits { overwrites: !template.appends, ..Edits::default() });
                 inode.extra_mut().origin =
-                    Some(Origin { attachment, names: vec![site.place.clone()], writer, ..Origin::default() });
+                    Some(Origin { attachment, names, edits, writer: template.writer, ..Origin::default() });
             }
             steps.push(site.set(part, None, Some(Entry { inode: id, kind: inode.mode & libc::S_IFMT })));
             steps.push(Step::NewInode(id, Box::new(inode)));
@@ -111,20 +133,11 @@ impl Namespace {
         .await
     }
 
-    /// Adds a ready-made inode, also to a read-only folder, behind the kernel's back.
-    pub async fn make_aside(&self, dir: InodeId, name: &[u8], inode: Inode) -> Result<()> {
-        let (site, mut steps) =
-            (Site { place: Place { dir, name: name.into() }, dir: self.inode(dir).await? }, Vec::new());
-        let part = self.part_at(&site, &mut steps)?;
-        let id = self.slots.new_number(part.slot());
-        steps.push(site.set(part, None, Some(Entry { inode: id, kind: inode.mode & libc::S_IFMT })));
-        steps.push(Step::NewInode(id, Box::new(inode)));
-        self.transact_aside(steps).await.map(drop)
-    }
-
     /// An inode with no name, as for `O_TMPFILE`.
-    pub async fn make_unnamed(&self, dir: InodeId, id: InodeId, template: &Inode) -> Result<()> {
-        let inode = Inode { links: 0, ..inherit(template, &self.site(dir, b"").await?.dir) };
+    pub async fn make_unnamed(&self, dir: InodeId, id: InodeId, template: &Template) -> Result<()> {
+        let dir = self.inode(dir).await?;
+        check_changeable(&dir)?;
+        let inode = Inode { links: 0, ..inherit(template, &dir) };
         self.transact(vec![Step::NewInode(id, Box::new(inode))]).await.map(drop)
     }
 
@@ -162,9 +175,12 @@ impl Namespace {
             (false, true) => return Err(Error::NotDirectory),
             (false, false) => {}
             (true, true) => {
-                let dir = self.directory(entry.inode).await.map_err(outdated_entry)?;
-                if dir.is_attachment_root() {
+                let dir = self.inode(entry.inode).await.map_err(outdated_entry)?;
+                if dir.is_attachment_root() || dir.attachment().is_some_and(|own| site.dir.attachment() != Some(own)) {
                     return Err(Error::Attached);
+                }
+                if dir.is_unlisted() && !Box::pin(self.list(entry.inode)).await?.is_empty() {
+                    return Err(Error::NotEmpty);
                 }
                 steps.extend(dissolve(entry.inode, &dir)?);
             }
@@ -250,8 +266,11 @@ fn outdated_entry(error: Error) -> Error {
     if matches!(error, Error::Stale | Error::NotFound) { Error::Conflict } else { error }
 }
 
-fn inherit(template: &Inode, dir: &Inode) -> Inode {
-    let mut inode = Inode { extra: None, ..template.clone() };
+fn inherit(template: &Template, dir: &Inode) -> Inode {
+    let mut inode = template.inode.clone();
+    if !matches!(inode.body, Body::Symlink(_)) {
+        acl::inherit(&mut inode, dir, template.umask);
+    }
     if dir.mode & libc::S_ISGID != 0 {
         inode.gid = dir.gid;
         inode.mode |= if inode.is_dir() { libc::S_ISGID } else { 0 };

@@ -1,7 +1,7 @@
 //! Reading records: from this node's own table, else from its cache, else from the owner under a lease.
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use ifs_proto::messages::{Found, Holdings, Import, Query, Read, Whereabouts};
+use ifs_proto::messages::{Found, Holdings, Query, Read, Whereabouts};
 use ifs_proto::{Entry, Error, Guard, Inode, InodeId, Leased, Name, Part, PartId, Result, Role, SharedInode};
 
 use super::cache::{Cache, Prefetch, Tick};
@@ -87,19 +87,14 @@ impl Namespace {
         Ok((part, cache.holds(&Leased::Part(id))))
     }
 
-    /// A directory whose entries are in the pool, read from the attached folder first if need be.
-    pub async fn directory(&self, id: InodeId) -> Result<SharedInode> {
-        let dir = self.inode(id).await?;
-        dir.home()?;
-        if dir.links > 0 && dir.origin().is_some_and(|origin| origin.unlisted) {
-            Box::pin(self.slots.call(id.slot(), &Import { dir: id })).await?;
-            return Box::pin(self.fresh_inode(id)).await;
-        }
-        Ok(dir)
+    /// `Conflict` says that the directory has been split or removed since it was read. The directory must come from
+    /// [`Self::directory`], for the same name.
+    pub async fn entry(&self, dir: &Inode, name: &[u8]) -> Result<Seen<Option<Entry>>> {
+        let (entry, watched) = self.entry_or_whiteout(dir, name).await?;
+        Ok((entry.filter(|entry| !entry.is_whiteout()), watched))
     }
 
-    /// `Conflict` says that the directory has been split or removed since it was read.
-    pub async fn entry(&self, dir: &Inode, name: &[u8]) -> Result<Seen<Option<Entry>>> {
+    pub async fn entry_or_whiteout(&self, dir: &Inode, name: &[u8]) -> Result<Seen<Option<Entry>>> {
         let Some(part) = dir.home()?.map(|home| home.part_for(name)) else { return Ok((None, false)) };
         let own = |table: &Table| holds_entries(table, part).map(|()| table.entry(part, name));
         match self.near(Guard::Part(part), own, |cache| cache.entry(part, name)).await? {
@@ -144,15 +139,17 @@ impl Namespace {
     }
 
     pub async fn lookup(&self, dir: InodeId, name: &[u8]) -> Result<Option<Entry>> {
-        retry(|| async { Ok(self.entry(&*self.directory(dir).await?, name).await?.0) }).await
-    }
-
-    pub async fn list(&self, dir: InodeId) -> Result<Vec<(Name, Entry)>> {
-        retry(|| async { self.list_parts(&*self.directory(dir).await?).await }).await
+        retry(|| async { Ok(self.entry(&*self.directory(dir, name).await?, name).await?.0) }).await
     }
 
     /// The entries that are in the pool, without reading an attached folder.
     pub async fn list_loaded(&self, dir: InodeId) -> Result<Vec<(Name, Entry)>> {
+        let mut listing = self.list_with_whiteouts(dir).await?;
+        listing.retain(|named| !named.1.is_whiteout());
+        Ok(listing)
+    }
+
+    pub async fn list_with_whiteouts(&self, dir: InodeId) -> Result<Vec<(Name, Entry)>> {
         retry(|| async { self.list_parts(&*self.inode(dir).await?).await }).await
     }
 

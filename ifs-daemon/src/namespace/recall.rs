@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use ifs_proto::messages::{Action, Recall};
-use ifs_proto::{Leased, NodeId, Result, Step};
+use ifs_proto::{Entry, Leased, NodeId, Result, Step};
 
 use super::Namespace;
 use super::leases::Claim;
@@ -39,6 +39,11 @@ pub(super) fn gaining_names(steps: &[Step]) -> Vec<Leased> {
     let is_new = |inode| steps.iter().any(|step| matches!(step, Step::NewInode(id, _) if *id == inode));
     let parts = steps.iter().filter_map(|step| match step {
         Step::SetEntry { part, from: None, to: Some(entry), .. } if !is_new(entry.inode) => Some(Leased::Part(*part)),
+        Step::SetEntry { part, name, from: Some(from), to: Some(entry) }
+            if *from == Entry::WHITEOUT.inode && !is_new(entry.inode) =>
+        {
+            Some(Leased::Entry(*part, name.clone(), *from))
+        }
         _ => None,
     });
     parts.collect()

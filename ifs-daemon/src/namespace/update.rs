@@ -2,14 +2,16 @@
 
 use ifs_proto::limits::{MAX_EXTENTS, MAX_FILE_BYTES, MAX_LINKS, MAX_XATTR_BYTES};
 use ifs_proto::{
-    Attachment, Attributes, Backing, Body, Error, Extra, Inode, Layout, Name, Nanos, Origin, OriginUpdate, Place,
-    Result, SegmentId, StoreId, Update,
+    Attachment, Attributes, Backing, Body, Error, Extra, Inode, Layout, Name, Nanos, Origin, Place, Result, SegmentId,
+    StoreId, Update, acl,
 };
 
 use super::machine::expect;
+use super::origin;
 
 pub fn apply(inode: &mut Inode, update: &Update, now: Nanos) -> Result<()> {
     let read_only = inode.attachment().is_some_and(|attachment| !attachment.writable);
+    origin::note_change(inode, update);
     match update {
         Update::Attributes(_) | Update::Publish { .. } | Update::Grow(_) | Update::Punch(_) | Update::Xattr { .. }
             if read_only =>
@@ -47,10 +49,14 @@ pub fn apply(inode: &mut Inode, update: &Update, now: Nanos) -> Result<()> {
             expect(inode.hints() == from)?;
             inode.extra_mut().hints = to.clone();
         }
-        Update::Origin(update) => set_origin(inode, update)?,
+        Update::Origin(update) => origin::apply(inode, update, now)?,
     }
-    let untied =
-        |origin: &Origin| origin.names.is_empty() && origin.saved.names.is_empty() && origin.root_path.is_none();
+    let untied = |origin: &Origin| {
+        origin.names.is_empty()
+            && origin.saved.names.is_empty()
+            && origin.root_path.is_none()
+            && origin.saving.is_none()
+    };
     if inode.origin().is_some_and(untied) && !inode.has_source_bytes() {
         inode.extra_mut().origin = None;
     }
@@ -88,6 +94,7 @@ fn set_attributes(inode: &mut Inode, set: &Attributes, now: Nanos) -> Result<()>
     }
     if let Some(mode) = set.mode {
         inode.mode = inode.mode & libc::S_IFMT | mode & !libc::S_IFMT;
+        acl::follow_mode(inode);
     }
     inode.uid = set.uid.unwrap_or(inode.uid);
     inode.gid = set.gid.unwrap_or(inode.gid);
@@ -128,17 +135,9 @@ fn relink(
         origin.names.retain(|name| Some(name) != from);
     }
     if let (Some(attachment), Some(to)) = (into, to) {
-        adopt(inode, attachment, to);
+        origin::adopt(inode, attachment, to);
     }
     Ok(())
-}
-
-fn adopt(inode: &mut Inode, attachment: Attachment, name: &Place) {
-    let unadopted = inode.is_dir();
-    let origin = inode.extra_mut().origin.get_or_insert_with(|| Origin { attachment, unadopted, ..Origin::default() });
-    if let (true, Err(at)) = (origin.attachment == attachment, origin.names.binary_search(name)) {
-        origin.names.insert(at, name.clone());
-    }
 }
 
 fn set_holders(inode: &mut Inode, segment: SegmentId, from: &[StoreId], to: &[StoreId]) -> Result<()> {
@@ -150,61 +149,27 @@ fn set_holders(inode: &mut Inode, segment: SegmentId, from: &[StoreId], to: &[St
 }
 
 fn set_xattr(inode: &mut Inode, name: &Name, value: Option<&[u8]>, flags: i32, now: Nanos) -> Result<()> {
-    let xattrs = &mut inode.extra_mut().xattrs;
-    let existed = match value {
-        Some(value) => xattrs.insert(name.clone(), value.into()),
-        None => xattrs.remove(name),
-    };
-    match existed {
-        Some(_) if flags & libc::XATTR_CREATE != 0 => return Err(Error::Exists),
-        None if flags & libc::XATTR_REPLACE != 0 || value.is_none() => return Err(Error::NoAttribute),
-        _ => {}
+    if acl::is_acl(name) {
+        acl::set(inode, name, value)?;
+    } else {
+        set_plain_xattr(inode, name, value, flags)?;
     }
-    if xattrs.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > MAX_XATTR_BYTES {
+    if inode.xattrs().map(|(name, value)| name.len() + value.len()).sum::<usize>() > MAX_XATTR_BYTES {
         return Err(Error::NoSpace);
     }
     touch(inode, now);
     Ok(())
 }
 
-fn set_origin(inode: &mut Inode, update: &OriginUpdate) -> Result<()> {
-    match update {
-        OriginUpdate::Attach { origin, mode, owner, mtime } => {
-            if inode.origin().is_some() {
-                return Err(Error::Attached);
-            }
-            let mut origin = Origin::clone(origin);
-            origin.saved.ctime = inode.ctime;
-            (inode.uid, inode.gid) = *owner;
-            (inode.mode, inode.mtime, inode.extra_mut().origin) = (*mode, *mtime, Some(origin));
-        }
-        OriginUpdate::Adopt { attachment, name } => adopt(inode, *attachment, name),
-        OriginUpdate::Demote(segment) => {
-            expect(inode.is_data_saved())?;
-            inode.body = Body::File(Layout::backed(*segment, inode.size, Backing::Source));
-        }
-        OriginUpdate::Forget(place) => {
-            // Forgetting one name of several moves the ctime, which does not make the others unsaved.
-            let changed = |origin: &Origin| {
-                origin.names != origin.saved.names || origin.saved.version != inode.version || origin.writer.is_some()
-            };
-            expect(!inode.origin().is_some_and(changed))?;
-            if let Some(origin) = inode.origin_mut() {
-                origin.saved.names.retain(|name| name != place);
-                origin.root_path = None;
-            }
-        }
-        OriginUpdate::Adopted => inode.origin_mut().into_iter().for_each(|origin| origin.unadopted = false),
-        OriginUpdate::Listed => inode.origin_mut().into_iter().for_each(|origin| origin.unlisted = false),
-        OriginUpdate::Writer(node) => inode.origin_mut().into_iter().for_each(|origin| origin.writer = *node),
-        OriginUpdate::Saved(attachment, saved) => {
-            // The inode may have lost its last name, and with it its origin, while it was being saved.
-            let origin =
-                inode.extra_mut().origin.get_or_insert_with(|| Origin { attachment: *attachment, ..Origin::default() });
-            expect(origin.attachment == *attachment)?;
-            origin.saved = saved.clone();
-            origin.saved.names.sort();
-        }
+fn set_plain_xattr(inode: &mut Inode, name: &Name, value: Option<&[u8]>, flags: i32) -> Result<()> {
+    let xattrs = &mut inode.extra_mut().xattrs;
+    let existed = match value {
+        Some(value) => xattrs.insert(name.clone(), value.into()),
+        None => xattrs.remove(name),
+    };
+    match existed {
+        Some(_) if flags & libc::XATTR_CREATE != 0 => Err(Error::Exists),
+        None if flags & libc::XATTR_REPLACE != 0 || value.is_none() => Err(Error::NoAttribute),
+        _ => Ok(()),
     }
-    Ok(())
 }

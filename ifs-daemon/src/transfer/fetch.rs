@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use ifs_proto::limits::CHUNK_BYTES;
 use ifs_proto::messages::{Fetch, FetchMany, Fetched, Sum};
 use ifs_proto::{Backing, ChunkId, Error, Inode, NodeId, Result, Routing, Segment, SharedInode, mix, multicast};
 
@@ -38,6 +39,10 @@ pub fn sources(chunk: ChunkId, segment: &Segment, routing: &Routing) -> Vec<Node
     let first = stretch.checked_rem(nodes.len() as u64).unwrap_or(0);
     nodes.rotate_left(first as usize);
     let gate = match segment.backing.as_deref() {
+        // The owner of a small file's record can read it without asking anyone.
+        Some(Backing::Source) if segment.len <= CHUNK_BYTES => {
+            routing.server(chunk.inode.slot()).and_then(|owner| routing.view.member(owner))
+        }
         Some(Backing::Source) => routing.pick(stretch),
         Some(Backing::Pack(packed)) => routing.pick(packed.home.0.into()),
         _ => None,
@@ -109,7 +114,11 @@ impl Transfer {
                 self.fetch_via(source, chunk, std::mem::replace(&mut way, Way::Direct)).await
             };
             match outcome {
-                Ok(found) if found.bytes.len() == segment.chunk_len(chunk.index) => return Ok(found),
+                Ok(found) if found.bytes.len() == segment.chunk_len(chunk.index) => {
+                    let has_come = segment.is_source() && source != routing.me;
+                    self.stats.unused_source_bytes.add(if has_come { found.bytes.len() as u64 } else { 0 });
+                    return Ok(found);
+                }
                 Ok(_) | Err(Error::Unreachable | Error::Lost) => {}
                 Err(error) => failure = error,
             }
@@ -210,6 +219,9 @@ impl Transfer {
             (None, None) => self.backed_chunk(&self.namespace.inode(chunk.inode).await?, chunk).await?,
         };
         self.stats.sent_bytes.add(found.bytes.len() as u64);
+        if self.namespace.cached_after(chunk.inode, 1).iter().any(|it| it.0 == chunk.inode && it.1.has_source_bytes()) {
+            self.stats.note_source_use(found.bytes.len() as u64);
+        }
         Ok((Fetched::Chunk(found.sum), found.bytes))
     }
 

@@ -2,39 +2,37 @@
 //!
 //! Published bytes never change, so a copy is never out of date; it can only be unwanted.
 
-mod anchor;
+mod backing;
 mod compact;
 mod copies;
 mod draft;
 mod fetch;
 mod flights;
-pub mod global;
 mod read;
 mod repair;
 mod space;
 mod swarms;
 
 use std::collections::{BTreeSet, VecDeque};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use ifs_proto::messages::{Free, Import, Intend, Put, Reclaim, Rehint, Repair, Usage};
+use ifs_proto::messages::{Free, Intend, Put, Reclaim, Rehint, Repair, Usage};
 use ifs_proto::{ChunkId, Epoch, InodeId, NodeId, Phase, Routing};
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 
+use crate::blocking_calls::BlockingCalls;
 use crate::cluster::Cluster;
-use crate::lane::Lane;
 use crate::namespace::{Namespace, Pause, Queue};
 use crate::stats::{Counter, Stats};
 use crate::store::{Chunk, Keep, Store};
 use crate::tick::tick;
-pub use anchor::Anchored;
+pub use backing::SourceFiles;
 pub use copies::lost_bytes;
 pub use draft::Draft;
 pub use fetch::Way;
-use flights::Flights;
+pub use flights::Flights;
 pub use read::{Ahead, Cursor};
 use swarms::Swarms;
 
@@ -56,11 +54,8 @@ pub struct Transfer {
     fetching: Mutex<(u32, Instant)>,
     /// The last small file fetched, and how many came with it.
     small_scan: Mutex<(InodeId, usize)>,
-    /// By attachment root.
-    lanes: Mutex<FxHashMap<InodeId, Lane>>,
-    pack_lane: Lane,
-    guards_paths: bool,
-    imports: Flights<InodeId, ()>,
+    source_files: OnceLock<Weak<dyn SourceFiles>>,
+    pack_reads: BlockingCalls,
 
     segments_made: Counter,
     /// The last peer that took what this node had no room for.
@@ -81,7 +76,7 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    pub fn start(namespace: Arc<Namespace>, store: Arc<Store>, stats: Arc<Stats>, allow_other: bool) -> Arc<Self> {
+    pub fn start(namespace: Arc<Namespace>, store: Arc<Store>, stats: Arc<Stats>) -> Arc<Self> {
         let transfer = Arc::new(Self {
             cluster: namespace.cluster.clone(),
             namespace,
@@ -94,10 +89,8 @@ impl Transfer {
             swarms: Swarms::default(),
             fetching: Mutex::new((0, Instant::now())),
             small_scan: Mutex::default(),
-            lanes: Mutex::default(),
-            pack_lane: Lane::default(),
-            guards_paths: allow_other,
-            imports: Flights::default(),
+            source_files: OnceLock::new(),
+            pack_reads: BlockingCalls::default(),
             segments_made: Counter::default(),
             spilled_to: Mutex::default(),
             compactions: Flights::default(),
@@ -148,10 +141,6 @@ impl Transfer {
         });
         cluster.on(self, |this, _, Rehint { inode }| async move { this.rehint(inode).await });
         cluster.on(self, |this, _, prefetch| async move { this.prefetch(prefetch).await });
-        cluster.on(self, |this, _, Import { dir }| {
-            let importer = this.clone();
-            this.imports.join(dir, || async move { importer.import(dir).await })
-        });
     }
 
     /// This layer's work in the phase. No other node waits for it.

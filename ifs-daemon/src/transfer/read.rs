@@ -1,17 +1,18 @@
 //! Reading a range of a published file, and fetching ahead of readers that move in order.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use ifs_proto::limits::{CHUNK_BYTES, SEGMENT_BYTES};
 use ifs_proto::messages::{FetchMany, Intend, Repair};
 use ifs_proto::{Backing, ChunkId, Error, Extent, Inode, InodeId, Result, Segment, SharedInode};
 
 use super::Transfer;
 use super::fetch::{Way, sources};
-use super::global::RENAME_SETTLES;
 use super::swarms::stripe;
 
 const MAX_AHEAD_BYTES: u64 = 3 << 20;
@@ -104,16 +105,63 @@ impl Transfer {
             let _ = self.namespace.slots.call(id.slot(), &Repair { inode: id }).await;
         }
         let fresh = self.namespace.fresh_inode(id).await?;
-        let maybe_renamed =
-            error == Error::SourceChanged && fresh.attachment().is_some_and(|attachment| attachment.writable);
-        if fresh.body == tried.body {
-            if !maybe_renamed || since.elapsed() > RENAME_SETTLES {
-                tracing::warn!(inode = %id, %error, "cannot read");
-                return Err(if error == Error::Stale { Error::Lost } else { error });
-            }
-            tokio::time::sleep(Duration::from_millis(20)).await;
+        if fresh.body != tried.body || fresh.origin() != tried.origin() {
+            return Ok(fresh);
         }
-        Ok(fresh)
+        if error == Error::SourceChanged && self.source_files()?.may_read_again(id, &fresh, since.elapsed()).await {
+            return self.namespace.fresh_inode(id).await;
+        }
+        tracing::warn!(inode = %id, %error, "cannot read");
+        Err(if error == Error::Stale { Error::Lost } else { error })
+    }
+
+    /// The bytes of `range` as this very version has them, fetched without being cached. `Conflict` says that they have
+    /// been overwritten and freed.
+    pub async fn read_version(
+        self: &Arc<Self>,
+        id: InodeId,
+        inode: &SharedInode,
+        range: Range<u64>,
+    ) -> Result<Vec<u8>> {
+        let error = match self.read_uncached(id, inode, range.clone()).await {
+            Ok(bytes) => return Ok(bytes),
+            Err(error) => error,
+        };
+        match self.namespace.fresh_inode(id).await? {
+            // Compaction moves bytes to other segments and keeps the version.
+            fresh if fresh.version == inode.version && fresh != *inode => self.read_uncached(id, &fresh, range).await,
+            fresh if fresh.version == inode.version => Err(error),
+            _ => Err(Error::Conflict),
+        }
+    }
+
+    async fn read_uncached(self: &Arc<Self>, id: InodeId, inode: &SharedInode, range: Range<u64>) -> Result<Vec<u8>> {
+        let (layout, mut bytes) = (inode.layout()?, vec![0; (range.end - range.start) as usize]);
+        let mut wanted: BTreeMap<ChunkId, Vec<(usize, Range<usize>)>> = BTreeMap::new();
+        for extent in layout.slice(range.clone()) {
+            let mut at = (extent.offset - range.start) as usize;
+            for (chunk, within) in extent.chunks(id) {
+                wanted.entry(chunk).or_default().push((at, within.clone()));
+                at += within.len();
+            }
+        }
+        let fetch = async |(chunk, uses): (ChunkId, Vec<_>)| {
+            let found =
+                match (layout.segment(chunk.segment).and_then(|segment| segment.backing.as_deref()), self.local(chunk))
+                {
+                    (Some(Backing::Inline(bytes)), _) => Bytes::copy_from_slice(bytes),
+                    (_, Some(found)) => found.bytes,
+                    (_, None) => self.obtain(inode, chunk, Way::Direct).await?.bytes,
+                };
+            Ok::<_, Error>((found, uses))
+        };
+        let mut fetches = stream::iter(wanted.into_iter().map(fetch).collect::<Vec<_>>()).buffer_unordered(16);
+        while let Some((found, uses)) = fetches.try_next().await? {
+            for (at, within) in uses {
+                bytes[at..at + within.len()].copy_from_slice(found.get(within).ok_or(Error::Lost)?);
+            }
+        }
+        Ok(bytes)
     }
 
     async fn read_once(
@@ -144,7 +192,7 @@ impl Transfer {
                 }
                 let found = match found {
                     Some(found) => found,
-                    None if inode.size <= SMALL_FILE_BYTES => {
+                    None if inode.size <= SMALL_FILE_BYTES && !segment.is_source() => {
                         Box::pin(self.small_file(inode, chunk, way.clone())).await?
                     }
                     None => {
@@ -155,6 +203,9 @@ impl Transfer {
                         self.start_fetch(inode, chunk, way.clone()).await?
                     }
                 };
+                if segment.is_source() {
+                    self.stats.note_source_use(within.len() as u64);
+                }
                 out.push(found.bytes.get(within).map(|wanted| found.bytes.slice_ref(wanted)).ok_or(Error::Lost)?);
             }
         }
@@ -166,7 +217,7 @@ impl Transfer {
     }
 
     /// The chunks of `range` that this node lacks.
-    pub(super) fn missing<'a>(
+    pub fn missing<'a>(
         &'a self,
         id: InodeId,
         inode: &'a Inode,

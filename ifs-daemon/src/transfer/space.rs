@@ -83,8 +83,9 @@ impl Transfer {
         let in_pool = |inode: &Inode| {
             inode.layout().is_ok_and(|layout| layout.segments.iter().any(|segment| segment.needs_holders()))
         };
+        let can_be_read_back = |inode: &Inode| inode.is_data_saved() && inode.mode & libc::S_IRUSR != 0;
         let mut saved =
-            self.scan(|inode, _| inode.is_data_saved() && inode.hints().pin != Some(true) && in_pool(inode)).await;
+            self.scan(|inode, _| can_be_read_back(inode) && inode.hints().pin != Some(true) && in_pool(inode)).await;
         saved.sort_unstable_by_key(|(_, inode)| inode.ctime);
         let mut dropped = 0;
         for (id, inode) in saved {

@@ -40,7 +40,8 @@ impl Attr {
     pub(super) fn of(id: InodeId, inode: &Inode, watched: bool) -> Self {
         let &Inode { mode, uid, gid, links, size, atime, mtime, ctime, .. } = inode;
         let device = if let Body::Special { device } = inode.body { device } else { 0 };
-        let (links, size) = if inode.is_dir() { (2 * links, 4096) } else { (links, size) };
+        let other_links = inode.origin().map_or(0, |origin| origin.saved.other_links);
+        let (links, size) = if inode.is_dir() { (2 * links, 4096) } else { (links + other_links, size) };
         let (data_bytes, ttl) = (inode.layout().map_or(0, |layout| layout.data_bytes()), Duration::ZERO);
         Self { id, mode, uid, gid, links, device, size, data_bytes, atime, mtime, ctime, ttl, name_ttl: ttl, watched }
     }
@@ -66,9 +67,7 @@ impl Vfs {
                 attr.links = u32::try_from(head.subdirs).unwrap_or(u32::MAX).saturating_add(2);
             }
             // As on other file systems, 1 says that the subdirectories have not been counted.
-            if inode.home().is_ok_and(|home| home.is_some_and(|home| !home.shards.is_empty()))
-                || inode.origin().is_some_and(|origin| origin.unlisted)
-            {
+            if inode.home().is_ok_and(|home| home.is_some_and(|home| !home.shards.is_empty())) || inode.is_unlisted() {
                 attr.links = 1;
             }
             Ok(attr)
@@ -87,7 +86,11 @@ impl Vfs {
     pub async fn setattr(&self, id: InodeId, mut set: Attributes, by_handle: bool) -> Result<Attr> {
         let inode = self.namespace.inode(id).await?;
         let touch = [set.atime, set.mtime].iter().flatten().all(|&time| time == NOW);
-        self.access.check_change(&inode, &mut set, touch, by_handle)?;
+        let touches_others = touch && set.atime.or(set.mtime).is_some() && inode.uid != self.access.uid;
+        if if set.size.is_some() { !by_handle } else { touches_others } {
+            self.permit(&inode, super::WRITE).await?;
+        }
+        self.access.check_change(&inode, &mut set, touch)?;
         if set.size.is_some_and(|size| size > MAX_FILE_BYTES) {
             return Err(Error::TooBig);
         }
@@ -142,7 +145,7 @@ impl Vfs {
         if wanted & super::WRITE != 0 {
             super::writable(&inode)?;
         }
-        self.access.check(&inode, wanted)
+        self.permit(&inode, wanted).await
     }
 
     pub fn space(&self) -> Space {

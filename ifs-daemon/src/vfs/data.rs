@@ -1,6 +1,7 @@
 //! Reading and writing open files. This node sees its unpublished writes laid over the published bytes.
 
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use bytes::Bytes;
 use ifs_proto::limits::MAX_FILE_BYTES;
@@ -15,6 +16,7 @@ use crate::transfer::{Ahead, Draft};
 const MAX_DRAFT_EXTENTS: usize = 1 << 16;
 /// How much is dropped at a time behind a streaming reader, and how far behind.
 const DROP_BYTES: u64 = 2 << 20;
+const AWAIT_CHECKPOINT: Duration = Duration::from_millis(50);
 
 pub struct Unpublished {
     pub draft: Draft,
@@ -97,6 +99,34 @@ impl Vfs {
         if matches!(position, Position::At(offset) if offset.saturating_add(data.len() as u64) > MAX_FILE_BYTES) {
             return Err(Error::TooBig);
         }
+        let mut written = self.write_once(file, position, data, drop_privileges).await;
+        if written == Err(Error::NoSpace) {
+            written = Box::pin(self.write_when_there_is_room(file, position, data)).await;
+        }
+        if handle.direct {
+            self.after_direct_write(file, position, data.len() as u64).await?;
+        }
+        written.inspect(|()| _ = self.transfer.stats.written_bytes.add(data.len() as u64))
+    }
+
+    /// Tries again for as long as write-back saves more, or a checkpoint holds on to bytes that are no longer needed.
+    async fn write_when_there_is_room(&self, file: &OpenFile, position: Position, data: &[u8]) -> Result<()> {
+        let (attached, mut saves) = (self.attached().ok_or(Error::NoSpace)?, None);
+        loop {
+            while self.transfer.frees_paused.is_on() {
+                saves = None;
+                tokio::time::sleep(AWAIT_CHECKPOINT).await;
+            }
+            let now = attached.save_for_room().await?;
+            let is_last_try = saves.replace(now) == Some(now) && !self.transfer.frees_paused.is_on();
+            match self.write_once(file, position, data, false).await {
+                Err(Error::NoSpace) if !is_last_try => {}
+                written => return written,
+            }
+        }
+    }
+
+    async fn write_once(&self, file: &OpenFile, position: Position, data: &[u8], drop_privileges: bool) -> Result<()> {
         let mut guard = file.unpublished.lock().await;
         let append = !matches!(position, Position::At(_));
         if guard
@@ -111,18 +141,14 @@ impl Vfs {
             Box::pin(self.publish_locked(file, &mut guard)).await?;
             written = Box::pin(self.draft(file, &mut guard, position, data, false)).await;
         }
-        if let (Position::CachedEnd(offset), Some(unpublished)) = (position, &*guard)
+        if let (Ok(()), Position::CachedEnd(offset), Some(unpublished)) = (&written, position, &*guard)
             && unpublished.size(&*self.namespace.inode(file.id).await?) != offset + data.len() as u64
         {
             // Another node has moved the end. The writer holds a page until it is answered, so it cannot wait.
             self.told.lock().set_pages(file.id, Pages::STALE);
             drop(self.drop_pages(file.id, 0, 0));
         }
-        drop(guard);
-        if handle.direct {
-            self.after_direct_write(file, position, data.len() as u64).await?;
-        }
-        written.inspect(|()| _ = self.transfer.stats.written_bytes.add(data.len() as u64))
+        written
     }
 
     async fn draft(
@@ -191,7 +217,8 @@ impl Vfs {
         let inode =
             if clears { self.change(id, Update::Punch(offset..end)).await? } else { self.namespace.inode(id).await? };
         let filled: u64 = inode.layout()?.slice(offset..end).map(|extent| extent.len).sum();
-        if !clears && len - filled > self.space().free_bytes {
+        // A file that is written back may be larger than the pool.
+        if !clears && inode.origin().is_none() && len - filled > self.space().free_bytes {
             return Err(Error::NoSpace);
         }
         if mode & libc::FALLOC_FL_KEEP_SIZE == 0 && end > inode.size {

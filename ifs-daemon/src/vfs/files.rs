@@ -5,11 +5,10 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
 use ifs_proto::messages::Repair;
 use ifs_proto::{
-    Attributes, Body, Error, Inode, InodeId, Layout, NodeId, Origin, OriginUpdate, Placement, Result, Update,
+    Attributes, Body, Error, Inode, InodeId, Layout, NodeId, OriginUpdate, Placement, Result, Update, acl,
 };
 use parking_lot::Mutex;
 
-use super::access::mode_allows;
 use super::data::Unpublished;
 use super::kernel::Naming;
 use super::locks::Holder;
@@ -140,7 +139,15 @@ impl Vfs {
         if wanted(flags) & WRITE != 0 {
             super::writable(&inode)?;
         }
-        self.access.check(&inode, wanted(flags))?;
+        self.permit(&inode, wanted(flags)).await?;
+        if flags & libc::O_ACCMODE != libc::O_WRONLY
+            && flags & libc::O_TRUNC == 0
+            && inode.origin().is_some()
+            && inode.has_source_bytes()
+            && let Some(attached) = self.attached()
+        {
+            inode = attached.before_reading(id, inode).await?;
+        }
         if flags & libc::O_ACCMODE != libc::O_RDONLY && inode.origin().is_some() {
             inode = self.namespace.update(id, Update::Origin(OriginUpdate::Writer(Some(self.cluster.me())))).await?;
         }
@@ -161,7 +168,8 @@ impl Vfs {
     ) -> Result<(Attr, Handle)> {
         let mut template = self.template(maker, Body::File(Layout::default()));
         if flags & libc::O_ACCMODE != libc::O_RDONLY {
-            template.extra_mut().origin = Some(Origin { writer: Some(self.cluster.me()), ..Origin::default() });
+            template.writer = Some(self.cluster.me());
+            template.appends = flags & (libc::O_APPEND | libc::O_TRUNC | libc::O_EXCL) == libc::O_APPEND;
         }
         crate::namespace::retry(|| async {
             match self.make(dir, name, &template, |id| self.hold_open(id)).await {
@@ -188,7 +196,7 @@ impl Vfs {
         let inode = self.namespace.inode(id).await.map_err(gone)?;
         let permitted = !self.access.kernel_checks
             || maker.uid == 0
-            || inode.uid == maker.uid && mode_allows(&inode, maker.uid, &[], wanted(flags));
+            || inode.uid == maker.uid && acl::allows(&inode, maker.uid, &[], wanted(flags));
         if inode.layout().is_err() || !permitted {
             // The kernel walks the path again, following a link or checking permissions as for any open.
             return Err(Error::Stale);
@@ -212,7 +220,7 @@ impl Vfs {
         // The kernel takes one link away from what it is told.
         let mut attr = Attr { links: 1, watched: false, ..self.attr(id).await? };
         self.vouch(self.namespace.tick(), &mut attr, Some(Naming { dir, name: b"", watched: false }));
-        Ok((attr, self.handle(opened, &template, flags)))
+        Ok((attr, self.handle(opened, &template.inode, flags)))
     }
 
     /// Write-only descriptors bypass the page cache: it saves a copy, and an appended record arrives whole.
@@ -263,17 +271,22 @@ impl Vfs {
         Ok(())
     }
 
-    /// Publishes this node's open files; `only_appended` those that others are likely to be following.
-    pub async fn publish_all(&self, only_appended: bool) {
-        let files: Vec<_> = self
-            .told
-            .lock()
-            .open
-            .values()
-            .map(|open| open.0.clone())
-            .filter(|file| file.writers.load(SeqCst) > 0)
-            .collect();
-        for file in files {
+    fn written_files(&self) -> Vec<Arc<OpenFile>> {
+        let told = self.told.lock();
+        told.open.values().map(|open| open.0.clone()).filter(|file| file.writers.load(SeqCst) > 0).collect()
+    }
+
+    /// Publishes all that has been written to this node's open files, also through shared mappings.
+    pub async fn publish_all(&self) {
+        for file in self.written_files().into_iter().filter(|file| file.mappers.load(SeqCst) > 0) {
+            self.drop_pages(file.id, 0, 0).await;
+        }
+        self.publish_drafts(false).await;
+    }
+
+    /// Publishes the writes that the kernel has sent; with `only_appended`, those that others are likely to be following.
+    pub async fn publish_drafts(&self, only_appended: bool) {
+        for file in self.written_files() {
             let mut unpublished = file.unpublished.lock().await;
             if unpublished.as_ref().is_some_and(|unpublished| unpublished.append || !only_appended) {
                 // A failure shows at the descriptor's next call.

@@ -3,6 +3,7 @@
 //! A call that needs no other node finishes without ever yielding, so the thread that read the request answers it.
 
 mod access;
+mod attached;
 mod attributes;
 mod data;
 mod files;
@@ -11,7 +12,7 @@ mod locks;
 mod names;
 mod xattrs;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use ifs_proto::{Error, Inode, InodeId, Result};
@@ -23,6 +24,7 @@ use crate::namespace::{Namespace, Queue, Watcher};
 use crate::tick::tick;
 use crate::transfer::Transfer;
 use access::{Access, READ, SEARCH, WRITE};
+pub(crate) use attached::AttachedFolders;
 pub use attributes::{Attr, NOW, Space};
 pub use data::Position;
 pub use files::Handle;
@@ -39,6 +41,7 @@ pub struct Vfs {
     transfer: Arc<Transfer>,
     access: Access,
     kernel: OnceLock<Arc<dyn Kernel>>,
+    attached: OnceLock<Weak<dyn AttachedFolders>>,
     told: Mutex<Told>,
     /// Closed files whose hint asks for a copy on every node.
     unbroadcast: Queue<InodeId>,
@@ -53,6 +56,7 @@ impl Vfs {
             transfer,
             access: Access::new(allow_other),
             kernel: OnceLock::new(),
+            attached: OnceLock::new(),
             told: Mutex::default(),
             unbroadcast: Queue::default(),
             started: Instant::now(),
@@ -68,6 +72,15 @@ impl Vfs {
         self.kernel.get_or_init(|| kernel);
     }
 
+    pub fn kernel_checks_access(&self) -> bool {
+        self.access.kernel_checks
+    }
+
+    /// Counts a request from the kernel.
+    pub fn count_request(&self) {
+        self.transfer.stats.requests.add(1);
+    }
+
     pub(crate) fn is_mounted(&self) -> bool {
         self.kernel.get().is_some_and(|kernel| kernel.is_mounted())
     }
@@ -76,7 +89,7 @@ impl Vfs {
         loop {
             tick(PUBLISH_APPENDS_EVERY).await;
             self.told.lock().shrink();
-            self.publish_all(true).await;
+            self.publish_drafts(true).await;
         }
     }
 

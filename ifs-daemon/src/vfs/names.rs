@@ -6,7 +6,7 @@ use ifs_proto::{Body, Entry, Error, Inode, InodeId, Layout, Name, Result, Shared
 
 use super::kernel::Naming;
 use super::{Attr, READ, SEARCH, Vfs, WRITE};
-use crate::namespace::{RenameMode, check_name, retry};
+use crate::namespace::{RenameMode, Template, check_name, retry};
 
 /// Who makes an inode, and with what type and permissions.
 #[derive(Clone, Copy)]
@@ -14,6 +14,7 @@ pub struct Maker {
     pub uid: u32,
     pub gid: u32,
     pub mode: u32,
+    pub umask: u32,
 }
 
 /// A directory as it was at one moment, so that changes during a listing neither skip nor repeat other names.
@@ -23,8 +24,11 @@ impl Vfs {
     pub async fn lookup(&self, dir: InodeId, name: &[u8]) -> Result<Attr> {
         check_name(name)?;
         retry(|| async {
-            let (begun, parent) = (self.namespace.tick(), self.namespace.directory(dir).await?);
-            self.access.check(&parent, SEARCH)?;
+            let (begun, mut parent) = (self.namespace.tick(), self.namespace.inode(dir).await?);
+            self.permit(&parent, SEARCH).await?;
+            if parent.is_unlisted() {
+                parent = Box::pin(self.namespace.directory(dir, name)).await?;
+            }
             let (entry, watched) = self.namespace.entry(&parent, name).await?;
             let id = entry.ok_or(Error::NotFound)?.inode;
             if !self.namespace.is_near(id) {
@@ -42,20 +46,38 @@ impl Vfs {
         if self.access.is_enforced() {
             let dir = self.namespace.inode(dir).await?;
             super::writable(&dir)?;
-            self.access.check(&dir, WRITE | SEARCH)?;
+            self.permit(&dir, WRITE | SEARCH).await?;
         }
         Ok(())
     }
 
-    pub(super) fn template(&self, maker: Maker, body: Body) -> Inode {
-        Inode::new(maker.mode, maker.uid, maker.gid, body, self.cluster.net.clock.now())
+    /// In someone else's sticky directory, as an attached one may be, a user can take away only their own names.
+    async fn may_take_away(&self, id: InodeId, name: &[u8]) -> Result<()> {
+        if !self.access.is_enforced() {
+            return Ok(());
+        }
+        self.may_change(id).await?;
+        let dir = self.namespace.inode(id).await?;
+        if dir.mode & libc::S_ISVTX != 0
+            && dir.uid != self.access.uid
+            && let Some(entry) = Box::pin(self.namespace.lookup(id, name)).await?
+            && self.namespace.inode(entry.inode).await?.uid != self.access.uid
+        {
+            return Err(Error::NotPermitted);
+        }
+        Ok(())
+    }
+
+    pub(super) fn template(&self, maker: Maker, body: Body) -> Template {
+        let inode = Inode::new(maker.mode, maker.uid, maker.gid, body, self.cluster.net.clock.now());
+        Template { inode, umask: maker.umask, writer: None, appends: false }
     }
 
     pub(super) async fn make<T>(
         &self,
         dir: InodeId,
         name: &[u8],
-        template: &Inode,
+        template: &Template,
         announce: impl Fn(InodeId) -> T,
     ) -> Result<(Attr, SharedInode, T)> {
         self.may_change(dir).await?;
@@ -82,10 +104,11 @@ impl Vfs {
     }
 
     pub async fn readlink(&self, id: InodeId) -> Result<Box<[u8]>> {
-        if let Body::Symlink(target) = &self.namespace.inode(id).await?.body {
-            Ok(target.clone())
-        } else {
-            Err(Error::Invalid)
+        let inode = self.namespace.inode(id).await?;
+        let Body::Symlink(text) = &inode.body else { return Err(Error::Invalid) };
+        match self.attached().filter(|_| inode.origin().is_some()) {
+            Some(attached) => attached.link_text(&inode, text).await,
+            None => Ok(text.clone()),
         }
     }
 
@@ -98,24 +121,24 @@ impl Vfs {
     }
 
     pub async fn remove(&self, dir: InodeId, name: &[u8], is_dir: bool) -> Result<()> {
-        self.may_change(dir).await?;
+        self.may_take_away(dir, name).await?;
         self.namespace.remove(dir, name, is_dir).await
     }
 
     pub async fn rename(&self, from: (InodeId, &[u8]), to: (InodeId, &[u8]), mode: RenameMode) -> Result<()> {
-        self.may_change(from.0).await?;
-        self.may_change(to.0).await?;
+        self.may_take_away(from.0, from.1).await?;
+        self.may_take_away(to.0, to.1).await?;
         if self.access.is_enforced()
             && from.0 != to.0
             && let Some(moved) = self.namespace.lookup(from.0, from.1).await?.filter(Entry::is_dir)
         {
-            self.access.check(&*self.namespace.inode(moved.inode).await?, WRITE)?;
+            self.permit(&*self.namespace.inode(moved.inode).await?, WRITE).await?;
         }
         self.namespace.rename(from, to, mode).await
     }
 
     pub async fn opendir(&self, id: InodeId) -> Result<()> {
-        self.access.check(&*self.namespace.inode(id).await?, READ)
+        self.permit(&*self.namespace.inode(id).await?, READ).await
     }
 
     /// With `.` and `..` first.

@@ -1,7 +1,9 @@
-//! User xattrs, and the `user.ifs.` ones that stand for hints and locations.
+//! User xattrs, access control lists, and the `user.ifs.` ones that stand for hints and locations.
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use ifs_proto::{Error, HINT_KEYS, InodeId, Placement, Result, SharedInode, Update, XATTR_PREFIX};
+use ifs_proto::{
+    Attributes, Error, HINT_KEYS, InodeId, Placement, Result, SharedInode, Step, Update, XATTR_PREFIX, acl,
+};
 
 use super::{READ, Vfs, WRITE};
 use crate::namespace::retry;
@@ -14,18 +16,21 @@ fn own_key(name: &[u8]) -> Option<&str> {
 
 impl Vfs {
     pub async fn getxattr(&self, id: InodeId, name: &[u8]) -> Result<Vec<u8>> {
+        if acl::is_acl(name) {
+            return self.namespace.inode(id).await?.xattr(name).map(Vec::from).ok_or(Error::NoAttribute);
+        }
         if !name.starts_with(b"user.") {
             return Err(Error::NoAttribute);
         }
         let inode = self.namespace.inode(id).await?;
-        self.access.check(&inode, READ)?;
+        self.permit(&inode, READ).await?;
         let value = match own_key(name) {
             Some(LOCATION) => {
                 let location = self.transfer.locate(&[id]).await?.pop().flatten().ok_or(Error::Stale)?;
                 Some(serde_json::to_vec(&location).map_err(Error::failed)?)
             }
             Some(key) => inode.hints().get(key).map(String::into_bytes),
-            None => inode.extra.as_ref().and_then(|extra| extra.xattrs.get(name)).map(|value| value.to_vec()),
+            None => inode.xattr(name).map(Vec::from),
         };
         value.ok_or(Error::NoAttribute)
     }
@@ -37,7 +42,7 @@ impl Vfs {
             .iter()
             .filter(|key| inode.hints().get(key).is_some())
             .map(|key| format!("{XATTR_PREFIX}{key}").into_bytes());
-        let names = inode.extra.iter().flat_map(|extra| extra.xattrs.keys()).map(|name| name.to_vec());
+        let names = inode.xattrs().map(|xattr| xattr.0.to_vec());
         Ok(names.chain(hints).flat_map(|name| name.into_iter().chain([0])).collect())
     }
 
@@ -50,12 +55,15 @@ impl Vfs {
         value: Option<&[u8]>,
         flags: i32,
     ) -> Result<()> {
+        if acl::is_acl(name) {
+            return self.set_acl(id, name, value).await;
+        }
         if !name.starts_with(b"user.") {
             return Err(Error::Unsupported);
         }
         let inode = self.namespace.inode(id).await?;
         let Some(key) = own_key(name) else {
-            self.access.check(&inode, WRITE)?;
+            self.permit(&inode, WRITE).await?;
             return self
                 .namespace
                 .update(id, Update::Xattr { name: name.into(), value: value.map(Box::from), flags })
@@ -71,6 +79,31 @@ impl Vfs {
             None if flags & libc::XATTR_REPLACE != 0 || value.is_none() => Err(Error::NoAttribute),
             inherited => self.hint_tree(id, key, inherited.as_deref(), value).await,
         }
+    }
+
+    async fn set_acl(&self, id: InodeId, name: &[u8], value: Option<&[u8]>) -> Result<()> {
+        let inode = self.namespace.inode(id).await?;
+        super::writable(&inode)?;
+        let mut updates = vec![Update::Xattr { name: name.into(), value: value.map(Box::from), flags: 0 }];
+        if self.access.is_enforced() {
+            if inode.uid != self.access.uid {
+                return Err(Error::NotPermitted);
+            }
+            // As with `chmod`, only a member of the file's group can keep its set-group-id bit.
+            if name == acl::ACCESS
+                && value.is_some()
+                && inode.mode & libc::S_ISGID != 0
+                && !self.access.is_member(inode.gid)
+            {
+                let mode = Some(inode.mode & !libc::S_ISGID);
+                updates.insert(0, Update::Attributes(Attributes { mode, ..Attributes::default() }));
+            }
+        }
+        // The kernel does not know that the list changes the mode.
+        self.namespace
+            .transact_aside(updates.into_iter().map(|update| Step::Update(id, update)).collect())
+            .await
+            .map(drop)
     }
 
     /// Sets the hint on `top`, and on everything below it that had the same value and so had inherited it.

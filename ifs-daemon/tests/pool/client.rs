@@ -10,7 +10,7 @@ use ifs_proto::{Attributes, Error, InodeId, Lock, LockMode, NodeId, Result};
 use crate::harness::{Daemon, MIB};
 
 fn maker(mode: u32) -> Maker {
-    Maker { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw(), mode }
+    Maker { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw(), mode, umask: 0 }
 }
 
 impl Daemon {

@@ -28,8 +28,14 @@ fn attach(pool: &Pool, name: &str, model: &Model) {
     node.command::<()>(Command::Attach { source: target.into(), inode, write_back: true }).unwrap();
 }
 
+/// What is not saved, and then the notes.
+fn flush_with_notes(node: &Daemon) -> (Vec<Unsaved>, Vec<Unsaved>) {
+    let lines: Vec<Unsaved> = node.command(Command::Flush { inodes: Vec::new(), within_ms: None }).unwrap();
+    lines.into_iter().partition(|line| !line.is_note)
+}
+
 fn flush(node: &Daemon) -> Vec<Unsaved> {
-    node.command(Command::Flush { inodes: Vec::new(), within_ms: None }).unwrap()
+    flush_with_notes(node).0
 }
 
 fn unsaved_paths(node: &Daemon) -> Vec<PathBuf> {
@@ -41,6 +47,8 @@ fn with_target(names: &[&str]) -> (Pool, Arc<Daemon>) {
     let pool = Pool::new(2);
     names.iter().for_each(|name| attach(&pool, name, &Model::new(0, pool.path("reference"), &[name])));
     let node = pool.nodes[1].clone();
+    // What is put in the target from now on is what the mount never saw.
+    names.iter().for_each(|name| drop(pool_tree(&node, Path::new(name))));
     (pool, node)
 }
 
@@ -53,8 +61,8 @@ fn without_links(top: &Path) -> Tree {
 
 #[track_caller]
 fn flush_and_compare(pool: &Pool, name: &str, model: &mut Model) {
-    let unsaved = flush(model.random.choice(&pool.nodes).unwrap());
-    println!("flushed");
+    let (unsaved, notes) = flush_with_notes(model.random.choice(&pool.nodes).unwrap());
+    println!("flushed: {notes:?}");
     assert!(unsaved.is_empty(), "{unsaved:?}");
     assert_same(&without_links(&pool.path(name)), &without_links(&model.reference.join(name)));
 }
@@ -111,16 +119,19 @@ fn changes_during_a_flush_are_not_lost() {
 
 #[test]
 fn files_that_the_mount_never_saw_stay() {
-    let pool = Pool::new(2);
-    attach(&pool, "out", &Model::new(0, pool.path("reference"), &["out"]));
-    let node = &pool.nodes[1];
+    let (pool, node) = with_target(&["out"]);
     node.remove("out/a/b/c", false).unwrap();
     let theirs = ["out/theirs", "out/a/b/theirs"].map(|path| pool.path(path));
     theirs.iter().for_each(|path| fs::write(path, "theirs").unwrap());
     fs::write(pool.path("out/b"), "theirs now").unwrap();
     node.remove("out/a/b", true).unwrap();
     node.remove("out/b", false).unwrap();
-    assert!(flush(node).is_empty());
+    let (unsaved, notes) = flush_with_notes(&node);
+    assert!(unsaved.is_empty());
+    assert_eq!(
+        Vec::from_iter(notes.into_iter().map(|note| note.path)),
+        ["out/a/b", "out/b"].map(|path| pool.path(path))
+    );
     assert!(!pool.path("out/a/b/c").exists());
     theirs.iter().for_each(|path| assert_eq!(fs::read(path).unwrap(), b"theirs"));
     assert_eq!(fs::read(pool.path("out/b")).unwrap(), b"theirs now");

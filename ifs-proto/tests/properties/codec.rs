@@ -22,7 +22,7 @@ fn decode_as_everything(bytes: &[u8]) {
         )*};
     }
     each!(Join, Heartbeat, Propose, Append, Load, Read, Transact, Resolve, Recall, Release, Blocker, Whereabouts);
-    each!(Fetch, FetchMany, Intend, Put, Free, Hold, Repair, Prefetch, Import);
+    each!(Fetch, FetchMany, Intend, Put, Free, Hold, Repair, Prefetch, ImportName, ListSource);
 }
 
 fn changes() -> Vec<Change> {

@@ -9,31 +9,54 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use ifs_proto::limits::{MAX_FILE_BYTES, MAX_LINKS, MAX_NAME_BYTES, MAX_XATTR_BYTES};
 use ifs_proto::{
-    Attachment, Backing, Body, Change, Entry, Extent, Extra, HINT_KEYS, Hints, Home, Inode, InodeId, Layout, NODE_BITS,
-    Name, Origin, Packed, Part, PartId, Place, Role, SERIAL_BITS, SavedState, Segment, SegmentId, SharedInode, Stamp,
-    StoreId,
+    Attachment, Backing, Body, Change, Changed, Edits, Entry, Extent, Extra, HINT_KEYS, Hints, Home, Inode, InodeId,
+    Layout, NODE_BITS, Name, Origin, Packed, Part, PartId, Place, Role, SERIAL_BITS, SavedState, Segment, SegmentId,
+    SharedInode, Stamp, StoreId,
 };
 
 use super::manifest::{Checkpoint, MAX_COUNT};
-use super::{packed_len, v1};
+use super::{packed_len, v1, v2};
 
 /// `None` for what a checkpoint does not keep. `pack_number` numbers the packs.
-pub fn to_stored(change: &Change, pack_number: impl FnMut(&Arc<OsString>) -> u32) -> Option<v1::Record> {
+pub fn to_stored(change: &Change, pack_number: impl FnMut(&Arc<OsString>) -> u32) -> Option<v2::Record> {
     Some(match change {
-        Change::Inode(id, Some(inode)) => v1::Record::Inode(store_inode(*id, inode, pack_number)),
+        Change::Inode(id, Some(inode)) => v2::Record::Inode(store_inode(*id, inode, pack_number)),
         &Change::Part(id, Some(Part { mtime, ctime, entries, subdirs, role })) => {
             let role = match role {
                 Role::Whole => v1::Role::Whole,
                 Role::Head => v1::Role::Head,
                 Role::Shard => v1::Role::Shard,
             };
-            v1::Record::Part { id: store_part(id), mtime, ctime, entries, subdirs, role }
+            v2::Record::Part { id: store_part(id), mtime, ctime, entries, subdirs, role }
         }
         Change::Entry(part, name, Some(Entry { inode, kind })) => {
-            v1::Record::Entry { part: store_part(*part), name: name.to_vec(), inode: inode.0, kind: *kind }
+            v2::Record::Entry { part: store_part(*part), name: name.to_vec(), inode: inode.0, kind: *kind }
         }
         _ => return None,
     })
+}
+
+/// The record that must come before an inode's own, if it has an origin.
+pub fn origin_record(change: &Change) -> Option<v2::Record> {
+    let Change::Inode(id, Some(inode)) = change else { return None };
+    let mut origin = inode.origin()?.clone();
+    origin.abandon_save(true);
+    let Origin { attachment, imported, saved, edits, changed, .. } = origin;
+    Some(v2::Record::Origin(v2::Origin {
+        inode: id.0,
+        device: attachment.device,
+        imported,
+        saved_size: saved.size,
+        // A checkpoint has no bytes of a removed file, so it has none to give to the file's other links either.
+        other_links: if inode.links == 0 { 0 } else { saved.other_links },
+        cut: edits.cut,
+        edited: edits.ranges.iter().map(|range| (range.start, range.end)).collect(),
+        overwrites: edits.overwrites,
+        changed_mode: changed.mode,
+        changed_owner: changed.owner,
+        changed_times: changed.times,
+        changed_xattrs: changed.xattrs,
+    }))
 }
 
 fn store_part(id: PartId) -> v1::PartId {
@@ -74,7 +97,7 @@ fn store_inode(id: InodeId, inode: &Inode, mut pack_number: impl FnMut(&Arc<OsSt
 }
 
 fn store_origin(origin: &Origin) -> Box<v1::Origin> {
-    let Origin { attachment, root_path, names, saved, unlisted, unadopted, writer: _ } = origin;
+    let Origin { attachment, root_path, names, saved, unlisted, unadopted, .. } = origin;
     let place = |place: &Place| v1::Place { dir: place.dir.0, name: place.name.to_vec() };
     Box::new(v1::Origin {
         root: attachment.root.0,
@@ -95,27 +118,41 @@ pub struct Intake<'a> {
     checkpoint: &'a Checkpoint,
     /// The paths and lengths of the packs named so far.
     packs: Vec<(Arc<OsString>, u64)>,
+    /// For the next inode.
+    origin: Option<v2::Origin>,
 }
 
 impl<'a> Intake<'a> {
     pub fn new(checkpoint: &'a Checkpoint) -> Self {
-        Self { checkpoint, packs: Vec::new() }
+        Self { checkpoint, packs: Vec::new(), origin: None }
     }
 
-    pub fn take(&mut self, record: v1::Record) -> Result<Option<Change>> {
+    pub fn take(&mut self, record: v2::Record) -> Result<Option<Change>> {
         Ok(Some(match record {
-            v1::Record::Pack(name) => {
+            v2::Record::Pack(name) => {
                 let listed = &self.checkpoint.manifest.packs;
                 let len = listed.get(&name).filter(|_| self.packs.len() < listed.len());
                 let len = *len.context("it names a pack that the manifest does not")?;
                 self.packs.push((Arc::new(self.checkpoint.dir.join(name).into()), len));
                 return Ok(None);
             }
-            v1::Record::Inode(inode) => {
-                let id = self.id(inode.id)?;
-                Change::Inode(id, Some(SharedInode::new(self.inode(inode).with_context(|| format!("inode {id}"))?)))
+            v2::Record::Inode(inode) => {
+                let (id, origin) = (self.id(inode.id)?, self.origin.take());
+                ensure!(
+                    origin.as_ref().is_none_or(|origin| origin.inode == inode.id),
+                    "inode {id} has another's origin"
+                );
+                let inode = self.inode(inode).and_then(|inode| complete_origin(inode, origin));
+                Change::Inode(id, Some(SharedInode::new(inode.with_context(|| format!("inode {id}"))?)))
             }
-            v1::Record::Part { id, mtime, ctime, entries, subdirs, role } => {
+            v2::Record::Origin(origin) => {
+                self.origin = Some(origin);
+                return Ok(None);
+            }
+            v2::Record::Entry { part, name, inode: 0, kind: 0 } => {
+                Change::Entry(self.part(part)?, file_name(name)?, Some(Entry::WHITEOUT))
+            }
+            v2::Record::Part { id, mtime, ctime, entries, subdirs, role } => {
                 ensure!(subdirs <= entries && entries < MAX_COUNT, "a directory has an impossible number of entries");
                 let role = match role {
                     v1::Role::Whole => Role::Whole,
@@ -124,7 +161,7 @@ impl<'a> Intake<'a> {
                 };
                 Change::Part(self.part(id)?, Some(Part { mtime, ctime, entries, subdirs, role }))
             }
-            v1::Record::Entry { part, name, inode, kind } => {
+            v2::Record::Entry { part, name, inode, kind } => {
                 ensure!(kind & !libc::S_IFMT == 0, "an entry has an unknown type");
                 Change::Entry(self.part(part)?, file_name(name)?, Some(Entry { inode: self.id(inode)?, kind }))
             }
@@ -232,7 +269,7 @@ impl<'a> Intake<'a> {
         ensure!(stored.root_path.as_ref().is_none_or(absolute), "its attached folder has no absolute path");
         let stamp = |v1::Stamp { inode, size, mtime, ctime }| Stamp { inode, size, mtime, ctime };
         Ok(Origin {
-            attachment: Attachment { root: self.id(stored.root)?, writable: stored.writable },
+            attachment: Attachment { root: self.id(stored.root)?, writable: stored.writable, device: 0 },
             root_path: stored.root_path.map(OsString::from_vec),
             names: places(stored.names)?,
             saved: SavedState {
@@ -240,12 +277,38 @@ impl<'a> Intake<'a> {
                 stamp: stored.saved_stamp.map(stamp),
                 version: stored.saved_version,
                 ctime: stored.saved_ctime,
+                ..SavedState::default()
             },
             unlisted: stored.unlisted,
             unadopted: stored.unadopted,
-            writer: None,
+            ..Origin::default()
         })
     }
+}
+
+/// Version 1 does not say what has changed of an unsaved inode, so all of it counts as changed.
+fn complete_origin(mut inode: Inode, stored: Option<v2::Origin>) -> Result<Inode> {
+    let Inode { version, ctime, .. } = inode;
+    let Some(origin) = inode.origin_mut() else { return Ok(inode) };
+    let has_edits = origin.saved.version != version || origin.saved.names.is_empty() && origin.root_path.is_none();
+    if let Some(stored) = stored {
+        let in_range = stored.saved_size <= MAX_FILE_BYTES;
+        ensure!(in_range && stored.other_links < u32::MAX / 2, "its origin is out of range");
+        (origin.attachment.device, origin.imported) = (stored.device, stored.imported);
+        (origin.saved.size, origin.saved.other_links) = (stored.saved_size, stored.other_links);
+        origin.edits = Edits { cut: stored.cut, overwrites: stored.overwrites, ..Edits::default() };
+        origin.edits.add(stored.edited.0.into_iter().map(|(start, end)| start..end));
+        let (mode, owner, times, xattrs) =
+            (stored.changed_mode, stored.changed_owner, stored.changed_times, stored.changed_xattrs);
+        origin.changed = Changed { mode, owner, times, xattrs };
+    } else {
+        (origin.imported, origin.saved.size) = (origin.unlisted, origin.saved.stamp.map_or(0, |stamp| stamp.size));
+        origin.edits = if has_edits { Edits::everything() } else { Edits::default() };
+        origin.changed = if origin.saved.ctime == ctime { Changed::default() } else { Changed::ALL };
+    }
+    // The pool that was saved may have gone on to make them.
+    origin.edits.in_doubt = has_edits;
+    Ok(inode)
 }
 
 fn is_path(bytes: &[u8]) -> bool {

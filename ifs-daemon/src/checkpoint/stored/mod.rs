@@ -8,6 +8,7 @@ mod manifest;
 mod packs;
 mod records;
 mod v1;
+mod v2;
 
 pub use folder::{Folder, Kind, Tag};
 pub use manifest::{Checkpoint, Manifest, RecordFile};

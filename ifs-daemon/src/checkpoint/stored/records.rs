@@ -10,12 +10,13 @@ use anyhow::{Context, Result, ensure};
 use ifs_proto::Change;
 use rustc_hash::FxHashMap;
 
-use super::convert::{Intake, to_stored};
+use super::convert::{Intake, origin_record, to_stored};
 use super::folder::{create_file, sync};
 use super::manifest::{Checkpoint, RecordFile, check_length, open_file};
-use super::v1;
+use super::v2;
 
-const MAGIC: &[u8; 14] = b"ifs records 1\n";
+const MAGIC: &[u8; 14] = b"ifs records 2\n";
+const MAGIC_1: &[u8; 14] = b"ifs records 1\n";
 const MAX_RECORD_BYTES: usize = 128 << 20;
 const BUFFER_BYTES: usize = 1 << 20;
 
@@ -59,11 +60,11 @@ impl RecordWriter {
             let next = self.packs.len() as u32;
             *self.packs.entry(path.clone()).or_insert_with(|| {
                 let name = Path::new(&**path).file_name().unwrap_or_default();
-                new_packs.push(v1::Record::Pack(name.to_string_lossy().into()));
+                new_packs.push(v2::Record::Pack(name.to_string_lossy().into()));
                 next
             })
         });
-        for record in new_packs.into_iter().chain(record) {
+        for record in new_packs.into_iter().chain(origin_record(change)).chain(record) {
             let bytes = postcard::to_stdvec(&record)?;
             ensure!(bytes.len() <= MAX_RECORD_BYTES, "a file is in too many pieces");
             self.out.write_all(&(bytes.len() as u32).to_le_bytes())?;
@@ -93,7 +94,7 @@ pub fn read_records(
     let (mut intake, mut magic) = (Intake::new(checkpoint), [0; MAGIC.len()]);
     let damaged = || format!("{path:?}: damaged");
     source.read_exact(&mut magic).with_context(damaged)?;
-    ensure!(magic == *MAGIC, "{}: it is no file of records", damaged());
+    ensure!([MAGIC, MAGIC_1].contains(&&magic), "{}: it is no file of records", damaged());
     while !source.fill_buf().with_context(|| format!("{path:?}"))?.is_empty() {
         let change = next_record(&mut source).and_then(|record| intake.take(record)).with_context(damaged)?;
         change.map_or(Ok(()), &mut take)?;
@@ -102,7 +103,7 @@ pub fn read_records(
     Ok(())
 }
 
-fn next_record(source: &mut impl Read) -> Result<v1::Record> {
+fn next_record(source: &mut impl Read) -> Result<v2::Record> {
     let (mut len, mut bytes) = ([0; 4], Vec::new());
     source.read_exact(&mut len)?;
     let len = u32::from_le_bytes(len) as usize;

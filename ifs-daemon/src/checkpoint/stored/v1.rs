@@ -1,4 +1,4 @@
-//! The records of format version 1, in postcard's encoding. Every later release must read them, so nothing here may
+//! The types in the records of format version 1, in postcard's encoding. Every later release must read them, so nothing here may
 //! change or move: a new field or variant needs a new version.
 
 use std::marker::PhantomData;
@@ -7,27 +7,6 @@ use serde::de::{Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
 pub const MAX_LIST: usize = 1 << 20;
-
-#[derive(Serialize, Deserialize)]
-pub enum Record {
-    /// A pack's file name. Segments name packs by number, counted from 0 in each file of records.
-    Pack(String),
-    Inode(Inode),
-    Part {
-        id: PartId,
-        mtime: i64,
-        ctime: i64,
-        entries: u64,
-        subdirs: u64,
-        role: Role,
-    },
-    Entry {
-        part: PartId,
-        name: Vec<u8>,
-        inode: u64,
-        kind: u32,
-    },
-}
 
 #[derive(Serialize, Deserialize)]
 pub struct PartId {

@@ -1,4 +1,4 @@
-//! Blocking calls on one global file system, a bounded number at a time. If it hangs, only its own lane fills up.
+//! Blocking calls on one global file system, a bounded number at a time. If it hangs, only the calls on it are held up.
 
 use std::sync::Arc;
 
@@ -8,15 +8,15 @@ use tokio::sync::Semaphore;
 const CALLS: usize = 32;
 
 #[derive(Clone)]
-pub struct Lane(Arc<Semaphore>);
+pub struct BlockingCalls(Arc<Semaphore>);
 
-impl Default for Lane {
+impl Default for BlockingCalls {
     fn default() -> Self {
         Self(Arc::new(Semaphore::new(CALLS)))
     }
 }
 
-impl Lane {
+impl BlockingCalls {
     pub async fn run<T: Send + 'static>(self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
         let turn = self.0.acquire_owned().await.map_err(Error::failed)?;
         tokio::task::spawn_blocking(move || (work(), drop(turn)).0).await.map_err(Error::failed)?

@@ -1,0 +1,125 @@
+//! The way to the global file system: where an inode is there, and making calls within the pool's limit.
+
+mod calls;
+mod limit;
+mod path;
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use ifs_proto::limits::MAX_DEPTH;
+use ifs_proto::{Attachment, Error, Inode, InodeId, Place, Result};
+
+use crate::Config;
+use crate::namespace::Namespace;
+use crate::stats::Stats;
+pub use calls::{Info, Xattrs, call, is_missing, read_names, read_xattrs};
+use limit::Limit;
+pub use path::{Anchored, GlobalPath};
+
+/// Starts the names of write-back's own files in a target, which the mount never shows.
+pub const TEMPORARY_PREFIX: &str = ".ifs-tmp-";
+
+pub struct Global {
+    namespace: Arc<Namespace>,
+    stats: Arc<Stats>,
+    limit: Arc<Limit>,
+    guards_paths: bool,
+    /// This node's mount point, with links resolved.
+    mount: PathBuf,
+}
+
+/// Where the global file system has an inode.
+#[derive(PartialEq)]
+pub struct Located {
+    pub path: GlobalPath,
+    /// Write-back is about to rename it, or a directory above it.
+    pub is_moving: bool,
+}
+
+impl Global {
+    /// Call it before mounting.
+    pub fn start(namespace: Arc<Namespace>, stats: Arc<Stats>, config: &Config) -> Arc<Self> {
+        let limit = Limit::start(namespace.cluster.clone(), config.global_calls);
+        let mount = config.mount.canonicalize().unwrap_or_else(|_| config.mount.clone());
+        Arc::new(Self { namespace, stats, limit, guards_paths: config.allow_other, mount })
+    }
+
+    /// Runs `work`, which makes one blocking call at a time on the file system of `attachment`.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        attachment: Attachment,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (turn, stats) = (self.limit.turn(attachment.device).await?, self.stats.clone());
+        let counted = move || {
+            let outcome = work();
+            stats.global_calls.add(calls::take_count());
+            drop(turn);
+            outcome
+        };
+        self.namespace.cluster.runtime.jobs.blocking("attach.global_call", counted).await?
+    }
+
+    pub fn path(&self, path: impl Into<PathBuf>) -> GlobalPath {
+        GlobalPath::new(path.into(), self.guards_paths)
+    }
+
+    /// `SourceChanged` says that the global file system does not have the inode.
+    pub async fn locate(&self, inode: &Inode) -> Result<Located> {
+        let (mut above, mut names, mut is_moving) = (None, Vec::<Place>::new(), false);
+        while names.len() <= MAX_DEPTH {
+            let origin = above.as_deref().unwrap_or(inode).origin().ok_or(Error::SourceChanged)?;
+            if let Some(root) = &origin.root_path {
+                let path = names
+                    .iter()
+                    .rev()
+                    .fold(PathBuf::from(root), |path, place| path.join(OsStr::from_bytes(&place.name)));
+                return Ok(Located { path: self.path(path), is_moving });
+            }
+            let place = origin.saved.names.first().ok_or(Error::SourceChanged)?.clone();
+            is_moving |= origin.names.binary_search(&place).is_err();
+            above = Some(self.namespace.inode(place.dir).await?);
+            names.push(place);
+        }
+        Err(Error::NameTooLong)
+    }
+
+    pub async fn locate_id(&self, id: InodeId) -> Result<Located> {
+        self.locate(&*self.namespace.inode(id).await?).await
+    }
+
+    /// Where the global file system will have the name, once all directories are in their places.
+    pub async fn wanted_path(&self, place: &Place) -> Result<PathBuf> {
+        let mut names = vec![place.clone()];
+        while names.len() <= MAX_DEPTH {
+            let dir = self.namespace.inode(names[names.len() - 1].dir).await?;
+            let origin = dir.origin().ok_or(Error::Stale)?;
+            if let Some(root) = &origin.root_path {
+                return Ok(names
+                    .iter()
+                    .rev()
+                    .fold(root.into(), |path: PathBuf, place| path.join(OsStr::from_bytes(&place.name))));
+            }
+            names.push(origin.names.iter().chain(&origin.saved.names).next().ok_or(Error::Stale)?.clone());
+        }
+        Err(Error::NameTooLong)
+    }
+
+    /// What is left of `path` below one of the pool's own mount points.
+    pub fn below_mount<'a>(&self, path: &'a Path) -> Option<&'a Path> {
+        let routing = self.namespace.cluster.routing();
+        let points = routing.view.members.iter().map(|member| Path::new(&member.profile.mount));
+        points.chain([&*self.mount]).find_map(|point| path.strip_prefix(point).ok())
+    }
+
+    /// The pool's own mount points that lie directly in `dir`, by name.
+    pub fn mounts_in(&self, dir: &Path) -> Vec<Box<[u8]>> {
+        let routing = self.namespace.cluster.routing();
+        let points = routing.view.members.iter().map(|member| Path::new(&member.profile.mount)).chain([&*self.mount]);
+        let inside = points.filter(|point| point.parent() == Some(dir));
+        inside.filter_map(|point| Some(point.file_name()?.as_bytes().into())).collect()
+    }
+}

@@ -1,0 +1,99 @@
+//! Finding an attachment's unsaved inodes, which lie with their owners all over the pool.
+
+use std::sync::Arc;
+
+use futures_util::future::try_join_all;
+use ifs_proto::{Change, Inode, InodeId, NodeId, Result, SharedInode, rpc};
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::Cluster;
+use crate::namespace::{Namespace, Watcher};
+use crate::vfs::Vfs;
+
+const PAGE_BYTES: usize = 4 << 20;
+
+rpc! {
+    /// A page of the unsaved inodes that the receiver serves; `displaced` asks only for those with a name to give up.
+    Collect { root: InodeId, from: InodeId, displaced: bool } -> Vec<Collected>;
+    /// Those of the inodes that are open on the receiver.
+    FindOpen { inodes: Vec<InodeId> } -> Vec<InodeId>;
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Collected {
+    pub id: InodeId,
+    pub inode: SharedInode,
+    /// Some node may have it open.
+    pub in_use: bool,
+}
+
+pub struct Collector {
+    cluster: Arc<Cluster>,
+    namespace: Arc<Namespace>,
+    vfs: Arc<Vfs>,
+}
+
+impl Collector {
+    pub fn start(namespace: Arc<Namespace>, vfs: Arc<Vfs>) -> Arc<Self> {
+        let this = Arc::new(Self { cluster: namespace.cluster.clone(), namespace, vfs });
+        this.cluster.on(&this, |this, _, collect| async move { this.page(collect).await });
+        this.cluster.on(&this, |this, _, FindOpen { mut inodes }| async move {
+            inodes.retain(|&id| this.vfs.is_anchored(id));
+            Ok(inodes)
+        });
+        this
+    }
+
+    pub fn is_being_written(&self, inode: &Inode) -> bool {
+        inode.origin().and_then(|origin| origin.writer).is_some_and(|node| self.cluster.routing().view.is_live(node))
+    }
+
+    pub async fn find_open(&self, inodes: Vec<InodeId>) -> Result<Vec<InodeId>> {
+        if inodes.is_empty() {
+            return Ok(inodes);
+        }
+        let request = FindOpen { inodes };
+        Ok(self.cluster.under_one_ring(|_| self.cluster.ask_all(&request)).await?.concat())
+    }
+
+    async fn page(&self, Collect { root, from, displaced }: Collect) -> Result<Vec<Collected>> {
+        self.namespace.settled().await?;
+        let (mut page, mut bytes) = (Vec::new(), 0);
+        {
+            let state = self.namespace.slots.lock();
+            let served = state.table.unsaved.range(from..).filter(|id| state.routing.serves(id.slot()));
+            for (&id, inode) in served.filter_map(|id| state.table.inodes.get_key_value(id)) {
+                let Some(origin) = inode.origin().filter(|origin| origin.attachment.root == root) else { continue };
+                if !displaced || origin.stale_names().next().is_some() {
+                    bytes += 256 + Change::Inode(id, Some(inode.clone())).weight();
+                    page.push(Collected { id, inode: inode.clone(), in_use: self.namespace.in_use_anywhere(id) });
+                }
+                if bytes > PAGE_BYTES {
+                    break;
+                }
+            }
+        }
+        self.namespace.slots.backed_up().await?;
+        Ok(page)
+    }
+
+    pub async fn collect(&self, root: InodeId, displaced: bool) -> Result<Vec<Collected>> {
+        let pages = self.cluster.under_one_ring(|routing| {
+            let members = routing.view.live().map(|member| self.collect_from(member.id, root, displaced));
+            try_join_all(members.collect::<Vec<_>>())
+        });
+        Ok(pages.await?.concat())
+    }
+
+    async fn collect_from(&self, node: NodeId, root: InodeId, displaced: bool) -> Result<Vec<Collected>> {
+        let mut all: Vec<Collected> = Vec::new();
+        loop {
+            let from = all.last().map_or(InodeId(0), |last| InodeId(last.id.0 + 1));
+            let page = self.cluster.call(node, &Collect { root, from, displaced }).await?;
+            if page.is_empty() {
+                return Ok(all);
+            }
+            all.extend(page);
+        }
+    }
+}

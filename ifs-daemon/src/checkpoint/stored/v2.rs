@@ -1,0 +1,48 @@
+//! The records of format version 2, which adds one kind to those of version 1. Nothing here may change or move.
+//!
+//! Since version 2, an entry with inode 0 and type 0 is a whiteout, and an unlisted directory may have entries.
+
+use serde::{Deserialize, Serialize};
+
+use super::v1::{Inode, List, PartId, Role};
+
+#[derive(Serialize, Deserialize)]
+pub enum Record {
+    /// A pack's file name. Segments name packs by number, counted from 0 in each file of records.
+    Pack(String),
+    Inode(Inode),
+    Part {
+        id: PartId,
+        mtime: i64,
+        ctime: i64,
+        entries: u64,
+        subdirs: u64,
+        role: Role,
+    },
+    Entry {
+        part: PartId,
+        name: Vec<u8>,
+        inode: u64,
+        kind: u32,
+    },
+    /// Version 1 lacks this one.
+    Origin(Origin),
+}
+
+/// Comes just before the record of an inode that has an origin.
+#[derive(Serialize, Deserialize)]
+pub struct Origin {
+    pub inode: u64,
+    pub device: u32,
+    pub imported: bool,
+    pub saved_size: u64,
+    pub other_links: u32,
+    pub cut: Option<u64>,
+    /// Each range's start and end.
+    pub edited: List<(u64, u64)>,
+    pub overwrites: bool,
+    pub changed_mode: bool,
+    pub changed_owner: bool,
+    pub changed_times: bool,
+    pub changed_xattrs: bool,
+}

@@ -1,0 +1,176 @@
+//! What each change does to an inode's tie to the global file system.
+
+use ifs_proto::{
+    Attachment, Body, Changed, Edits, Error, Inode, Layout, Nanos, Origin, OriginUpdate, Place, Result, SavedState,
+    Saving, Update, acl,
+};
+
+use super::machine::expect;
+
+/// Notes what write-back will have to do about an update that is about to be applied.
+pub fn note_change(inode: &mut Inode, update: &Update) {
+    let (size, mode) = (inode.size, inode.mode);
+    let Some(Origin { edits, changed, saved, .. }) = inode.origin_mut() else { return };
+    match update {
+        Update::Publish { layout, append, .. } => {
+            let shift = if *append { size } else { 0 };
+            edits.add(layout.data_ranges().map(|range| range.start + shift..range.end + shift));
+            edits.overwrites |= !append;
+        }
+        Update::Grow(_) => edits.overwrites = true,
+        Update::Punch(hole) => {
+            edits.add([hole.clone()]);
+            edits.overwrites = true;
+        }
+        Update::Attributes(set) => {
+            set.size.into_iter().for_each(|size| edits.truncate(size));
+            changed.mode |= set.mode.is_some() || set.drop_privileges && mode & (libc::S_ISUID | libc::S_ISGID) != 0;
+            changed.owner |= set.uid.or(set.gid).is_some();
+            changed.times |= set.atime.or(set.mtime).is_some();
+        }
+        Update::Xattr { name, .. } => {
+            changed.xattrs = true;
+            changed.mode |= **name == *acl::ACCESS;
+        }
+        Update::Relink { from, to: Some(to), .. } if saved.names.is_empty() => {
+            edits.overwrites = true;
+            // The target will make it in a directory other than the one from which it has inherited.
+            if from.as_ref().is_none_or(|from| from.dir != to.dir) {
+                *changed = Changed::ALL;
+            }
+        }
+        _ => {}
+    }
+}
+
+/// Gives the inode a name in an attached folder, and an origin if it has none.
+pub fn adopt(inode: &mut Inode, attachment: Attachment, name: &Place) {
+    let unadopted = inode.is_dir();
+    let origin = inode.extra_mut().origin.get_or_insert_with(|| Origin { unadopted, ..never_saved(attachment) });
+    if origin.attachment == attachment {
+        insert(&mut origin.names, name);
+    }
+}
+
+fn never_saved(attachment: Attachment) -> Origin {
+    Origin { attachment, edits: Edits::everything(), changed: Changed::ALL, ..Origin::default() }
+}
+
+fn insert(names: &mut Vec<Place>, name: &Place) {
+    if let Err(at) = names.binary_search(name) {
+        names.insert(at, name.clone());
+    }
+}
+
+pub fn apply(inode: &mut Inode, update: &OriginUpdate, now: Nanos) -> Result<()> {
+    match update {
+        OriginUpdate::Attach(source) => attach(inode, source)?,
+        OriginUpdate::Adopt { attachment, name } => adopt(inode, *attachment, name),
+        OriginUpdate::Demote(segment) => {
+            expect(inode.is_data_saved())?;
+            inode.body = Body::File(Layout::at_source(*segment, inode.size, inode.layout()?.data_ranges()));
+        }
+        OriginUpdate::Saved { attachment, gone, state } => record_saved(inode, *attachment, gone, state)?,
+        OriginUpdate::Reload { ctime, source, bytes } => {
+            expect(inode.ctime == *ctime)?;
+            reload(inode, source, *bytes, now)?;
+        }
+        OriginUpdate::Linked(place) => {
+            let origin = inode.origin_mut().filter(|origin| !origin.saved.names.is_empty()).ok_or(Error::Stale)?;
+            insert(&mut origin.names, place);
+            insert(&mut origin.saved.names, place);
+            origin.saved.other_links = origin.saved.other_links.saturating_sub(1);
+            inode.links += 1;
+        }
+        _ => update_origin(inode, update)?,
+    }
+    Ok(())
+}
+
+/// The updates that change nothing but the origin, and nothing at all if there is none.
+fn update_origin(inode: &mut Inode, update: &OriginUpdate) -> Result<()> {
+    let (version, size, mtime, now_ctime, is_dir) =
+        (inode.version, inode.size, inode.mtime, inode.ctime, inode.is_dir());
+    let Some(origin) = inode.origin_mut() else { return Ok(()) };
+    match update {
+        OriginUpdate::Rebind(attachment) => {
+            let (names, imported, unlisted) = (std::mem::take(&mut origin.names), is_dir, is_dir);
+            *origin = Origin { names, imported, unlisted, unadopted: origin.unadopted, ..never_saved(*attachment) };
+        }
+        OriginUpdate::Adopted => origin.unadopted = false,
+        OriginUpdate::Listed => origin.unlisted = false,
+        OriginUpdate::Writer(node) => origin.writer = *node,
+        OriginUpdate::BeginSave { place, ctime } if ctime.is_none_or(|ctime| ctime == now_ctime) => {
+            origin.abandon_save(true);
+            let edits = std::mem::take(&mut origin.edits);
+            origin.saving = Some(Box::new(Saving { place: place.clone(), edits, version, size, mtime }));
+        }
+        OriginUpdate::AbandonSave { in_doubt } => origin.abandon_save(*in_doubt),
+        OriginUpdate::Restamp(stamp) => origin.saved.stamp = Some(*stamp),
+        OriginUpdate::Forget(place) => {
+            // Forgetting one name of several moves the ctime, which does not make the others unsaved.
+            expect(origin.names == origin.saved.names && origin.saved.version == version && origin.writer.is_none())?;
+            origin.saved.names.retain(|name| name != place);
+            origin.root_path = None;
+        }
+        OriginUpdate::GiveWay { place, ctime } => {
+            expect(*ctime == now_ctime)?;
+            origin.saved.names.retain(|name| name != place);
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+fn attach(inode: &mut Inode, source: &Inode) -> Result<()> {
+    // A directory that has been rebound has an origin already, but no names.
+    if inode.origin().is_some_and(|origin| origin.root_path.is_some() || !origin.names.is_empty()) {
+        return Err(Error::Attached);
+    }
+    let mut origin = source.origin().cloned().ok_or(Error::Invalid)?;
+    (origin.saved.ctime, origin.saved.version) = (inode.ctime, inode.version);
+    copy_attributes(inode, source);
+    inode.extra_mut().origin = Some(origin);
+    Ok(())
+}
+
+fn copy_attributes(inode: &mut Inode, source: &Inode) {
+    (inode.mode, inode.uid, inode.gid) = (source.mode, source.uid, source.gid);
+    (inode.atime, inode.mtime) = (source.atime, source.mtime);
+    inode.extra_mut().xattrs = source.xattrs().map(|(name, value)| (name.clone(), value.clone())).collect();
+}
+
+fn record_saved(inode: &mut Inode, attachment: Attachment, gone: &[Place], state: &SavedState) -> Result<()> {
+    let is_current = state.ctime == inode.ctime;
+    // The inode may have lost its last name, and with it its origin, while it was being saved.
+    let origin = inode.extra_mut().origin.get_or_insert_with(|| never_saved(attachment));
+    expect(origin.attachment == attachment)?;
+    let mut names = std::mem::take(&mut origin.saved.names);
+    names.retain(|name| gone.binary_search(name).is_err());
+    names.extend_from_slice(&state.names);
+    names.sort();
+    names.dedup();
+    origin.saved = SavedState { names, other_links: origin.saved.other_links, ..*state };
+    origin.saving.take_if(|saving| saving.version == state.version && !origin.saved.names.is_empty());
+    if is_current {
+        origin.changed = Changed::default();
+    }
+    Ok(())
+}
+
+fn reload(inode: &mut Inode, source: &Inode, bytes: bool, now: Nanos) -> Result<()> {
+    let theirs = &source.origin().ok_or(Error::Invalid)?.saved;
+    copy_attributes(inode, source);
+    inode.ctime = now.max(inode.ctime + 1);
+    if bytes {
+        (inode.body, inode.size) = (source.body.clone(), source.size);
+        inode.version = (inode.version + 1).max(inode.ctime as u64);
+    }
+    let (version, size, ctime) = (inode.version, inode.size, inode.ctime);
+    let origin = inode.origin_mut().ok_or(Error::Stale)?;
+    let names = std::mem::take(&mut origin.saved.names);
+    let other_links = (theirs.other_links + 1).saturating_sub(names.len().max(1) as u32);
+    origin.saved = SavedState { names, stamp: theirs.stamp, version, size, ctime, other_links };
+    (origin.edits, origin.changed, origin.saving) = Default::default();
+    Ok(())
+}
