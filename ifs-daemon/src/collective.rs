@@ -16,6 +16,8 @@ use tokio::io::AsyncReadExt;
 
 use crate::Config;
 use crate::cluster::Cluster;
+use crate::runtime::Supervisor;
+use crate::runtime::clock::timeout;
 
 const STDERR_BYTES: usize = 16 << 10;
 const STDERR_LINGER: Duration = Duration::from_secs(1);
@@ -33,14 +35,21 @@ impl Drop for Group {
     }
 }
 
-pub fn start(cluster: &Arc<Cluster>, config: &Config) {
-    cluster.on(&Arc::new(config.mount.clone()), |mount, _, Spawn { program }| run(mount, program));
+struct Combiners {
+    jobs: Supervisor,
+    mount: PathBuf,
 }
 
-async fn run(mount: Arc<PathBuf>, program: Program) -> Result<Exit> {
+pub fn start(cluster: &Arc<Cluster>, config: &Config) {
+    let combiners = Arc::new(Combiners { jobs: cluster.runtime.jobs.clone(), mount: config.mount.clone() });
+    cluster.on(&combiners, |combiners, _, Spawn { program }| run(combiners, program));
+}
+
+async fn run(combiners: Arc<Combiners>, program: Program) -> Result<Exit> {
     // Starting a program in the mount waits for this daemon's own answers, so it must not hold up the runtime.
+    let mount = combiners.mount.clone();
     let (mut child, group) =
-        tokio::task::spawn_blocking(move || spawn(&mount, program)).await.map_err(Error::failed)??;
+        combiners.jobs.blocking("collective.start_combiner", move || spawn(&mount, program)).await??;
     let (mut pipe, mut stderr) = (child.stderr.take().ok_or(Error::Invalid)?, Vec::new());
     let collect = async {
         while pipe.read_buf(&mut stderr).await.is_ok_and(|read| read > 0) {
@@ -59,7 +68,7 @@ async fn run(mount: Arc<PathBuf>, program: Program) -> Result<Exit> {
         drop(group);
         // A process that has left the group may keep the pipe open for good.
         if !collect.is_terminated() {
-            let _ = tokio::time::timeout(STDERR_LINGER, collect).await;
+            let _ = timeout(STDERR_LINGER, collect).await;
         }
         status
     };

@@ -4,9 +4,7 @@
 #![doc(hidden)]
 
 pub mod runtime;
-mod tick;
 
-mod blocking_calls;
 mod config;
 mod pool_dir;
 mod stats;
@@ -32,10 +30,11 @@ mod monitor;
 mod control;
 
 mod node;
+mod serve;
 
 pub use cluster::Fate;
 pub use config::{Attached, Config, TierConfig};
 pub use control::Socket;
 pub use monitor::memory;
 pub use node::Node;
-pub use runtime::busy_poll as polling;
+pub use serve::{Mount, Stop, serve};

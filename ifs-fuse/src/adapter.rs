@@ -1,7 +1,7 @@
 //! One vfs call per kernel request.
 //!
 //! Each call is polled once on the thread that read the request, which finishes it unless it needs another node. Only
-//! then does it move to the runtime.
+//! then does it become a background job.
 
 use std::ffi::OsStr;
 use std::io::IoSlice;
@@ -9,11 +9,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::task::{Context, Waker};
 use std::time::SystemTime;
 
 use fuser::*;
-use ifs_daemon::vfs::{Attr, Handle, Listing, Maker, Position, RenameMode, Vfs};
+use ifs_daemon::Node;
+use ifs_daemon::runtime::Supervisor;
+use ifs_daemon::vfs::{Attr, Handle, Listing, Maker, OpenDirectory, RenameMode, Vfs};
 use ifs_proto::limits::MAX_NAME_BYTES;
 use ifs_proto::{Attributes, Error, Lock, Name, Result};
 use parking_lot::Mutex;
@@ -21,8 +22,8 @@ use rustc_hash::FxHashMap;
 use tokio::sync::Notify;
 use tracing::Instrument;
 
+use crate::busy_poll::BusyPoll;
 use crate::convert::{self, errno, file_attr, id};
-use crate::pace::Pace;
 
 const MAX_REQUEST_BYTES: u32 = 1 << 20;
 const BLOCK_BYTES: u32 = 4096;
@@ -31,15 +32,15 @@ const OLD_KERNEL: &str = "IFS_OLD_KERNEL";
 
 pub struct Adapter {
     shared: Arc<Shared>,
-    runtime: tokio::runtime::Handle,
-    pace: Arc<Pace>,
+    jobs: Supervisor,
+    busy_poll: Arc<BusyPoll>,
 }
 
 struct Shared {
     vfs: Arc<Vfs>,
     next_handle: AtomicU64,
     files: Mutex<FxHashMap<FileHandle, Arc<Handle>>>,
-    listings: Mutex<FxHashMap<FileHandle, Listing>>,
+    directories: Mutex<FxHashMap<FileHandle, Arc<OpenDirectory>>>,
     lock_waits: Mutex<FxHashMap<RequestId, Arc<Notify>>>,
 }
 
@@ -56,6 +57,16 @@ impl Shared {
 
     fn file(&self, number: FileHandle) -> Result<Arc<Handle>> {
         self.files.lock().get(&number).cloned().ok_or(Error::BadHandle)
+    }
+
+    fn keep_directory(&self, directory: OpenDirectory) -> FileHandle {
+        let number = self.number();
+        self.directories.lock().insert(number, Arc::new(directory));
+        number
+    }
+
+    fn directory(&self, number: FileHandle) -> Result<Arc<OpenDirectory>> {
+        self.directories.lock().get(&number).cloned().ok_or(Error::BadHandle)
     }
 
     fn created(&self, reply: ReplyCreate, (attr, handle): (Attr, Handle)) {
@@ -112,22 +123,19 @@ fn maker(owner: Owner, mode: u32, umask: u32) -> Maker {
 }
 
 impl Adapter {
-    pub fn new(vfs: Arc<Vfs>, pace: Arc<Pace>) -> Self {
-        let (next_handle, files, listings, lock_waits) = Default::default();
+    pub fn new(node: &Node, busy_poll: Arc<BusyPoll>) -> Self {
+        let (next_handle, files, directories, lock_waits) = Default::default();
         Self {
-            shared: Arc::new(Shared { vfs, next_handle, files, listings, lock_waits }),
-            runtime: tokio::runtime::Handle::current(),
-            pace,
+            shared: Arc::new(Shared { vfs: node.vfs.clone(), next_handle, files, directories, lock_waits }),
+            jobs: node.runtime.jobs.clone(),
+            busy_poll,
         }
     }
 
     fn run(&self, span: tracing::Span, call: impl Future<Output = ()> + Send + 'static) {
         self.shared.vfs.count_request();
-        let (mut call, _runtime) = (Box::pin(call.instrument(span)), self.runtime.enter());
-        if call.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
-            self.runtime.spawn(call);
-        }
-        self.pace.await_request();
+        self.jobs.run_or_spawn("fuse.request", call.instrument(span));
+        self.busy_poll.await_request();
     }
 
     fn set_lock(&self, request: &Request, fh: FileHandle, lock: Result<Lock>, wait: bool, reply: ReplyEmpty) {
@@ -177,12 +185,12 @@ impl Filesystem for Adapter {
 
     fn forget(&self, _: &Request, inode: INodeNo, lookups: u64) {
         self.shared.vfs.forget(id(inode), lookups);
-        self.pace.await_request();
+        self.busy_poll.await_request();
     }
 
     fn batch_forget(&self, _: &Request, inodes: &[Forget]) {
         inodes.iter().for_each(|forget| self.shared.vfs.forget(id(forget.ino()), forget.nlookup()));
-        self.pace.await_request();
+        self.busy_poll.await_request();
     }
 
     fn getattr(&self, _: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
@@ -370,11 +378,7 @@ impl Filesystem for Adapter {
         let (data, len) = (data.to_vec(), data.len() as u32);
         let call = async move |fs: &Shared| {
             let handle = fs.file(fh)?;
-            let position = match (appends, handle.direct) {
-                (true, true) => Position::End,
-                (true, false) => Position::CachedEnd(offset),
-                (false, _) => Position::At(offset),
-            };
+            let position = handle.write_position(offset, appends);
             fs.vfs.write(&handle, position, &data, how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID)).await
         };
         answer!(self, "write", reply, |fs| call(&fs).await, |reply, ()| reply.written(len));
@@ -418,28 +422,29 @@ impl Filesystem for Adapter {
     }
 
     fn opendir(&self, _: &Request, inode: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        answer!(self, "opendir", reply, |fs| fs.vfs.opendir(id(inode)).await, |reply, ()| reply
-            .opened(fs.number(), FopenFlags::empty()));
+        answer!(self, "opendir", reply, |fs| fs.vfs.opendir(id(inode)).await, |reply, directory| reply
+            .opened(fs.keep_directory(directory), FopenFlags::empty()));
     }
 
-    fn readdir(&self, _: &Request, inode: INodeNo, fh: FileHandle, offset: u64, reply: ReplyDirectory) {
-        let call = async move |fs: &Shared| {
-            let kept = fs.listings.lock().get(&fh).filter(|_| offset > 0).cloned();
-            let listing = if let Some(kept) = kept { kept } else { fs.vfs.list(id(inode)).await? };
-            fs.listings.lock().insert(fh, listing.clone());
-            Ok(listing)
-        };
-        answer!(self, "readdir", reply, |fs| call(&fs).await, |mut reply, listing: Listing| {
-            let mut rest = listing.get(offset as usize..).unwrap_or_default().iter().zip(offset.saturating_add(1)..);
-            rest.any(|((name, entry), next)| {
-                reply.add(INodeNo(entry.inode.0), next, convert::file_type(entry.kind), OsStr::from_bytes(name))
-            });
-            reply.ok();
-        });
+    fn readdir(&self, _: &Request, _: INodeNo, fh: FileHandle, offset: u64, reply: ReplyDirectory) {
+        answer!(
+            self,
+            "readdir",
+            reply,
+            |fs| fs.vfs.readdir(&*fs.directory(fh)?, offset).await,
+            |mut reply, listing: Listing| {
+                let mut rest =
+                    listing.get(offset as usize..).unwrap_or_default().iter().zip(offset.saturating_add(1)..);
+                rest.any(|((name, entry), next)| {
+                    reply.add(INodeNo(entry.inode.0), next, convert::file_type(entry.kind), OsStr::from_bytes(name))
+                });
+                reply.ok();
+            }
+        );
     }
 
     fn releasedir(&self, _: &Request, _: INodeNo, fh: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
-        self.shared.listings.lock().remove(&fh);
+        self.shared.directories.lock().remove(&fh);
         reply.ok();
     }
 

@@ -8,54 +8,17 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use fuser::{MountOption, Session, SessionACL};
-use ifs_daemon::Config;
-use ifs_daemon::vfs::{Kernel, Vfs};
+use ifs_daemon::vfs::Kernel;
+use ifs_daemon::{Config, Mount, Node, runtime};
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 use rustix::mount::UnmountFlags;
 use tokio::sync::oneshot;
 
 use crate::adapter::Adapter;
+use crate::busy_poll::BusyPoll;
 use crate::notify::Notifier;
-use crate::pace::{self, Pace};
 
-/// Refuses what would fail or hide files later, before the other nodes count on this one.
-pub fn prepare(point: &Path) -> Result<()> {
-    fs::File::options()
-        .read(true)
-        .write(true)
-        .open("/dev/fuse")
-        .map_err(|error| anyhow!("cannot open /dev/fuse: {error}; run `ifs doctor`"))?;
-    let check = || -> Result<()> {
-        let is_dead = || {
-            rustix::fs::statfs(point)
-                .is_err_and(|error| [rustix::io::Errno::NOTCONN, rustix::io::Errno::CONNABORTED].contains(&error))
-        };
-        if is_dead() {
-            let real = point
-                .parent()
-                .and_then(|parent| parent.canonicalize().ok())
-                .zip(point.file_name())
-                .map(|(parent, name)| parent.join(name));
-            let real = real.map(|real| fs::read_link(&real).map_or(real.clone(), |target| real.with_file_name(target)));
-            ensure!(
-                ifs_client::Mount::all()?.iter().any(|mount| Some(mount.path()) == real.as_deref()),
-                "it is busy with another program's dead mount"
-            );
-            unmount(point);
-        }
-        fs::create_dir_all(point)?;
-        let device = |path: &Path| {
-            rustix::fs::statx(CWD, path, AtFlags::empty(), StatxFlags::empty())
-                .map(|info| (info.stx_dev_major, info.stx_dev_minor))
-        };
-        ensure!(device(point)? == device(&point.join(".."))?, "it is busy: something is mounted there");
-        ensure!(fs::read_dir(point)?.next().is_none(), "it is not empty");
-        Ok(())
-    };
-    check().with_context(|| format!("cannot use the mount point {point:?}"))
-}
-
-/// Lazily, since tasks may still be in it. Their calls fail once the daemon has ended.
+/// Unmounts lazily, since tasks may still be in the mount. Their calls fail once the daemon has ended.
 fn unmount(point: &Path) {
     if rustix::mount::unmount(point, UnmountFlags::DETACH).is_err() {
         let _ = Command::new("fusermount3").args(["-u", "-z", "--"]).arg(point).stderr(Stdio::null()).status();
@@ -70,8 +33,46 @@ pub struct Mounted {
     session: Option<oneshot::Receiver<std::io::Result<()>>>,
 }
 
-impl Mounted {
-    pub fn new(config: &Config, vfs: Arc<Vfs>, socket: &Path) -> Result<Self> {
+impl Mount for Mounted {
+    /// Refuses what would fail or hide files later, before the other nodes count on this one.
+    fn prepare(point: &Path) -> Result<()> {
+        fs::File::options()
+            .read(true)
+            .write(true)
+            .open("/dev/fuse")
+            .map_err(|error| anyhow!("cannot open /dev/fuse: {error}; run `ifs doctor`"))?;
+        let check = || -> Result<()> {
+            let is_dead = || {
+                rustix::fs::statfs(point)
+                    .is_err_and(|error| [rustix::io::Errno::NOTCONN, rustix::io::Errno::CONNABORTED].contains(&error))
+            };
+            if is_dead() {
+                let real = point
+                    .parent()
+                    .and_then(|parent| parent.canonicalize().ok())
+                    .zip(point.file_name())
+                    .map(|(parent, name)| parent.join(name));
+                let real =
+                    real.map(|real| fs::read_link(&real).map_or(real.clone(), |target| real.with_file_name(target)));
+                ensure!(
+                    ifs_client::Mount::all()?.iter().any(|mount| Some(mount.path()) == real.as_deref()),
+                    "it is busy with another program's dead mount"
+                );
+                unmount(point);
+            }
+            fs::create_dir_all(point)?;
+            let device = |path: &Path| {
+                rustix::fs::statx(CWD, path, AtFlags::empty(), StatxFlags::empty())
+                    .map(|info| (info.stx_dev_major, info.stx_dev_minor))
+            };
+            ensure!(device(point)? == device(&point.join(".."))?, "it is busy: something is mounted there");
+            ensure!(fs::read_dir(point)?.next().is_none(), "it is not empty");
+            Ok(())
+        };
+        check().with_context(|| format!("cannot use the mount point {point:?}"))
+    }
+
+    fn new(config: &Config, node: &Node, socket: &Path) -> Result<Self> {
         let mut options = fuser::Config::default();
         // Commands find the daemon through the mount table, which answers even when the mount does not.
         options.mount_options = vec![
@@ -79,24 +80,24 @@ impl Mounted {
             MountOption::CUSTOM("subtype=ifs".into()),
             MountOption::NoAtime,
         ];
-        options.n_threads = Some(pace::threads());
+        options.n_threads = Some(runtime::thread_count());
         if config.allow_other {
             options.acl = SessionACL::All;
             options.mount_options.push(MountOption::DefaultPermissions);
         }
-        let (point, pace) = (config.mount.canonicalize()?, Arc::new(Pace::default()));
-        let session = Session::new(Adapter::new(vfs.clone(), pace.clone()), &point, &options);
+        let (point, busy_poll) = (config.mount.canonicalize()?, Arc::new(BusyPoll::default()));
+        let session = Session::new(Adapter::new(node, busy_poll.clone()), &point, &options);
         let session = session
             .map_err(|error| anyhow!("cannot mount at {point:?}: {}; run `ifs doctor`", error.to_string().trim()))?;
-        pace.watch(session.as_fd().try_clone_to_owned()?);
+        busy_poll.watch(session.as_fd().try_clone_to_owned()?);
         let kernel = Arc::new(Notifier::new(session.notifier(), session.as_fd().try_clone_to_owned()?, socket.into()));
-        vfs.set_kernel(kernel.clone());
+        node.vfs.set_kernel(kernel.clone());
         let (ended, receiver) = oneshot::channel();
         std::thread::Builder::new().name("fuse".into()).spawn(move || ended.send(session.run()))?;
         Ok(Self { point, kernel, session: Some(receiver) })
     }
 
-    pub async fn ended(&mut self) -> Result<()> {
+    async fn ended(&mut self) -> Result<()> {
         let Some(session) = &mut self.session else { return Ok(()) };
         let outcome = session.await;
         self.session = None;

@@ -11,9 +11,8 @@ use super::global::call;
 use super::source::Found;
 use super::write_back::{Scope, Turn, update_all};
 use super::{Attachments, FindRoots, Job};
-use crate::blocking_calls::BlockingCalls;
 use crate::config::Attached;
-use crate::namespace::{dissolve, retry};
+use crate::namespace::dissolve;
 
 fn is_attached_as(dir: &Inode, source: &Inode) -> bool {
     let describe = |inode: &Inode| inode.origin().map(|origin| (origin.root_path.clone(), origin.attachment.writable));
@@ -25,14 +24,14 @@ impl Attachments {
     async fn examine_root(&self, source: &Path, root: InodeId, writable: bool) -> Result<Inode> {
         let path = source.to_owned();
         // Which file system it is on is not known yet.
-        let looked = BlockingCalls::default().run(move || {
+        let looked = self.namespace.cluster.runtime.jobs.blocking("attach.examine_root", move || {
             let real = call(|| path.canonicalize())?;
             let needs = if writable { Access::WRITE_OK | Access::EXEC_OK } else { Access::EXEC_OK };
             call(|| rustix::fs::access(real.join("."), needs))?;
             let found = Found::at(&real, AtFlags::STATX_FORCE_SYNC)?.filter(|found| found.info.is_dir());
-            Ok((found.ok_or(Error::Os(libc::ENOTDIR))?, real))
+            Ok::<_, Error>((found.ok_or(Error::Os(libc::ENOTDIR))?, real))
         });
-        let (found, real) = looked.await.map_err(|error| Error::Failed(format!("{source:?}: {error}")))?;
+        let (found, real) = looked.await?.map_err(|error| Error::Failed(format!("{source:?}: {error}")))?;
         let mut inode = self.source.mirror(Attachment { root, writable, device: found.info.device }, None, found);
         inode.origin_mut().into_iter().for_each(|origin| origin.root_path = Some(real.clone().into()));
         Ok(inode)
@@ -44,16 +43,17 @@ impl Attachments {
             return Err(Error::failed("a folder cannot be attached at the mount's root"));
         }
         let source = self.examine_root(&source, root, writable).await?;
-        retry(|| async {
-            let dir = self.namespace.inode(root).await?;
-            if dir.origin().is_some() {
-                return if is_attached_as(&dir, &source) { Ok(()) } else { Err(Error::Attached) };
-            }
-            let mut steps = dissolve(root, &dir)?;
-            steps.insert(0, Step::Update(root, Update::Origin(OriginUpdate::Attach(Box::new(source.clone())))));
-            self.namespace.transact_aside(steps).await.map(drop)
-        })
-        .await
+        self.cluster
+            .retry(|| async {
+                let dir = self.namespace.inode(root).await?;
+                if dir.origin().is_some() {
+                    return if is_attached_as(&dir, &source) { Ok(()) } else { Err(Error::Attached) };
+                }
+                let mut steps = dissolve(root, &dir)?;
+                steps.insert(0, Step::Update(root, Update::Origin(OriginUpdate::Attach(Box::new(source.clone())))));
+                self.namespace.transact_aside(steps).await.map(drop)
+            })
+            .await
     }
 
     pub(super) async fn remove_tree(&self, root: InodeId) -> Result<()> {

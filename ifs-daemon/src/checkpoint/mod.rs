@@ -24,9 +24,9 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::blocking_calls::BlockingCalls;
 use crate::cluster::Cluster;
 use crate::namespace::Namespace;
+use crate::runtime::BlockingCalls;
 use crate::transfer::Transfer;
 pub use extract::extract;
 use share::Share;
@@ -99,7 +99,8 @@ pub struct Checkpoints {
 impl Checkpoints {
     pub fn start(transfer: Arc<Transfer>) -> Arc<Self> {
         let (cluster, namespace) = (transfer.cluster.clone(), transfer.namespace.clone());
-        let (calls, turn, share, founded_on, restore_failure, cut_at, saved_until) = Default::default();
+        let calls = BlockingCalls::new(&cluster.runtime.jobs, "checkpoint.global_call");
+        let (turn, share, founded_on, restore_failure, cut_at, saved_until) = Default::default();
         let this = Arc::new(Self {
             cluster,
             namespace,

@@ -13,11 +13,11 @@ use anyhow::{anyhow, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ifs_proto::{Backing, Body, Change, Error, NodeId, Result, Routing, SharedInode, StoreId};
 use tokio::sync::mpsc;
-use tokio::time::{sleep, timeout};
 
 use super::stored::{Checkpoint, RecordFile, read_records};
 use super::{Checkpoints, RestoreFailed, WhatToRestore};
 use crate::Config;
+use crate::runtime::clock::{sleep, timeout};
 
 const FILES_AT_ONCE: usize = 4;
 const BATCH_BYTES: usize = 1 << 20;

@@ -4,13 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use ifs_proto::control::Saved;
 use ifs_proto::messages::Rpc;
 use ifs_proto::{Error, Phase, Result, Routing};
-use tokio::time::{sleep, timeout};
 
 use super::share::FREES_HELD;
 use super::stored::{Folder, Manifest, Tag};
@@ -18,6 +17,7 @@ use super::{
     Checkpoints, Cut, DropShare, Freeze, KeepShare, PacksInUse, RecordPacks, SaveCheckpoint, SealPack, Thaw, WriteShare,
 };
 use crate::cluster::{Cluster, PATIENCE};
+use crate::runtime::clock::{Instant, sleep, timeout};
 
 const ATTEMPTS: u32 = 5;
 /// How long another pool may keep the folder locked.
@@ -37,7 +37,10 @@ struct Attempt {
 impl Drop for Attempt {
     fn drop(&mut self) {
         let (cluster, tag) = (self.cluster.clone(), self.tag);
-        tokio::spawn(async move { cluster.call_all(&DropShare { tag }).await });
+        self.cluster
+            .runtime
+            .jobs
+            .spawn("checkpoint.drop_shares", async move { cluster.call_all(&DropShare { tag }).await });
     }
 }
 
@@ -55,7 +58,10 @@ impl Attempt {
             sleep(FREES_HELD / 10).await;
             // One silent node must not cost the others their shares.
             let (cluster, tag) = (self.cluster.clone(), self.tag);
-            tokio::spawn(async move { cluster.call_all(&KeepShare { tag }).await });
+            self.cluster
+                .runtime
+                .jobs
+                .spawn("checkpoint.keep_shares", async move { cluster.call_all(&KeepShare { tag }).await });
         }
     }
 }
@@ -89,7 +95,7 @@ impl Checkpoints {
             if routing.up.first() != Some(&routing.me) {
                 return Err(Error::NotMine);
             }
-            let tag = Tag { generation: folder.next_generation(), attempt: fastrand::u64(..) };
+            let tag = Tag { generation: folder.next_generation(), attempt: self.cluster.runtime.random().u64(..) };
             let (epoch, attempt) = (routing.view.epoch, Attempt { cluster: self.cluster.clone(), routing, tag });
             let outcome = tokio::select! {
                 outcome = self.try_save(&attempt, &folder) => outcome,

@@ -18,6 +18,7 @@ use tokio::sync::Semaphore;
 
 use super::stored::{Kind, PackWriter, RecordWriter, Tag, packed_len};
 use super::{Checkpoints, PackSegments, ToPack, Written};
+use crate::runtime::clock::sleep;
 use crate::slots::State;
 
 /// How long changes and frees stay held back if the leader of the save dies.
@@ -139,9 +140,9 @@ impl Checkpoints {
             }
         }
         let this = self.clone();
-        tokio::spawn(async move {
+        self.cluster.runtime.jobs.spawn("checkpoint.hold_frees", async move {
             while this.share(tag).is_ok() {
-                tokio::time::sleep(FREES_HELD / 10).await;
+                sleep(FREES_HELD / 10).await;
             }
             this.drop_share(tag);
         });
@@ -190,21 +191,25 @@ impl Checkpoints {
     pub(super) async fn write_share(self: Arc<Self>, tag: Tag, reused: BTreeSet<String>) -> Result<Written> {
         let share = self.share(tag)?;
         let snapshot = share.snapshot.lock().clone().ok_or(Error::Conflict)?;
-        let sends = batches(&snapshot, &share.dir, &reused).into_iter().map(|(node, segments)| {
-            let (cluster, request) = (self.cluster.clone(), PackSegments { tag, segments });
-            async move {
-                let places = match cluster.call(node, &request).await {
-                    Err(error) if error != Error::Conflict && node != cluster.me() => Err(cluster.blame(node, error)),
-                    outcome => outcome,
-                };
-                let keys = request.segments.into_iter().map(|item| (item.inode, item.segment.id));
-                Ok::<_, Error>(keys.zip(places?).filter_map(|(key, place)| Some((key, place?))).collect::<Vec<_>>())
-            }
-        });
+        let sends = batches(&snapshot, &share.dir, &reused, self.cluster.runtime.random()).into_iter().map(
+            |(node, segments)| {
+                let (cluster, request) = (self.cluster.clone(), PackSegments { tag, segments });
+                async move {
+                    let places = match cluster.call(node, &request).await {
+                        Err(error) if error != Error::Conflict && node != cluster.me() => {
+                            Err(cluster.blame(node, error))
+                        }
+                        outcome => outcome,
+                    };
+                    let keys = request.segments.into_iter().map(|item| (item.inode, item.segment.id));
+                    Ok::<_, Error>(keys.zip(places?).filter_map(|(key, place)| Some((key, place?))).collect::<Vec<_>>())
+                }
+            },
+        );
         let sends: Vec<_> = sends.collect();
         let places = stream::iter(sends).buffer_unordered(BATCHES_SENT).try_concat().await?.into_iter().collect();
         // A request that is sent again must not meet its own file.
-        let (this, name) = (self.clone(), tag.name(fastrand::u32(..), Kind::Records));
+        let (this, name) = (self.clone(), tag.name(self.cluster.runtime.random().u32(..), Kind::Records));
         self.on_global(move || {
             let path = share.dir.join(&name);
             this.write_records(&share, &snapshot, &reused, places, name).with_context(|| format!("{path:?}"))
@@ -310,7 +315,12 @@ impl Checkpoints {
 }
 
 /// The segments that need packing, each with the node to do it. Nodes take turns, so that all write at once.
-fn batches(snapshot: &Snapshot, dir: &Path, reused: &BTreeSet<String>) -> Vec<(NodeId, Vec<ToPack>)> {
+fn batches(
+    snapshot: &Snapshot,
+    dir: &Path,
+    reused: &BTreeSet<String>,
+    mut random: fastrand::Rng,
+) -> Vec<(NodeId, Vec<ToPack>)> {
     let mut by_node: FxHashMap<NodeId, (u64, Vec<Vec<ToPack>>)> = FxHashMap::default();
     for (id, inode, segment) in snapshot.segments() {
         let is_packed = pack_in(dir, segment).is_some_and(|pack| reused.contains(pack.1));
@@ -328,7 +338,7 @@ fn batches(snapshot: &Snapshot, dir: &Path, reused: &BTreeSet<String>) -> Vec<(N
     }
     let mut all = Vec::new();
     for (node, (_, batches)) in by_node {
-        all.extend(batches.into_iter().enumerate().map(|(turn, batch)| ((turn, fastrand::u32(..)), (node, batch))));
+        all.extend(batches.into_iter().enumerate().map(|(turn, batch)| ((turn, random.u32(..)), (node, batch))));
     }
     all.sort_unstable_by_key(|batch| batch.0);
     all.into_iter().map(|batch| batch.1).collect()

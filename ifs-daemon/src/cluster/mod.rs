@@ -335,6 +335,21 @@ impl Cluster {
         }
     }
 
+    /// Runs `attempt` again for as long as it finds that what it read has changed.
+    pub async fn retry<T, F: Future<Output = Result<T>>>(&self, mut attempt: impl FnMut() -> F) -> Result<T> {
+        let (mut conflicts, mut begun) = (0u32, None);
+        loop {
+            match attempt().await {
+                Err(Error::Conflict) if begun.get_or_insert_with(Instant::now).elapsed() < PATIENCE => conflicts += 1,
+                outcome => return outcome,
+            }
+            if conflicts > 1 {
+                let wait_ms = self.runtime.random().u64(..=u64::from(conflicts.min(50)));
+                Box::pin(sleep(Duration::from_millis(wait_ms))).await;
+            }
+        }
+    }
+
     pub fn blame(&self, node: NodeId, error: Error) -> Error {
         match self.routing().view.member(node) {
             Some(member) => Error::Failed(format!("{}: {error}", member.profile.name)),

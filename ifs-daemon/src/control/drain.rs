@@ -1,12 +1,12 @@
 //! `ifs drain`. The member list moves a node's slots away; the node then has its bytes moved, and leaves.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ifs_proto::{Error, Motion, NodeId, Result, Routing, Standing, rpc};
-use tokio::time::{sleep, timeout};
 
 use super::Control;
+use crate::runtime::clock::{Instant, sleep, timeout};
 
 /// Space may come free while the drain runs, so a lack of it must last this long to fail the command.
 const TROUBLE_FOR: Duration = Duration::from_secs(10);

@@ -6,6 +6,7 @@ use std::time::Duration;
 use ifs_proto::control::{NodeState, NodeStatus};
 
 use super::Control;
+use crate::runtime::clock::sleep;
 
 /// Each try asks every node.
 const RETRY_AFTER: Duration = Duration::from_secs(5);
@@ -29,7 +30,7 @@ impl Control {
             {
                 tracing::warn!(%error, "this slow node is not drained");
             }
-            tokio::time::sleep(RETRY_AFTER).await;
+            sleep(RETRY_AFTER).await;
         }
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use ifs_proto::control::{Answer, Command, MAX_LINE_BYTES};
-use ifs_proto::{Error, Result};
+use ifs_proto::{Error, Nanos, Result};
 use serde::Serialize;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::unix::OwnedWriteHalf;
@@ -30,7 +30,7 @@ pub struct Socket {
 impl Socket {
     pub fn listen(control: Arc<Control>) -> anyhow::Result<Self> {
         let prefix = format!("ifs-{}-", rustix::process::geteuid().as_raw());
-        sweep(&prefix);
+        sweep(&prefix, control.cluster.runtime.wall_time());
         let path = Path::new(DIR).join(format!("{prefix}{:016x}.sock", control.cluster.runtime.random().u64(..)));
         let listener = UnixListener::bind(&path).with_context(|| format!("cannot listen on {path:?}"))?;
         let socket = Self { path };
@@ -58,13 +58,13 @@ impl Drop for Socket {
 }
 
 /// Removes the sockets of this user's daemons that were killed.
-fn sweep(prefix: &str) {
+fn sweep(prefix: &str, now: Nanos) {
     for entry in fs::read_dir(DIR).into_iter().flatten().flatten() {
         let named =
             entry.file_name().to_str().and_then(|name| name.strip_prefix(prefix)?.strip_suffix(".sock").map(str::len))
                 == Some(16);
         let is_old = |info: fs::Metadata| {
-            let old = info.modified().is_ok_and(|made| made.elapsed().is_ok_and(|age| age > Duration::from_secs(10)));
+            let old = now / 1_000_000_000 - info.mtime() > 10;
             old && info.file_type().is_socket() && info.uid() == rustix::process::geteuid().as_raw()
         };
         let refuses = || {

@@ -5,13 +5,14 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ifs_proto::messages::Found;
 use ifs_proto::{Entry, InodeId, Leased, Name, Part, PartId, SharedInode, hash_bytes, mix};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::server::CACHEABLE_ENTRIES;
+use crate::runtime::clock::Instant;
 
 const STRIPES: usize = 4096;
 pub const MAX_RECORDS: usize = 100_000;

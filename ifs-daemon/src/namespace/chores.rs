@@ -1,58 +1,13 @@
 //! Work that a change leaves behind for the background.
 
-use std::collections::BTreeSet;
-
 use ifs_proto::{Inode, InodeId, NodeId, Part, PartId, Role, Routing, Segment, SegmentId, Step, StoreId};
-use parking_lot::Mutex;
-use tokio::sync::Notify;
 
+use crate::runtime::Queue;
 use crate::slots::State;
 
 /// A part with this many entries splits when several nodes are busy in it; past the upper bound, moving them all would
 /// stop the directory for too long.
 const SPLIT_ENTRIES: std::ops::Range<u64> = 2048..200_000;
-
-/// A set that wakes its worker when it stops being empty.
-pub struct Queue<T> {
-    items: Mutex<BTreeSet<T>>,
-    filled: Notify,
-}
-
-impl<T> Default for Queue<T> {
-    fn default() -> Self {
-        Self { items: Mutex::default(), filled: Notify::new() }
-    }
-}
-
-impl<T: Ord> Queue<T> {
-    pub fn push(&self, item: T) {
-        let mut items = self.items.lock();
-        if items.insert(item) && items.len() == 1 {
-            self.filled.notify_one();
-        }
-    }
-
-    pub fn contains(&self, item: &T) -> bool {
-        self.items.lock().contains(item)
-    }
-
-    pub fn items(&self) -> BTreeSet<T>
-    where
-        T: Clone,
-    {
-        self.items.lock().clone()
-    }
-
-    pub fn take(&self) -> BTreeSet<T> {
-        std::mem::take(&mut self.items.lock())
-    }
-
-    pub async fn filled(&self) {
-        while self.items.lock().is_empty() {
-            self.filled.notified().await;
-        }
-    }
-}
 
 #[derive(Default)]
 pub struct Chores {

@@ -4,10 +4,12 @@
 //! the first. A lease on an inode that the holder still uses stays after that, and keeps an unlinked file alive.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ifs_proto::{InodeId, Leased, NodeId, PartId, Phase, Routing};
 use rustc_hash::FxHashMap;
+
+use crate::runtime::clock::Instant;
 
 const HOT_FOR: Duration = Duration::from_secs(1);
 /// Recalls of a part in quick succession that make it hot.

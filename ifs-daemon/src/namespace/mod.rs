@@ -20,7 +20,7 @@ mod upkeep;
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, stream};
@@ -30,11 +30,12 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::Notify;
 
-use crate::cluster::{Cluster, PATIENCE};
+use crate::cluster::Cluster;
+use crate::runtime::clock::{Instant, Pause, sleep_until};
 use crate::slots::Slots;
 use cache::{Cache, Marks};
 pub use cache::{Stripe, Tick};
-pub use chores::{Chores, Queue, file_needs_repair, needs_repair, wanted_copies};
+pub use chores::{Chores, file_needs_repair, needs_repair, wanted_copies};
 use leases::Leases;
 pub use names::{RenameMode, Template, check_name, dissolve};
 
@@ -52,21 +53,6 @@ pub trait Watcher: Send + Sync {
     fn invalidate<'a>(&'a self, keys: &'a [Leased]) -> BoxFuture<'a, ()>;
     /// When all that the kernel has been told runs out.
     fn trusted_until(&self) -> Instant;
-}
-
-/// A switch that turns itself off, in case whoever turned it on dies.
-#[derive(Default)]
-pub struct Pause(Mutex<Option<Instant>>);
-
-impl Pause {
-    /// Zero turns it off.
-    pub fn set(&self, duration: Duration) {
-        *self.0.lock() = (!duration.is_zero()).then(|| Instant::now() + duration);
-    }
-
-    pub fn is_on(&self) -> bool {
-        self.0.lock().is_some_and(|until| Instant::now() < until)
-    }
 }
 
 pub struct Namespace {
@@ -135,10 +121,10 @@ impl Namespace {
             let holdings = ns.holdings(&inodes).await?;
             ns.slots.backed_up().await.map(|()| holdings)
         });
-        tokio::spawn(ns.clone().reap_orphans());
-        tokio::spawn(ns.clone().tidy());
-        tokio::spawn(ns.clone().split_crowded());
-        tokio::spawn(ns.clone().forward_times());
+        cluster.runtime.jobs.spawn("namespace.reap_orphans", ns.clone().reap_orphans());
+        cluster.runtime.jobs.spawn("namespace.maintain", ns.clone().tidy());
+        cluster.runtime.jobs.spawn("namespace.split_directories", ns.clone().split_crowded());
+        cluster.runtime.jobs.spawn("namespace.forward_times", ns.clone().forward_times());
         namespace
     }
 
@@ -166,10 +152,11 @@ impl Namespace {
             state.table.intents.keys().copied().filter(|key| state.routing.serves(key.1)).collect::<Vec<_>>()
         };
         let prepared = served();
-        retry(|| async {
-            if served().iter().any(|key| prepared.contains(key)) { Err(Error::Conflict) } else { Ok(()) }
-        })
-        .await
+        self.cluster
+            .retry(|| async {
+                if served().iter().any(|key| prepared.contains(key)) { Err(Error::Conflict) } else { Ok(()) }
+            })
+            .await
     }
 
     pub fn tick(&self) -> Tick {
@@ -241,8 +228,7 @@ impl Namespace {
                     cache.clear(now);
                     self.recalled.set_all(now);
                 }
-                tokio::time::sleep_until(watcher.map_or_else(Instant::now, |watcher| watcher.trusted_until()).into())
-                    .await;
+                sleep_until(watcher.map_or_else(Instant::now, |watcher| watcher.trusted_until())).await;
             }
             (Phase::Reassert, Some(watcher)) => {
                 let open = watcher.open_inodes().into_iter().filter(|inode| !routing.serves(inode.slot()));
@@ -253,19 +239,5 @@ impl Namespace {
             _ => {}
         }
         Ok(())
-    }
-}
-
-/// Runs `attempt` again for as long as it finds that what it read has changed.
-pub async fn retry<T, F: Future<Output = Result<T>>>(mut attempt: impl FnMut() -> F) -> Result<T> {
-    let (mut conflicts, mut begun) = (0u32, None);
-    loop {
-        match attempt().await {
-            Err(Error::Conflict) if begun.get_or_insert_with(Instant::now).elapsed() < PATIENCE => conflicts += 1,
-            outcome => return outcome,
-        }
-        if conflicts > 1 {
-            Box::pin(tokio::time::sleep(Duration::from_millis(fastrand::u64(..=u64::from(conflicts.min(50)))))).await;
-        }
     }
 }

@@ -6,7 +6,7 @@ use ifs_proto::{
     SharedInode, Step, Update, acl,
 };
 
-use super::{Namespace, retry};
+use super::Namespace;
 
 /// A node with this many inodes, and several times the others' mean, gives new directories away.
 const CROWDED_INODES: u64 = 500_000;
@@ -113,24 +113,25 @@ impl Namespace {
         template: &Template,
         announce: impl Fn(InodeId) -> T,
     ) -> Result<(InodeId, SharedInode, T)> {
-        retry(|| async {
-            let (site, mut steps) = (self.site(dir, name).await?, Vec::with_capacity(2));
-            let part = self.part_at(&site, &mut steps)?;
-            let (id, mut inode) = (self.slots.new_number(part.slot()), inherit(template, &site.dir));
-            if let Some(attachment) = site.dir.attachment() {
-                let (names, edits) =
-                    (vec![site.place.clone()], Edits { overwrites: !template.appends, ..Edits::default() });
-                inode.extra_mut().origin =
-                    Some(Origin { attachment, names, edits, writer: template.writer, ..Origin::default() });
-            }
-            steps.push(site.set(part, None, Some(Entry { inode: id, kind: inode.mode & libc::S_IFMT })));
-            steps.push(Step::NewInode(id, Box::new(inode)));
-            let announced = announce(id);
-            let made = self.transact(steps).await?.inode(id).cloned();
-            self.follow_adoption(&site, id).await;
-            Ok((id, if let Some(made) = made { made } else { self.inode(id).await? }, announced))
-        })
-        .await
+        self.cluster
+            .retry(|| async {
+                let (site, mut steps) = (self.site(dir, name).await?, Vec::with_capacity(2));
+                let part = self.part_at(&site, &mut steps)?;
+                let (id, mut inode) = (self.slots.new_number(part.slot()), inherit(template, &site.dir));
+                if let Some(attachment) = site.dir.attachment() {
+                    let (names, edits) =
+                        (vec![site.place.clone()], Edits { overwrites: !template.appends, ..Edits::default() });
+                    inode.extra_mut().origin =
+                        Some(Origin { attachment, names, edits, writer: template.writer, ..Origin::default() });
+                }
+                steps.push(site.set(part, None, Some(Entry { inode: id, kind: inode.mode & libc::S_IFMT })));
+                steps.push(Step::NewInode(id, Box::new(inode)));
+                let announced = announce(id);
+                let made = self.transact(steps).await?.inode(id).cloned();
+                self.follow_adoption(&site, id).await;
+                Ok((id, if let Some(made) = made { made } else { self.inode(id).await? }, announced))
+            })
+            .await
     }
 
     /// An inode with no name, as for `O_TMPFILE`.
@@ -142,31 +143,33 @@ impl Namespace {
     }
 
     pub async fn link(&self, id: InodeId, dir: InodeId, name: &[u8]) -> Result<()> {
-        retry(|| async {
-            let (site, inode, mut steps) = (self.site(dir, name).await?, self.inode(id).await?, Vec::new());
-            if inode.is_dir() {
-                return Err(Error::NotPermitted);
-            }
-            let part = self.part_at(&site, &mut steps)?;
-            steps.push(site.set(part, None, Some(Entry { inode: id, kind: inode.mode & libc::S_IFMT })));
-            steps.push(relink(id, None, Some(&site)));
-            self.transact(steps).await?;
-            self.follow_adoption(&site, id).await;
-            Ok(())
-        })
-        .await
+        self.cluster
+            .retry(|| async {
+                let (site, inode, mut steps) = (self.site(dir, name).await?, self.inode(id).await?, Vec::new());
+                if inode.is_dir() {
+                    return Err(Error::NotPermitted);
+                }
+                let part = self.part_at(&site, &mut steps)?;
+                steps.push(site.set(part, None, Some(Entry { inode: id, kind: inode.mode & libc::S_IFMT })));
+                steps.push(relink(id, None, Some(&site)));
+                self.transact(steps).await?;
+                self.follow_adoption(&site, id).await;
+                Ok(())
+            })
+            .await
     }
 
     pub async fn remove(&self, dir: InodeId, name: &[u8], is_dir: bool) -> Result<()> {
-        retry(|| async {
-            let (site, mut steps) = (self.site(dir, name).await?, Vec::with_capacity(2));
-            let entry = self.entry(&site.dir, name).await?.0.ok_or(Error::NotFound)?;
-            let part = self.part_at(&site, &mut steps)?;
-            steps.push(site.set(part, Some(entry), None));
-            self.unname(&site, entry, is_dir, &mut steps).await?;
-            self.transact(steps).await.map(drop).map_err(outdated_entry)
-        })
-        .await
+        self.cluster
+            .retry(|| async {
+                let (site, mut steps) = (self.site(dir, name).await?, Vec::with_capacity(2));
+                let entry = self.entry(&site.dir, name).await?.0.ok_or(Error::NotFound)?;
+                let part = self.part_at(&site, &mut steps)?;
+                steps.push(site.set(part, Some(entry), None));
+                self.unname(&site, entry, is_dir, &mut steps).await?;
+                self.transact(steps).await.map(drop).map_err(outdated_entry)
+            })
+            .await
     }
 
     async fn unname(&self, site: &Site, entry: Entry, as_dir: bool, steps: &mut Vec<Step>) -> Result<()> {
@@ -190,38 +193,40 @@ impl Namespace {
     }
 
     pub async fn rename(&self, from: (InodeId, &[u8]), to: (InodeId, &[u8]), mode: RenameMode) -> Result<()> {
-        retry(|| async {
-            let (old, new, mut steps) = (self.site(from.0, from.1).await?, self.site(to.0, to.1).await?, Vec::new());
-            let moved = self.entry(&old.dir, from.1).await?.0.ok_or(Error::NotFound)?;
-            let target = self.entry(&new.dir, to.1).await?.0;
-            match (target, mode) {
-                (Some(_), RenameMode::NoReplace) => return Err(Error::Exists),
-                (None, RenameMode::Exchange) => return Err(Error::NotFound),
-                (Some(target), _) if target == moved => return Ok(()),
-                (Some(target), RenameMode::Replace) if target.inode == from.0 => return Err(Error::NotEmpty),
-                _ => {}
-            }
-            let (old_part, new_part) = (self.part_at(&old, &mut steps)?, self.part_at(&new, &mut steps)?);
-            let exchanged = target.filter(|_| mode == RenameMode::Exchange);
-            self.forbid_cycle(moved, &old, &new, &mut steps).await?;
-            steps.extend([old.set(old_part, Some(moved), exchanged), new.set(new_part, target, Some(moved))]);
-            steps.push(relink(moved.inode, Some(&old), Some(&new)));
-            if let Some(exchanged) = exchanged {
-                self.forbid_cycle(exchanged, &new, &old, &mut steps).await?;
-                steps.push(relink(exchanged.inode, Some(&new), Some(&old)));
-            } else if let Some(replaced) = target {
-                self.unname(&new, replaced, moved.is_dir(), &mut steps).await?;
-            }
-            self.transact(steps)
-                .await
-                .map_err(|error| if error == Error::Exists { Error::Conflict } else { outdated_entry(error) })?;
-            self.follow_adoption(&new, moved.inode).await;
-            if let Some(exchanged) = exchanged {
-                self.follow_adoption(&old, exchanged.inode).await;
-            }
-            Ok(())
-        })
-        .await
+        self.cluster
+            .retry(|| async {
+                let (old, new, mut steps) =
+                    (self.site(from.0, from.1).await?, self.site(to.0, to.1).await?, Vec::new());
+                let moved = self.entry(&old.dir, from.1).await?.0.ok_or(Error::NotFound)?;
+                let target = self.entry(&new.dir, to.1).await?.0;
+                match (target, mode) {
+                    (Some(_), RenameMode::NoReplace) => return Err(Error::Exists),
+                    (None, RenameMode::Exchange) => return Err(Error::NotFound),
+                    (Some(target), _) if target == moved => return Ok(()),
+                    (Some(target), RenameMode::Replace) if target.inode == from.0 => return Err(Error::NotEmpty),
+                    _ => {}
+                }
+                let (old_part, new_part) = (self.part_at(&old, &mut steps)?, self.part_at(&new, &mut steps)?);
+                let exchanged = target.filter(|_| mode == RenameMode::Exchange);
+                self.forbid_cycle(moved, &old, &new, &mut steps).await?;
+                steps.extend([old.set(old_part, Some(moved), exchanged), new.set(new_part, target, Some(moved))]);
+                steps.push(relink(moved.inode, Some(&old), Some(&new)));
+                if let Some(exchanged) = exchanged {
+                    self.forbid_cycle(exchanged, &new, &old, &mut steps).await?;
+                    steps.push(relink(exchanged.inode, Some(&new), Some(&old)));
+                } else if let Some(replaced) = target {
+                    self.unname(&new, replaced, moved.is_dir(), &mut steps).await?;
+                }
+                self.transact(steps)
+                    .await
+                    .map_err(|error| if error == Error::Exists { Error::Conflict } else { outdated_entry(error) })?;
+                self.follow_adoption(&new, moved.inode).await;
+                if let Some(exchanged) = exchanged {
+                    self.follow_adoption(&old, exchanged.inode).await;
+                }
+                Ok(())
+            })
+            .await
     }
 
     /// Pins the chain from the new parent to the root, so that two moves cannot put each directory below the other.

@@ -4,8 +4,8 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use ifs_proto::messages::{Found, Holdings, Query, Read, Whereabouts};
 use ifs_proto::{Entry, Error, Guard, Inode, InodeId, Leased, Name, Part, PartId, Result, Role, SharedInode};
 
+use super::Namespace;
 use super::cache::{Cache, Prefetch, Tick};
-use super::{Namespace, retry};
 use crate::slots::Table;
 
 const BATCH: usize = 512;
@@ -139,7 +139,7 @@ impl Namespace {
     }
 
     pub async fn lookup(&self, dir: InodeId, name: &[u8]) -> Result<Option<Entry>> {
-        retry(|| async { Ok(self.entry(&*self.directory(dir, name).await?, name).await?.0) }).await
+        self.cluster.retry(|| async { Ok(self.entry(&*self.directory(dir, name).await?, name).await?.0) }).await
     }
 
     /// The entries that are in the pool, without reading an attached folder.
@@ -150,7 +150,7 @@ impl Namespace {
     }
 
     pub async fn list_with_whiteouts(&self, dir: InodeId) -> Result<Vec<(Name, Entry)>> {
-        retry(|| async { self.list_parts(&*self.inode(dir).await?).await }).await
+        self.cluster.retry(|| async { self.list_parts(&*self.inode(dir).await?).await }).await
     }
 
     async fn list_parts(&self, dir: &Inode) -> Result<Vec<(Name, Entry)>> {
@@ -187,7 +187,7 @@ impl Namespace {
 
     /// Inodes with their cached copies, fresh from their owners, in order. Takes no leases.
     pub async fn whereabouts(&self, inodes: &[InodeId]) -> Result<Vec<Option<Holdings>>> {
-        let answers = retry(|| async {
+        let answers = self.cluster.retry(|| async {
             let groups = self.slots.by_server(inodes.iter().copied().enumerate(), |asked| asked.1.slot());
             let batches = groups
                 .into_iter()

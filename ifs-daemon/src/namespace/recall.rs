@@ -9,6 +9,7 @@ use ifs_proto::{Entry, Leased, NodeId, Result, Step};
 
 use super::Namespace;
 use super::leases::Claim;
+use crate::runtime::clock::sleep;
 
 const RETRY: Duration = Duration::from_millis(100);
 
@@ -90,7 +91,7 @@ impl Namespace {
         let recalls = claims.into_iter().map(|(node, claim)| async move {
             let outcome = self.recall_from(node, &claim).await;
             if let (Err(_), Some(namespace)) = (&outcome, self.this.upgrade()) {
-                tokio::spawn(namespace.keep_recalling(me, node, claim));
+                self.cluster.runtime.jobs.spawn("namespace.repeat_recall", namespace.keep_recalling(me, node, claim));
             }
             outcome
         });
@@ -100,7 +101,7 @@ impl Namespace {
     /// The change stands though its caller got an error, and both nodes may outlast the outage.
     async fn keep_recalling(self: Arc<Self>, me: NodeId, node: NodeId, claim: Claim) {
         while self.cluster.me() == me && self.recall_from(node, &claim).await.is_err() {
-            tokio::time::sleep(RETRY).await;
+            sleep(RETRY).await;
         }
     }
 

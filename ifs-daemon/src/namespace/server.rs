@@ -4,7 +4,7 @@
 //! neither read nor changed until it is decided, which is what makes changes across nodes atomic.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ifs_proto::messages::{Action, Found, Query};
 use ifs_proto::{
@@ -15,6 +15,7 @@ use parking_lot::MutexGuard;
 use super::leases::Leases;
 use super::recall::gaining_names;
 use super::{Namespace, machine};
+use crate::runtime::clock::{Instant, timeout};
 use crate::slots::{State, Table};
 
 /// How long one request waits here before its sender is told to try again.
@@ -53,7 +54,7 @@ impl Namespace {
             if begun.get_or_insert_with(Instant::now).elapsed() > WAIT {
                 return Err(Error::NotMine);
             }
-            let _ = Box::pin(tokio::time::timeout(Duration::from_millis(25), unblocked)).await;
+            let _ = Box::pin(timeout(Duration::from_millis(25), unblocked)).await;
         }
     }
 

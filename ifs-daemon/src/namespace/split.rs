@@ -7,6 +7,7 @@ use futures_util::{StreamExt, stream};
 use ifs_proto::{Error, Part, PartId, Result, Role, Step, Update, hash_bytes};
 
 use super::Namespace;
+use crate::runtime::clock::sleep;
 
 /// The most parts that one split makes.
 const WAYS: usize = 64;
@@ -21,7 +22,7 @@ impl Namespace {
                     tracing::debug!(%error, ?part, "cannot split");
                 }
             }
-            tokio::time::sleep(Duration::from_millis(250)).await;
+            sleep(Duration::from_millis(250)).await;
         }
     }
 
@@ -46,7 +47,7 @@ impl Namespace {
             (entries, table.parts.get(&old).copied())
         };
         let (mut slots, mut new) = (vec![old.slot(), old.dir.slot()], Vec::new());
-        let start = fastrand::usize(..routing.up.len());
+        let start = self.cluster.runtime.random().usize(..routing.up.len());
         for way in (0..ways).rev() {
             let lowest = first + (last - first) / ways as u64 * way as u64;
             let node = routing.up[(start + way) % routing.up.len()];
@@ -83,7 +84,7 @@ impl Namespace {
             };
             let forwards: Vec<_> = self.chores.touched.take().into_iter().map(forward).collect();
             stream::iter(forwards).buffer_unordered(16).count().await;
-            tokio::time::sleep(TIMES_EVERY).await;
+            sleep(TIMES_EVERY).await;
         }
     }
 }

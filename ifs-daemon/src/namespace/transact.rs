@@ -4,7 +4,7 @@
 //! prepared: applying its steps is the decision. If the sender dies, owners of intents ask that slot what it decided.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use ifs_proto::messages::{Action, Found, Resolve, Transact};
@@ -13,6 +13,7 @@ use ifs_proto::{Error, InodeId, Leased, RequestId, Result, SharedInode, SlotId, 
 use super::Namespace;
 use super::cache::Tick;
 use crate::cluster::PATIENCE;
+use crate::runtime::clock::{Instant, sleep, timeout};
 
 /// A request id that may still be retried, which keeps its outcome records from being forgotten.
 pub(super) struct Pending<'a> {
@@ -88,7 +89,7 @@ impl Namespace {
     /// Runs as a task of its own, since it must reach its end even if the caller stops waiting.
     async fn in_two_phases(&self, steps: Vec<Step>) -> Result<Found> {
         let namespace = self.this.upgrade().ok_or(Error::Fenced)?;
-        let task = tokio::spawn(async move {
+        let task = self.cluster.runtime.jobs.spawn("namespace.two_phases", async move {
             let mut by_slot: BTreeMap<SlotId, Vec<Step>> = BTreeMap::new();
             steps.into_iter().for_each(|step| by_slot.entry(step.guard().slot()).or_default().push(step));
             let (decider, last) = by_slot.pop_last().ok_or(Error::Invalid)?;
@@ -98,8 +99,8 @@ impl Namespace {
             }
             pending.decide(last).await
         });
-        match tokio::time::timeout(PATIENCE, task).await {
-            Ok(outcome) => outcome.map_err(Error::failed)?,
+        match timeout(PATIENCE, task).await {
+            Ok(outcome) => outcome?,
             Err(_) => Err(Error::Unreachable),
         }
     }
@@ -144,7 +145,7 @@ impl Pending<'_> {
             Err(Error::NotMine) => Err(Error::Unreachable),
             // The node is stranded, but may get its lease back, and must then finish what it has prepared.
             Err(Error::Fenced) if !self.prepared.is_empty() && self.namespace.cluster.me() == self.id.node => {
-                tokio::time::sleep(Duration::from_millis(100)).await;
+                sleep(Duration::from_millis(100)).await;
                 Err(Error::Unreachable)
             }
             outcome => outcome,

@@ -1,17 +1,17 @@
 //! The namespace's background work: freeing orphans, deciding stale intents, and giving leases back.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use ifs_proto::messages::{Release, Resolve};
 use ifs_proto::{Change, Guard, InodeId, Leased, NodeId, Phase, RequestId, Result, SlotId};
-use tokio::time::sleep;
 
 use super::cache::MAX_RECORDS;
 use super::server::forgettable;
 use super::{KERNEL_TTL, Namespace};
-use crate::tick::tick;
+use crate::runtime::Job;
+use crate::runtime::clock::{Instant, sleep};
 
 const TICK: Duration = Duration::from_millis(500);
 /// Ticks after which an intent's sender is presumed stuck.
@@ -25,7 +25,7 @@ impl Namespace {
         loop {
             tokio::select! {
                 () = self.chores.orphaned.filled() => sleep(Duration::from_millis(50)).await,
-                () = tick(TICK) => {}
+                () = self.cluster.runtime.tick(TICK) => {}
             }
             self.chores.orphaned.take();
             self.reap().await;
@@ -71,7 +71,7 @@ impl Namespace {
     pub(super) async fn tidy(self: Arc<Self>) {
         let (mut intents, mut steady_since) = (Vec::<((RequestId, SlotId), u32)>::new(), Instant::now());
         loop {
-            tick(TICK).await;
+            self.cluster.runtime.tick(TICK).await;
             self.leases.lock().cool();
             self.give_back();
             let mut state = self.slots.lock();
@@ -81,7 +81,7 @@ impl Namespace {
                 .collect();
             for &((id, slot), ticks) in &intents {
                 if ticks > 0 && (ticks % INTENT_TICKS == 0 || !state.routing.view.is_live(id.node)) {
-                    tokio::spawn(self.clone().decide_for(id, slot));
+                    self.cluster.runtime.jobs.spawn("namespace.resolve_intent", self.clone().decide_for(id, slot));
                 }
             }
             if state.routing.view.phase != Phase::Steady {
@@ -123,7 +123,7 @@ impl Namespace {
     }
 
     /// Releases the inodes that are no longer in use, and everything if the cache has outgrown its bound.
-    pub fn give_back(self: &Arc<Self>) -> tokio::task::JoinHandle<()> {
+    pub fn give_back(self: &Arc<Self>) -> Job<()> {
         let mut cache = self.cache.lock();
         cache.cool();
         let (unused, now) = (cache.pins.extract_if(|&id| !self.in_use(id)).collect::<Vec<_>>(), self.tick());
@@ -135,13 +135,15 @@ impl Namespace {
         if cache.records > MAX_RECORDS {
             let (namespace, dropped) = (self.clone(), cache.clear(now));
             self.recalled.set_all(now);
-            tokio::spawn(async move {
+            self.cluster.runtime.jobs.spawn("namespace.release_leases", async move {
                 sleep(KERNEL_TTL).await;
                 namespace.release(dropped).await;
             });
         }
         let namespace = self.clone();
-        tokio::spawn(async move { namespace.release(unused.into_iter().map(Leased::Inode).collect()).await })
+        self.cluster.runtime.jobs.spawn("namespace.release_leases", async move {
+            namespace.release(unused.into_iter().map(Leased::Inode).collect()).await
+        })
     }
 
     async fn release(&self, mut keys: Vec<Leased>) {

@@ -1,12 +1,18 @@
-//! Keeps calls on a local disk off the threads that renew leases.
+//! Keeps calls on disks and on the global file system off the threads that renew leases.
 //!
 //! Heartbeats, Raft and all other network work run on tokio's few worker threads. A worker that waited for a stalled
 //! disk would let the node's lease run out, and the pool would take a healthy node for dead.
 
 use std::os::fd::AsFd;
+use std::sync::Arc;
 
+use ifs_proto::{Error, Result};
 use tokio::runtime::{Handle, RuntimeFlavor};
+use tokio::sync::Semaphore;
 
+use super::jobs::Supervisor;
+
+const CALLS_AT_ONCE: usize = 32;
 /// From `linux/magic.h`.
 const TMPFS_MAGIC: u32 = 0x0102_1994;
 const RAMFS_MAGIC: u32 = 0x8584_58f6;
@@ -30,5 +36,25 @@ impl Disk {
     pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
         let has_workers = || Handle::try_current().is_ok_and(|it| it.runtime_flavor() == RuntimeFlavor::MultiThread);
         if !self.is_memory && has_workers() { tokio::task::block_in_place(work) } else { work() }
+    }
+}
+
+/// Makes blocking calls on one global file system, a bounded number at a time, so that one that hangs cannot take all
+/// the threads.
+#[derive(Clone)]
+pub struct BlockingCalls {
+    jobs: Supervisor,
+    name: &'static str,
+    turns: Arc<Semaphore>,
+}
+
+impl BlockingCalls {
+    pub fn new(jobs: &Supervisor, name: &'static str) -> Self {
+        Self { jobs: jobs.clone(), name, turns: Arc::new(Semaphore::new(CALLS_AT_ONCE)) }
+    }
+
+    pub async fn run<T: Send + 'static>(self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+        let turn = self.turns.acquire_owned().await.map_err(Error::failed)?;
+        self.jobs.blocking(self.name, move || (work(), drop(turn)).0).await?
     }
 }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -109,6 +109,14 @@ impl Supervisor {
         Job(self.0.tracker.spawn_on(supervised, &self.0.tokio))
     }
 
+    /// Polls `work` once on the calling thread, and makes it a job only if it has to wait. That saves waking a worker.
+    pub fn run_or_spawn(&self, name: &'static str, work: impl Future<Output = ()> + Send + 'static) {
+        let (mut work, _timers) = (Box::pin(work), self.0.tokio.enter());
+        if work.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
+            self.spawn(name, work);
+        }
+    }
+
     /// Starts `work`, which may block, on a thread that does nothing else meanwhile. It cannot be cancelled once it runs.
     pub fn blocking<T: Send + 'static>(&self, name: &'static str, work: impl FnOnce() -> T + Send + 'static) -> Job<T> {
         let running = self.register(name);
@@ -141,11 +149,6 @@ impl Supervisor {
     /// Returns the name of the job that panicked, if one did.
     pub fn panicked(&self) -> Option<&'static str> {
         self.0.panicked.get().copied()
-    }
-
-    /// Waits until a job has panicked or [`Self::stop`] has been called.
-    pub async fn stopping(&self) {
-        self.0.stopping.cancelled().await;
     }
 
     /// Cancels all jobs, and waits for them up to `deadline`. Returns the names of those that are still running, which

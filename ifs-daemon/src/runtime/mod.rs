@@ -10,6 +10,8 @@ pub mod clock;
 mod disk;
 mod heap;
 mod jobs;
+mod queue;
+mod single_flight;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,8 +21,10 @@ use ifs_proto::Nanos;
 use parking_lot::Mutex;
 
 use clock::{Instant, Sleep};
-pub use disk::Disk;
+pub use disk::{BlockingCalls, Disk};
 pub use jobs::{Job, Supervisor, abort_on_panic};
+pub use queue::Queue;
+pub use single_flight::{Flight, Flights};
 
 pub struct Runtime {
     pub jobs: Supervisor,
@@ -55,4 +59,18 @@ impl Runtime {
         let past = self.started.elapsed().div_duration_f64(period) as u32;
         clock::sleep_until(self.started + period * (past + 1))
     }
+}
+
+/// The number of tokio workers, and of FUSE threads. Half of the cores are left to the job's own tasks.
+pub fn thread_count() -> usize {
+    std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 8))
+}
+
+/// Starts the worker threads and runs `node` to its end on the calling thread.
+pub(crate) fn block_on<T>(node: impl Future<Output = T>) -> std::io::Result<T> {
+    let tokio = tokio::runtime::Builder::new_multi_thread().worker_threads(thread_count()).enable_all().build()?;
+    let outcome = tokio.block_on(node);
+    // Threads may be stuck in the global file system, and must not keep the process alive.
+    tokio.shutdown_background();
+    Ok(outcome)
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -12,6 +12,7 @@ use ifs_proto::{Backing, Cached, Error, Inode, InodeId, NodeId, Result, Routing,
 
 use super::Transfer;
 use super::fetch::{Way, sources};
+use crate::runtime::clock::{Instant, sleep};
 use crate::store::Keep;
 
 const ANNOUNCE_EVERY: Duration = Duration::from_millis(20);
@@ -64,7 +65,7 @@ impl Transfer {
             self.unannounced.filled().await;
             let begun = Instant::now();
             self.announce().await;
-            tokio::time::sleep((10 * begun.elapsed()).clamp(ANNOUNCE_EVERY, 25 * ANNOUNCE_EVERY)).await;
+            sleep((10 * begun.elapsed()).clamp(ANNOUNCE_EVERY, 25 * ANNOUNCE_EVERY)).await;
         }
     }
 

@@ -1,7 +1,7 @@
 //! Getting one chunk: from this node, a relay, a holder, the global file system, or a cached copy, in that order.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use ifs_proto::limits::CHUNK_BYTES;
@@ -9,8 +9,9 @@ use ifs_proto::messages::{Fetch, FetchMany, Fetched, Sum};
 use ifs_proto::{Backing, ChunkId, Error, Inode, NodeId, Result, Routing, Segment, SharedInode, mix, multicast};
 
 use super::Transfer;
-use super::flights::Flight;
 use super::swarms::stripe;
+use crate::runtime::Flight;
+use crate::runtime::clock::{Instant, timeout};
 use crate::store::{Chunk, Keep};
 
 /// How long a relay may take. Each relay above it adds a little, so that only the one that stalls is given up.
@@ -178,7 +179,7 @@ impl Transfer {
             let rest = &route[at + 1..];
             let fetch = Fetch { chunk, route: Some(rest.to_vec()), known: None };
             let patience = RELAY_TIMEOUT + RELAY_TIMEOUT_PER_HOP * rest.len() as u32;
-            match tokio::time::timeout(patience, self.cluster.attempt(relay, &fetch, Bytes::new())).await {
+            match timeout(patience, self.cluster.attempt(relay, &fetch, Bytes::new())).await {
                 Ok(Ok((Fetched::Chunk(sum), bytes))) => return self.received(bytes, sum).ok(),
                 Ok(Err(Error::Unreachable)) | Err(_) => self.swarms.suspect(relay),
                 _ => return None,

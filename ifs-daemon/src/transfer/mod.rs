@@ -7,7 +7,6 @@ mod compact;
 mod copies;
 mod draft;
 mod fetch;
-mod flights;
 mod read;
 mod repair;
 mod space;
@@ -15,24 +14,23 @@ mod swarms;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use ifs_proto::messages::{Free, Intend, Put, Reclaim, Rehint, Repair, Usage};
 use ifs_proto::{ChunkId, Epoch, InodeId, NodeId, Phase, Routing};
 use parking_lot::Mutex;
 
-use crate::blocking_calls::BlockingCalls;
 use crate::cluster::Cluster;
-use crate::namespace::{Namespace, Pause, Queue};
+use crate::namespace::Namespace;
+use crate::runtime::clock::{Instant, Pause};
+use crate::runtime::{BlockingCalls, Flights, Queue};
 use crate::stats::{Counter, Stats};
 use crate::store::{Chunk, Keep, Store};
-use crate::tick::tick;
 pub use backing::SourceFiles;
 pub use copies::lost_bytes;
 pub use draft::Draft;
 pub use fetch::Way;
-pub use flights::Flights;
 pub use read::{Ahead, Cursor};
 use swarms::Swarms;
 
@@ -77,24 +75,25 @@ pub struct Transfer {
 
 impl Transfer {
     pub fn start(namespace: Arc<Namespace>, store: Arc<Store>, stats: Arc<Stats>) -> Arc<Self> {
+        let jobs = &namespace.cluster.runtime.jobs.clone();
         let transfer = Arc::new(Self {
             cluster: namespace.cluster.clone(),
             namespace,
             store,
             stats,
             frees_paused: Pause::default(),
-            fetches: Flights::default(),
-            blocks: Flights::default(),
+            fetches: Flights::new(jobs, "transfer.fetch"),
+            blocks: Flights::new(jobs, "transfer.read_backing"),
             recent: Mutex::default(),
             swarms: Swarms::default(),
             fetching: Mutex::new((0, Instant::now())),
             small_scan: Mutex::default(),
             source_files: OnceLock::new(),
-            pack_reads: BlockingCalls::default(),
+            pack_reads: BlockingCalls::new(jobs, "transfer.read_pack"),
             segments_made: Counter::default(),
             spilled_to: Mutex::default(),
-            compactions: Flights::default(),
-            repairs: Flights::default(),
+            compactions: Flights::new(jobs, "transfer.compact"),
+            repairs: Flights::new(jobs, "transfer.repair_file"),
             short: Mutex::default(),
             surveyed: Mutex::default(),
             repair_later: Queue::default(),
@@ -105,11 +104,11 @@ impl Transfer {
             freeing: Default::default(),
         });
         transfer.answer_peers();
-        tokio::spawn(transfer.clone().keep_repairing());
-        tokio::spawn(transfer.clone().keep_freeing());
-        tokio::spawn(transfer.clone().keep_resolving_doubts());
-        tokio::spawn(transfer.clone().keep_announcing());
-        tokio::spawn(transfer.clone().tidy());
+        jobs.spawn("transfer.repair", transfer.clone().keep_repairing());
+        jobs.spawn("transfer.free_garbage", transfer.clone().keep_freeing());
+        jobs.spawn("transfer.scrub", transfer.clone().keep_resolving_doubts());
+        jobs.spawn("transfer.announce_copies", transfer.clone().keep_announcing());
+        jobs.spawn("transfer.maintain", transfer.clone().tidy());
         transfer
     }
 
@@ -156,7 +155,7 @@ impl Transfer {
     async fn tidy(self: Arc<Self>) {
         let mut fetched = 0;
         for round in 0u64.. {
-            tick(TICK).await;
+            self.cluster.runtime.tick(TICK).await;
             self.swarms.expire();
             let now = self.stats.remote_read_bytes.get() + self.stats.global_read_bytes.get();
             if std::mem::replace(&mut fetched, now) == now {
@@ -165,7 +164,7 @@ impl Transfer {
             let losses = self.store.take_losses();
             losses.evicted.into_iter().for_each(|id| self.unannounced.push(id));
             if !losses.damaged.is_empty() {
-                tokio::spawn(self.clone().heal(losses.damaged));
+                self.cluster.runtime.jobs.spawn("transfer.replace_damaged", self.clone().heal(losses.damaged));
             }
             if round % 4 == 0 {
                 self.repair_later.take().into_iter().for_each(|id| self.namespace.chores.repairs.push(id));

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -14,6 +13,7 @@ use ifs_proto::{Backing, ChunkId, Error, Extent, Inode, InodeId, Result, Segment
 use super::Transfer;
 use super::fetch::{Way, sources};
 use super::swarms::stripe;
+use crate::runtime::clock::Instant;
 
 const MAX_AHEAD_BYTES: u64 = 3 << 20;
 /// The kernel's own read-ahead arrives slightly out of order.
@@ -248,7 +248,7 @@ impl Transfer {
         {
             let Some(&source) = sources(chunk, segment, &self.cluster.routing()).first() else { continue };
             let transfer = self.clone();
-            tokio::spawn(async move {
+            self.cluster.runtime.jobs.spawn("transfer.join_readers", async move {
                 let enrolled = transfer.cluster.attempt(source, &Intend { chunk }, Bytes::new()).await;
                 enrolled.map(|(readers, _)| transfer.swarms.learn(chunk, readers))
             });

@@ -14,6 +14,7 @@ use ifs_proto::{
 use super::Transfer;
 use super::fetch::Way;
 use crate::namespace::{file_needs_repair, needs_repair, wanted_copies};
+use crate::runtime::clock::sleep;
 use crate::store::Keep;
 
 const FILES_AT_ONCE: usize = 16;
@@ -69,7 +70,7 @@ impl Transfer {
         loop {
             queue.filled().await;
             // Most files that are synced have been repaired by then, and the shortest-lived are gone.
-            tokio::time::sleep(Duration::from_millis(50)).await;
+            sleep(Duration::from_millis(50)).await;
             let repair = |id| {
                 let transfer = self.clone();
                 async move {

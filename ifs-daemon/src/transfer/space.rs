@@ -12,6 +12,7 @@ use rustc_hash::FxHashMap;
 
 use super::Transfer;
 use crate::namespace::{needs_repair, wanted_copies};
+use crate::runtime::clock::{sleep, timeout};
 use crate::store::Keep;
 
 const SCRUB_BATCH: usize = 1024;
@@ -24,7 +25,7 @@ impl Transfer {
         loop {
             self.namespace.chores.garbage.filled().await;
             self.free_garbage().await;
-            tokio::time::sleep(Duration::from_millis(20)).await;
+            sleep(Duration::from_millis(20)).await;
         }
     }
 
@@ -70,7 +71,7 @@ impl Transfer {
     pub(super) async fn make_room(&self) {
         // Nothing is freed while the members change.
         let steady = self.cluster.until(|now| now.view.phase == Phase::Steady);
-        let _ = tokio::time::timeout(crate::cluster::PATIENCE / 2, steady).await;
+        let _ = timeout(crate::cluster::PATIENCE / 2, steady).await;
         // The first round gives leases back, which lets the second free what they kept.
         for _ in 0..2 {
             self.cluster.call_all(&Reclaim {}).await;
@@ -113,7 +114,7 @@ impl Transfer {
     pub(super) async fn keep_resolving_doubts(self: Arc<Self>) {
         loop {
             self.doubtful.filled().await;
-            tokio::time::sleep(DOUBT_TIME).await;
+            sleep(DOUBT_TIME).await;
             for ids in Vec::from_iter(self.doubtful.take()).chunks(SCRUB_BATCH) {
                 let steady = self.cluster.until(|now| now.view.phase == Phase::Steady).await;
                 let settled = tokio::select! {

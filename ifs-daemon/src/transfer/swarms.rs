@@ -1,11 +1,13 @@
 //! Who is reading the same stretch of a file just now. Holders keep the lists, and readers keep copies of them.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ifs_proto::limits::{CHUNK_BYTES, SEGMENT_BYTES};
 use ifs_proto::{ChunkId, NodeId};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+
+use crate::runtime::clock::Instant;
 
 /// Fewer readers are served directly.
 const TREE_FROM: usize = 4;

@@ -6,7 +6,8 @@ use ifs_proto::limits::MAX_FILE_BYTES;
 use ifs_proto::{Attributes, Body, Error, Inode, InodeId, Nanos, Result, SharedInode, Step, Update};
 
 use super::Vfs;
-use crate::namespace::{KERNEL_TTL, retry};
+use crate::namespace::KERNEL_TTL;
+use crate::runtime::clock::sleep;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Attr {
@@ -56,23 +57,26 @@ impl Vfs {
             None => None,
         };
         let unpublished = unpublished.as_deref().and_then(Option::as_ref);
-        retry(|| async {
-            let (inode, watched) = self.namespace.see_inode(id).await?;
-            let mut attr = Attr::of(id, &inode, watched);
-            unpublished.into_iter().for_each(|unpublished| unpublished.show(&inode, &mut attr));
-            if let Ok(Some(home)) = inode.home() {
-                let (head, watched) = self.namespace.head(home.head, !home.shards.is_empty()).await?;
-                (attr.mtime, attr.ctime, attr.watched) =
-                    (head.mtime, head.ctime.max(inode.ctime), attr.watched && watched);
-                attr.links = u32::try_from(head.subdirs).unwrap_or(u32::MAX).saturating_add(2);
-            }
-            // As on other file systems, 1 says that the subdirectories have not been counted.
-            if inode.home().is_ok_and(|home| home.is_some_and(|home| !home.shards.is_empty())) || inode.is_unlisted() {
-                attr.links = 1;
-            }
-            Ok(attr)
-        })
-        .await
+        self.cluster
+            .retry(|| async {
+                let (inode, watched) = self.namespace.see_inode(id).await?;
+                let mut attr = Attr::of(id, &inode, watched);
+                unpublished.into_iter().for_each(|unpublished| unpublished.show(&inode, &mut attr));
+                if let Ok(Some(home)) = inode.home() {
+                    let (head, watched) = self.namespace.head(home.head, !home.shards.is_empty()).await?;
+                    (attr.mtime, attr.ctime, attr.watched) =
+                        (head.mtime, head.ctime.max(inode.ctime), attr.watched && watched);
+                    attr.links = u32::try_from(head.subdirs).unwrap_or(u32::MAX).saturating_add(2);
+                }
+                // As on other file systems, 1 says that the subdirectories have not been counted.
+                if inode.home().is_ok_and(|home| home.is_some_and(|home| !home.shards.is_empty()))
+                    || inode.is_unlisted()
+                {
+                    attr.links = 1;
+                }
+                Ok(attr)
+            })
+            .await
     }
 
     pub async fn getattr(&self, id: InodeId) -> Result<Attr> {
@@ -104,7 +108,7 @@ impl Vfs {
             .filter(|time| **time == NOW)
             .for_each(|time| *time = now);
         match set.mtime.filter(|_| inode.is_dir()) {
-            Some(mtime) => retry(|| self.set_directory_time(id, set, mtime)).await?,
+            Some(mtime) => self.cluster.retry(|| self.set_directory_time(id, set, mtime)).await?,
             None => drop(self.change(id, Update::Attributes(set)).await?),
         }
         // Kernels walk cached names without asking, so closing a directory takes effect when those have run out.
@@ -112,7 +116,7 @@ impl Vfs {
             && inode.is_dir()
             && set.mode.is_some_and(|mode| inode.mode & !mode & libc::S_IXUSR != 0)
         {
-            tokio::time::sleep(KERNEL_TTL + KERNEL_TTL / 20).await;
+            sleep(KERNEL_TTL + KERNEL_TTL / 20).await;
         }
         self.attr(id).await
     }

@@ -9,7 +9,7 @@ use ifs_proto::{Attributes, Error, Inode, Nanos, Result, Update};
 
 use super::files::{Handle, OpenFile};
 use super::{Attr, Pages, Vfs};
-use crate::namespace::retry;
+use crate::runtime::clock::sleep;
 use crate::transfer::{Ahead, Draft};
 
 /// A draft in this many pieces is published, so that it can be compacted.
@@ -49,9 +49,20 @@ pub enum Position {
     CachedEnd(u64),
 }
 
+impl Handle {
+    /// Tells where a write goes that the kernel sends with `offset`.
+    pub fn write_position(&self, offset: u64, appends: bool) -> Position {
+        match (appends, self.direct) {
+            (true, true) => Position::End,
+            (true, false) => Position::CachedEnd(offset),
+            (false, _) => Position::At(offset),
+        }
+    }
+}
+
 impl Vfs {
     pub async fn read(&self, handle: &Handle, offset: u64, len: u64) -> Result<Vec<Bytes>> {
-        let pieces = retry(|| self.read_once(handle, offset, len)).await?;
+        let pieces = self.cluster.retry(|| self.read_once(handle, offset, len)).await?;
         self.drop_behind(handle, offset);
         Ok(pieces)
     }
@@ -115,7 +126,7 @@ impl Vfs {
         loop {
             while self.transfer.frees_paused.is_on() {
                 saves = None;
-                tokio::time::sleep(AWAIT_CHECKPOINT).await;
+                sleep(AWAIT_CHECKPOINT).await;
             }
             let now = attached.save_for_room().await?;
             let is_last_try = saves.replace(now) == Some(now) && !self.transfer.frees_paused.is_on();

@@ -171,16 +171,17 @@ impl Vfs {
             template.writer = Some(self.cluster.me());
             template.appends = flags & (libc::O_APPEND | libc::O_TRUNC | libc::O_EXCL) == libc::O_APPEND;
         }
-        crate::namespace::retry(|| async {
-            match self.make(dir, name, &template, |id| self.hold_open(id)).await {
-                Ok((attr, inode, opened)) => Ok((attr, self.handle(opened, &inode, flags))),
-                Err(Error::Exists) if flags & libc::O_EXCL == 0 => {
-                    Box::pin(self.open_winner(dir, name, maker, flags)).await
+        self.cluster
+            .retry(|| async {
+                match self.make(dir, name, &template, |id| self.hold_open(id)).await {
+                    Ok((attr, inode, opened)) => Ok((attr, self.handle(opened, &inode, flags))),
+                    Err(Error::Exists) if flags & libc::O_EXCL == 0 => {
+                        Box::pin(self.open_winner(dir, name, maker, flags)).await
+                    }
+                    Err(error) => Err(error),
                 }
-                Err(error) => Err(error),
-            }
-        })
-        .await
+            })
+            .await
     }
 
     /// Another node made the name after the kernel had found it missing.

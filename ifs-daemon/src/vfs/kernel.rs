@@ -5,7 +5,7 @@
 //! since that would wait behind reads.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -15,6 +15,7 @@ use rustc_hash::FxHashMap;
 use super::Vfs;
 use super::files::OpenFile;
 use crate::namespace::{KERNEL_TTL, Stripe, Tick, Watcher};
+use crate::runtime::clock::{Instant, sleep, timeout_at};
 
 /// A directory in which taking back a name had to wait gets no cached names for this long.
 const CONTENDED_FOR: Duration = Duration::from_secs(10);
@@ -144,7 +145,7 @@ impl Vfs {
     /// A reply may be on its way to becoming an inode; a notification that overtakes it would be lost.
     async fn drop_attributes(&self, kernel: &dyn Kernel, id: InodeId) {
         while self.trusted(id).is_some_and(|until| Instant::now() < until) && !kernel.drop_attributes(id) {
-            tokio::time::sleep(Duration::from_millis(1)).await;
+            sleep(Duration::from_millis(1)).await;
         }
     }
 
@@ -152,19 +153,26 @@ impl Vfs {
     /// this one. So this ends at the notification or at the name's timeout, whichever is first.
     async fn drop_names(&self, kernel: Arc<dyn Kernel>, names: Vec<(InodeId, Name)>, until: Instant) {
         let dirs: Vec<_> = names.iter().map(|name| name.0).collect();
-        let mut dropped =
-            tokio::task::spawn_blocking(move || names.iter().for_each(|(dir, name)| kernel.drop_name(*dir, name)));
+        let mut dropped = self
+            .cluster
+            .runtime
+            .jobs
+            .blocking("vfs.drop_names", move || names.iter().for_each(|(dir, name)| kernel.drop_name(*dir, name)));
         let stalled = until.min(Instant::now() + STALLED_AFTER);
-        if tokio::time::timeout_at(stalled.into(), &mut dropped).await.is_err() && stalled < until {
+        if timeout_at(stalled, &mut dropped).await.is_err() && stalled < until {
             self.told.lock().contended.extend(dirs.into_iter().map(|dir| (dir, Instant::now())));
-            let _ = tokio::time::timeout_at(until.into(), dropped).await;
+            let _ = timeout_at(until, dropped).await;
         }
     }
 
     /// Starts at once.
     pub(super) fn drop_pages(&self, id: InodeId, offset: u64, len: u64) -> impl Future<Output = ()> + use<> {
         let kernel = self.kernel.get().cloned();
-        tokio::task::spawn_blocking(move || kernel.map(|kernel| kernel.drop_pages(id, offset, len))).map(drop)
+        self.cluster
+            .runtime
+            .jobs
+            .blocking("vfs.drop_pages", move || kernel.map(|kernel| kernel.drop_pages(id, offset, len)))
+            .map(drop)
     }
 }
 

@@ -10,6 +10,7 @@ use ifs_proto::{Error, InodeId, Lock, LockMode, Result, Step};
 
 use super::files::{Handle, OpenFile};
 use super::{Pages, Vfs};
+use crate::runtime::clock::sleep;
 
 const UNLOCK_RETRY: Duration = Duration::from_millis(250);
 const WAIT_MS: u64 = 1000;
@@ -140,7 +141,10 @@ impl Vfs {
             let published = Box::pin(self.publish(file)).await;
             let unlocked = Box::pin(self.unlock_unless_held(file, unlock)).await;
             if unlocked.is_err() {
-                tokio::spawn(handle.opened.vfs.clone().keep_unlocking(file.id, unlock));
+                self.cluster
+                    .runtime
+                    .jobs
+                    .spawn("vfs.repeat_unlock", handle.opened.vfs.clone().keep_unlocking(file.id, unlock));
             }
             outcome = outcome.and(published).and(unlocked);
         }
@@ -162,7 +166,7 @@ impl Vfs {
         while self.cluster.me() == unlock.node
             && self.unlock_unless_held(&self.hold_open(id).file, unlock).await.is_err_and(|error| error != Error::Stale)
         {
-            tokio::time::sleep(UNLOCK_RETRY).await;
+            sleep(UNLOCK_RETRY).await;
         }
     }
 }

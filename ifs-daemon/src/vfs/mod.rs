@@ -13,15 +13,16 @@ mod names;
 mod xattrs;
 
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ifs_proto::{Error, Inode, InodeId, Result};
 use parking_lot::Mutex;
 
 use crate::cluster::Cluster;
 pub use crate::namespace::RenameMode;
-use crate::namespace::{Namespace, Queue, Watcher};
-use crate::tick::tick;
+use crate::namespace::{Namespace, Watcher};
+use crate::runtime::Queue;
+use crate::runtime::clock::Instant;
 use crate::transfer::Transfer;
 use access::{Access, READ, SEARCH, WRITE};
 pub(crate) use attached::AttachedFolders;
@@ -30,7 +31,7 @@ pub use data::Position;
 pub use files::Handle;
 pub use kernel::Kernel;
 use kernel::{Pages, Told};
-pub use names::{Listing, Maker};
+pub use names::{Listing, Maker, OpenDirectory};
 
 /// How often appended records are published unasked, so that a log can be followed from another node.
 const PUBLISH_APPENDS_EVERY: Duration = Duration::from_secs(2);
@@ -62,8 +63,8 @@ impl Vfs {
             started: Instant::now(),
         });
         vfs.namespace.set_watcher(Arc::downgrade(&(vfs.clone() as Arc<dyn Watcher>)));
-        tokio::spawn(vfs.clone().tidy());
-        tokio::spawn(vfs.clone().keep_broadcasting());
+        vfs.cluster.runtime.jobs.spawn("vfs.maintain", vfs.clone().tidy());
+        vfs.cluster.runtime.jobs.spawn("vfs.broadcast", vfs.clone().keep_broadcasting());
         vfs
     }
 
@@ -87,7 +88,7 @@ impl Vfs {
 
     async fn tidy(self: Arc<Self>) {
         loop {
-            tick(PUBLISH_APPENDS_EVERY).await;
+            self.cluster.runtime.tick(PUBLISH_APPENDS_EVERY).await;
             self.told.lock().shrink();
             self.publish_drafts(true).await;
         }

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use ifs_proto::{Body, Entry, Error, Inode, InodeId, Layout, Name, Result, SharedInode};
+use parking_lot::Mutex;
 
 use super::kernel::Naming;
 use super::{Attr, READ, SEARCH, Vfs, WRITE};
-use crate::namespace::{RenameMode, Template, check_name, retry};
+use crate::namespace::{RenameMode, Template, check_name};
 
 /// Who makes an inode, and with what type and permissions.
 #[derive(Clone, Copy)]
@@ -20,26 +21,32 @@ pub struct Maker {
 /// A directory as it was at one moment, so that changes during a listing neither skip nor repeat other names.
 pub type Listing = Arc<Vec<(Name, Entry)>>;
 
+pub struct OpenDirectory {
+    id: InodeId,
+    listing: Mutex<Option<Listing>>,
+}
+
 impl Vfs {
     pub async fn lookup(&self, dir: InodeId, name: &[u8]) -> Result<Attr> {
         check_name(name)?;
-        retry(|| async {
-            let (begun, mut parent) = (self.namespace.tick(), self.namespace.inode(dir).await?);
-            self.permit(&parent, SEARCH).await?;
-            if parent.is_unlisted() {
-                parent = Box::pin(self.namespace.directory(dir, name)).await?;
-            }
-            let (entry, watched) = self.namespace.entry(&parent, name).await?;
-            let id = entry.ok_or(Error::NotFound)?.inode;
-            if !self.namespace.is_near(id) {
-                Box::pin(self.namespace.missed_inode(&parent, name)).await?;
-            }
-            let mut attr =
-                self.attr(id).await.map_err(|error| if error == Error::Stale { Error::Conflict } else { error })?;
-            self.vouch(begun, &mut attr, Some(Naming { dir, name, watched }));
-            Ok(attr)
-        })
-        .await
+        self.cluster
+            .retry(|| async {
+                let (begun, mut parent) = (self.namespace.tick(), self.namespace.inode(dir).await?);
+                self.permit(&parent, SEARCH).await?;
+                if parent.is_unlisted() {
+                    parent = Box::pin(self.namespace.directory(dir, name)).await?;
+                }
+                let (entry, watched) = self.namespace.entry(&parent, name).await?;
+                let id = entry.ok_or(Error::NotFound)?.inode;
+                if !self.namespace.is_near(id) {
+                    Box::pin(self.namespace.missed_inode(&parent, name)).await?;
+                }
+                let mut attr =
+                    self.attr(id).await.map_err(|error| if error == Error::Stale { Error::Conflict } else { error })?;
+                self.vouch(begun, &mut attr, Some(Naming { dir, name, watched }));
+                Ok(attr)
+            })
+            .await
     }
 
     pub(super) async fn may_change(&self, dir: InodeId) -> Result<()> {
@@ -137,8 +144,19 @@ impl Vfs {
         self.namespace.rename(from, to, mode).await
     }
 
-    pub async fn opendir(&self, id: InodeId) -> Result<()> {
-        self.permit(&*self.namespace.inode(id).await?, READ).await
+    pub async fn opendir(&self, id: InodeId) -> Result<OpenDirectory> {
+        self.permit(&*self.namespace.inode(id).await?, READ).await?;
+        Ok(OpenDirectory { id, listing: Mutex::default() })
+    }
+
+    /// Returns the listing that `offset` counts into. Reading from the start, as after `rewinddir`, takes a new one.
+    pub async fn readdir(&self, directory: &OpenDirectory, offset: u64) -> Result<Listing> {
+        if let Some(listing) = directory.listing.lock().clone().filter(|_| offset > 0) {
+            return Ok(listing);
+        }
+        let listing = self.list(directory.id).await?;
+        *directory.listing.lock() = Some(listing.clone());
+        Ok(listing)
     }
 
     /// With `.` and `..` first.

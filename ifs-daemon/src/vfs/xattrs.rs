@@ -6,7 +6,6 @@ use ifs_proto::{
 };
 
 use super::{READ, Vfs, WRITE};
-use crate::namespace::retry;
 
 const LOCATION: &str = "location";
 
@@ -124,7 +123,7 @@ impl Vfs {
         inherited: Option<&str>,
         value: Option<&str>,
     ) -> Result<Vec<InodeId>> {
-        let hinted = retry(|| async {
+        let hinted = self.cluster.retry(|| async {
             let from = self.namespace.inode(id).await?.hints().clone();
             if from.get(key).as_deref() != inherited {
                 return Ok(None);

@@ -128,6 +128,14 @@ impl Daemon {
     }
 }
 
+impl Drop for Daemon {
+    /// The others would take a node with a panic for dead, and the test might pass all the same.
+    fn drop(&mut self) {
+        let panicked = self.node.runtime.jobs.panicked();
+        assert!(thread::panicking() || panicked.is_none(), "the job {panicked:?} of {} panicked", self.name);
+    }
+}
+
 pub struct Pool {
     /// The first founded the pool, and leads it.
     pub nodes: Vec<Arc<Daemon>>,

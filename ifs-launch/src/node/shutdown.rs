@@ -54,7 +54,7 @@ pub struct Job {
 pub struct Daemon {
     config: Config,
     job: Job,
-    stop: ifs_fuse::Stop,
+    stop: ifs_daemon::Stop,
     mount: OnceLock<Mount>,
     signalled_at: OnceLock<Instant>,
     failure: OnceLock<String>,
@@ -98,7 +98,7 @@ impl Daemon {
     }
 
     pub fn serve(&self) -> Result<()> {
-        ifs_fuse::serve(self.config.clone(), &self.stop)?;
+        ifs_daemon::serve::<ifs_fuse::Mounted>(self.config.clone(), &self.stop)?;
         self.failure.get().map_or(Ok(()), |cause| Err(anyhow!("{}: ended without saving: {cause}", self.config.name)))
     }
 

@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
 
 use crate::cluster::Cluster;
-use crate::namespace::Queue;
+use crate::runtime::Queue;
 use crate::runtime::clock::{Instant, sleep};
 use crate::stats::Counter;
 

@@ -14,7 +14,6 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::Source;
-use crate::namespace::retry;
 
 const BATCH: usize = 1024;
 
@@ -142,7 +141,7 @@ impl Source {
             ));
             self.namespace.transact_aside(steps).await.map(drop)
         };
-        match if arrival.replaces.is_some() { link().await } else { retry(link).await } {
+        match if arrival.replaces.is_some() { link().await } else { self.cluster.retry(link).await } {
             Ok(()) | Err(Error::Exists) => Ok(true),
             Err(Error::Stale) => Ok(false),
             Err(error) => Err(error),
@@ -161,7 +160,7 @@ impl Source {
                         self.replace(Place { dir, name: name.clone() }, *old, inode.clone(), steps.clone()).await?,
                     );
                 }
-                _ => ids.extend(retry(|| self.import(dir, batch)).await?),
+                _ => ids.extend(self.cluster.retry(|| self.import(dir, batch)).await?),
             }
         }
         Ok(ids)
@@ -197,22 +196,23 @@ impl Source {
 
     /// Gives the directory a home if it has none, on any node, so that a large tree spreads over the pool.
     async fn home(&self, id: InodeId) -> Result<Home> {
-        retry(|| async {
-            let dir: SharedInode = self.namespace.inode(id).await?;
-            if let Some(home) = dir.home()? {
-                return Ok(home.clone());
-            }
-            let part = PartId { number: self.namespace.slots.new_number(self.namespace.slots.any_slot()), dir: id };
-            let (home, record) = (
-                Home { head: part, shards: Vec::new() },
-                Part { mtime: dir.mtime, ctime: dir.ctime, ..Part::default() },
-            );
-            let set = Step::Update(id, Update::SetHome { from: None, to: Some(Box::new(home.clone())) });
-            self.namespace
-                .transact_aside(vec![Step::NewPart { part, record, entries: Vec::new() }, set])
-                .await
-                .map(|_| home)
-        })
-        .await
+        self.cluster
+            .retry(|| async {
+                let dir: SharedInode = self.namespace.inode(id).await?;
+                if let Some(home) = dir.home()? {
+                    return Ok(home.clone());
+                }
+                let part = PartId { number: self.namespace.slots.new_number(self.namespace.slots.any_slot()), dir: id };
+                let (home, record) = (
+                    Home { head: part, shards: Vec::new() },
+                    Part { mtime: dir.mtime, ctime: dir.ctime, ..Part::default() },
+                );
+                let set = Step::Update(id, Update::SetHome { from: None, to: Some(Box::new(home.clone())) });
+                self.namespace
+                    .transact_aside(vec![Step::NewPart { part, record, entries: Vec::new() }, set])
+                    .await
+                    .map(|_| home)
+            })
+            .await
     }
 }

@@ -16,7 +16,8 @@ use rustc_hash::FxHashMap;
 use super::global::Global;
 use crate::cluster::Cluster;
 use crate::namespace::Namespace;
-use crate::transfer::{Flights, Transfer};
+use crate::runtime::Flights;
+use crate::transfer::Transfer;
 pub use enter::Arrival;
 pub use found::Found;
 
@@ -43,7 +44,8 @@ pub struct Source {
 impl Source {
     pub fn start(transfer: Arc<Transfer>, global: Arc<Global>) -> Arc<Self> {
         let (cluster, namespace) = (transfer.cluster.clone(), transfer.namespace.clone());
-        let (directories, lookups, linked_files, open_files, readers) = Default::default();
+        let lookups = Flights::new(&cluster.runtime.jobs, "attach.look_up");
+        let (directories, linked_files, open_files, readers) = Default::default();
         let source = Arc::new(Self {
             cluster,
             namespace,

@@ -30,7 +30,8 @@ use super::global::Global;
 use super::links::{Links, SavedForm};
 use super::source::Source;
 use crate::cluster::Cluster;
-use crate::namespace::{Namespace, Queue, retry};
+use crate::namespace::Namespace;
+use crate::runtime::Queue;
 use crate::runtime::clock::{Instant, sleep, timeout};
 use crate::transfer::Transfer;
 use crate::vfs::Vfs;
@@ -376,7 +377,7 @@ impl WriteBack {
             holding.extend(inode.attachment().map(|attachment| attachment.root));
         }
         let flush = async |root: InodeId| {
-            let above = retry(|| self.namespace.ancestry(root)).await?;
+            let above = self.cluster.retry(|| self.namespace.ancestry(root)).await?;
             match inodes.is_empty() || holding.contains(&root) || above.iter().any(|dir| inodes.contains(dir)) {
                 true => self.order(root, Scope::All, within.map(|limit| limit.saturating_sub(begun.elapsed()))).await,
                 false => Ok(Vec::new()),

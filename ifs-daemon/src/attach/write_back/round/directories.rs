@@ -12,7 +12,6 @@ use crate::attach::global::{GlobalPath, Info};
 use crate::attach::write_back::attributes::Setter;
 use crate::attach::write_back::collect::Collected;
 use crate::attach::write_back::target;
-use crate::namespace::retry;
 
 /// The rights that the user has to a directory of their own while write-back works in it.
 const OPEN: u32 = 0o700;
@@ -226,7 +225,7 @@ impl Round<'_> {
 
     async fn adopt_children(&mut self, dir: InodeId) -> Result<()> {
         let (namespace, attachment) = (&self.tools.namespace, self.items[&dir].attachment);
-        let adopted = retry(|| async {
+        let adopted = namespace.cluster.retry(|| async {
             let listing = namespace.list_loaded(dir).await?;
             let (inode, mut foreign) = (namespace.inode(dir).await?, None);
             for (name, entry) in &listing {

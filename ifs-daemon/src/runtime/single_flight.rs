@@ -5,36 +5,40 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
-use ifs_proto::{Error, Result};
+use ifs_proto::Result;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use super::jobs::Supervisor;
+
 pub type Flight<V> = Shared<BoxFuture<'static, Result<V>>>;
 
-pub struct Flights<K, V>(Arc<Mutex<FxHashMap<K, Flight<V>>>>);
-
-impl<K, V> Default for Flights<K, V> {
-    fn default() -> Self {
-        Self(Arc::default())
-    }
+pub struct Flights<K, V> {
+    jobs: Supervisor,
+    name: &'static str,
+    running: Arc<Mutex<FxHashMap<K, Flight<V>>>>,
 }
 
 impl<K: Copy + Eq + Hash + Send + 'static, V: Clone + Send + Sync + 'static> Flights<K, V> {
+    pub fn new(jobs: &Supervisor, name: &'static str) -> Self {
+        Self { jobs: jobs.clone(), name, running: Arc::default() }
+    }
+
     /// Starts the work unless it is under way. It runs to its end whether or not anyone waits.
     pub fn join<F: Future<Output = Result<V>> + Send + 'static>(&self, key: K, work: impl FnOnce() -> F) -> Flight<V> {
         let start = || {
-            let (flights, work) = (self.0.clone(), work());
-            let task = tokio::spawn(async move {
+            let (flights, work) = (self.running.clone(), work());
+            let task = self.jobs.spawn(self.name, async move {
                 let outcome = work.await;
                 flights.lock().remove(&key);
                 outcome
             });
-            task.map(|joined| joined.map_err(Error::failed)?).boxed().shared()
+            task.map(|joined| joined?).boxed().shared()
         };
-        self.0.lock().entry(key).or_insert_with(start).clone()
+        self.running.lock().entry(key).or_insert_with(start).clone()
     }
 
     pub fn count(&self) -> usize {
-        self.0.lock().len()
+        self.running.lock().len()
     }
 }

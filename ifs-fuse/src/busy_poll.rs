@@ -1,26 +1,21 @@
-//! When FUSE threads sleep. Waking one costs more than most requests, so a thread that has just dealt with one polls
-//! briefly for the next.
+//! Keeps a FUSE thread polling for a moment after each request, because waking it costs more than most requests do.
 
 use std::cell::RefCell;
 use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
 use std::time::Instant;
 
-use ifs_daemon::polling::{POLL_FOR, Poller};
+use ifs_daemon::runtime::busy_poll::{POLL_FOR, Poller};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 thread_local!(static POLLER: RefCell<Poller> = RefCell::default());
 
-pub fn threads() -> usize {
-    std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 8))
-}
-
 #[derive(Default)]
-pub struct Pace {
+pub struct BusyPoll {
     device: OnceLock<OwnedFd>,
 }
 
-impl Pace {
+impl BusyPoll {
     pub fn watch(&self, device: OwnedFd) {
         self.device.get_or_init(|| device);
     }
