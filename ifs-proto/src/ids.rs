@@ -40,6 +40,8 @@ id!(
     SegmentId(u64)
 );
 
+/// One name in a directory, which need not be UTF-8.
+pub type Name = Box<[u8]>;
 /// Nanoseconds since 1970 on the pool's clock.
 pub type Nanos = i64;
 

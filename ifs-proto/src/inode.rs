@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Attachment, Error, Hints, InodeId, Layout, Nanos, Origin, PartId, Result, hash_bytes};
+use crate::{Attachment, Error, Hints, InodeId, Layout, Name, Nanos, Origin, PartId, Result, hash_bytes};
 
-pub type Name = Box<[u8]>;
 /// Without the weak count of the standard `Arc`, a small file's inode takes the allocator's next size down.
 pub type SharedInode = triomphe::Arc<Inode>;
 

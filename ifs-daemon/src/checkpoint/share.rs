@@ -135,7 +135,7 @@ impl Checkpoints {
             let mut share = self.share.lock();
             if share.as_ref().is_none_or(|share| share.tag != tag) {
                 *share = Some(Arc::new(Share { tag, dir, pack, writing, snapshot, held, packed }));
-                self.namespace.changes_paused.set(CHANGES_HELD);
+                self.namespace.owner.changes_paused.set(CHANGES_HELD);
                 self.transfer.frees_paused.set(FREES_HELD);
             }
         }
@@ -146,12 +146,12 @@ impl Checkpoints {
             }
             this.drop_share(tag);
         });
-        self.namespace.settled().await
+        self.namespace.owner.settled().await
     }
 
     pub(super) async fn cut(&self, tag: Tag, since: Epoch) -> Result<()> {
         // All changes across nodes have been decided by now, but this node may not have been told.
-        self.namespace.settled().await?;
+        self.namespace.owner.settled().await?;
         self.cluster.leased().await?;
         let (share, state) = (self.share(tag)?, self.namespace.slots.lock());
         if state.routing.view.since != since {
@@ -162,7 +162,7 @@ impl Checkpoints {
     }
 
     pub(super) fn thaw(&self, tag: Tag) -> Result<BTreeMap<String, u64>> {
-        let (share, paused) = (self.share(tag)?, &self.namespace.changes_paused);
+        let (share, paused) = (self.share(tag)?, &self.namespace.owner.changes_paused);
         let held = *share.held.lock().get_or_insert_with(|| paused.is_on());
         paused.set(Duration::ZERO);
         let snapshot = share.snapshot.lock().clone().filter(|_| held).ok_or(Error::Conflict)?;
@@ -183,7 +183,7 @@ impl Checkpoints {
         let mut share = self.share.lock();
         let dropped = share.take_if(|share| share.tag == tag);
         if dropped.is_some() {
-            self.namespace.changes_paused.set(Duration::ZERO);
+            self.namespace.owner.changes_paused.set(Duration::ZERO);
             self.transfer.frees_paused.set(Duration::ZERO);
         }
     }

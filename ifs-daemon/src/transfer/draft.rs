@@ -308,7 +308,7 @@ impl Transfer {
             if routing.store_of(routing.me) == Some(store) {
                 self.store.free(&[(inode, Some(segment))]);
             } else {
-                self.namespace.chores.garbage.push((routing.me, store, inode, Some(segment)));
+                self.namespace.owner.chores.garbage.push((routing.me, store, inode, Some(segment)));
             }
         }
     }

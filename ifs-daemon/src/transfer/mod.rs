@@ -167,7 +167,7 @@ impl Transfer {
                 self.cluster.runtime.jobs.spawn("transfer.replace_damaged", self.clone().heal(losses.damaged));
             }
             if round % 4 == 0 {
-                self.repair_later.take().into_iter().for_each(|id| self.namespace.chores.repairs.push(id));
+                self.repair_later.take().into_iter().for_each(|id| self.namespace.owner.chores.repairs.push(id));
                 *self.loaded_lately.lock() /= 4;
             }
             // About half of the table is the backup of another node's.

@@ -54,7 +54,7 @@ impl Transfer {
             file_needs_repair(inode, routing) || inode.layout().is_ok_and(unloaded)
         };
         let since = self.cluster.routing().view.since;
-        self.scan(short).await.into_iter().for_each(|(id, _)| self.namespace.chores.repairs.push(id));
+        self.scan(short).await.into_iter().for_each(|(id, _)| self.namespace.owner.chores.repairs.push(id));
         *self.surveyed.lock() = since;
     }
 
@@ -62,11 +62,11 @@ impl Transfer {
     pub fn maybe_short(&self) -> Option<Vec<InodeId>> {
         let surveyed = *self.surveyed.lock() == self.cluster.routing().view.since;
         let short = self.short.lock();
-        surveyed.then(|| short.union(&self.namespace.chores.repairs.items()).copied().collect())
+        surveyed.then(|| short.union(&self.namespace.owner.chores.repairs.items()).copied().collect())
     }
 
     pub(super) async fn keep_repairing(self: Arc<Self>) {
-        let queue = &self.namespace.chores.repairs;
+        let queue = &self.namespace.owner.chores.repairs;
         loop {
             queue.filled().await;
             // Most files that are synced have been repaired by then, and the shortest-lived are gone.

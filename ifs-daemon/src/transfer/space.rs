@@ -23,7 +23,7 @@ const DEMOTE_BYTES: u64 = 256 << 20;
 impl Transfer {
     pub(super) async fn keep_freeing(self: Arc<Self>) {
         loop {
-            self.namespace.chores.garbage.filled().await;
+            self.namespace.owner.chores.garbage.filled().await;
             self.free_garbage().await;
             sleep(Duration::from_millis(20)).await;
         }
@@ -34,10 +34,10 @@ impl Transfer {
         if self.frees_paused.is_on() {
             return;
         }
-        let garbage = self.namespace.chores.garbage.take();
+        let garbage = self.namespace.owner.chores.garbage.take();
         // If the change that dropped them were lost with this node, the segments would be needed again.
         if garbage.is_empty() || self.namespace.slots.backed_up().await.is_err() {
-            return garbage.into_iter().for_each(|item| self.namespace.chores.garbage.push(item));
+            return garbage.into_iter().for_each(|item| self.namespace.owner.chores.garbage.push(item));
         }
         let mut by_store: FxHashMap<StoreId, Vec<_>> = FxHashMap::default();
         let routing = self.cluster.routing();
@@ -80,7 +80,7 @@ impl Transfer {
 
     pub(super) async fn reclaim(&self) {
         let _ = self.namespace.give_back().await;
-        self.namespace.reap().await;
+        self.namespace.owner.reap().await;
         let in_pool = |inode: &Inode| {
             inode.layout().is_ok_and(|layout| layout.segments.iter().any(|segment| segment.needs_holders()))
         };

@@ -6,6 +6,7 @@ use ifs_proto::limits::MAX_FILE_BYTES;
 use ifs_proto::{Attributes, Body, Error, Inode, InodeId, Nanos, Result, SharedInode, Step, Update};
 
 use super::Vfs;
+use super::open_file::{Pages, Unpublished};
 use crate::namespace::KERNEL_TTL;
 use crate::runtime::clock::sleep;
 
@@ -45,6 +46,17 @@ impl Attr {
         let (links, size) = if inode.is_dir() { (2 * links, 4096) } else { (links + other_links, size) };
         let (data_bytes, ttl) = (inode.layout().map_or(0, |layout| layout.data_bytes()), Duration::ZERO);
         Self { id, mode, uid, gid, links, device, size, data_bytes, atime, mtime, ctime, ttl, name_ttl: ttl, watched }
+    }
+}
+
+impl Unpublished {
+    pub fn show(&self, inode: &Inode, attr: &mut Attr) {
+        attr.size = self.size(inode);
+        attr.data_bytes = attr.size.min(attr.data_bytes + self.draft.stored_bytes());
+        attr.ctime = attr.ctime.max(self.written);
+        if self.written > inode.mtime_set {
+            attr.mtime = self.written;
+        }
     }
 }
 
@@ -138,8 +150,8 @@ impl Vfs {
             self.transfer.compact(id, inode);
         }
         let mut told = self.told.lock();
-        if told.pages(id) == super::Pages::of(earlier) {
-            told.set_pages(id, super::Pages::of(inode.version));
+        if told.pages(id) == Pages::of(earlier) {
+            told.set_pages(id, Pages::of(inode.version));
         }
         Ok(inode.clone())
     }

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ifs_proto::limits::MAX_FILE_BYTES;
-use ifs_proto::{Attributes, Error, Inode, Nanos, Result, Update};
+use ifs_proto::{Attributes, Error, Result, Update};
 
-use super::files::{Handle, OpenFile};
-use super::{Attr, Pages, Vfs};
+use super::Vfs;
+use super::open_file::{Handle, OpenFile, Pages, Unpublished};
 use crate::runtime::clock::sleep;
 use crate::transfer::{Ahead, Draft};
 
@@ -17,29 +17,6 @@ const MAX_DRAFT_EXTENTS: usize = 1 << 16;
 /// How much is dropped at a time behind a streaming reader, and how far behind.
 const DROP_BYTES: u64 = 2 << 20;
 const AWAIT_CHECKPOINT: Duration = Duration::from_millis(50);
-
-pub struct Unpublished {
-    pub draft: Draft,
-    /// Appended records get their offset when they are published, at the file's end as it is then. Several nodes can
-    /// thus append without waiting for each other, and no record is torn.
-    pub append: bool,
-    pub written: Nanos,
-}
-
-impl Unpublished {
-    fn size(&self, inode: &Inode) -> u64 {
-        if self.append { inode.size + self.draft.end() } else { inode.size.max(self.draft.end()) }
-    }
-
-    pub fn show(&self, inode: &Inode, attr: &mut Attr) {
-        attr.size = self.size(inode);
-        attr.data_bytes = attr.size.min(attr.data_bytes + self.draft.stored_bytes());
-        attr.ctime = attr.ctime.max(self.written);
-        if self.written > inode.mtime_set {
-            attr.mtime = self.written;
-        }
-    }
-}
 
 #[derive(Clone, Copy)]
 pub enum Position {

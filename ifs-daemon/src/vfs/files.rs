@@ -1,20 +1,16 @@
 //! Opening and closing files, and publishing what was written to them.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
 use ifs_proto::messages::Repair;
-use ifs_proto::{
-    Attributes, Body, Error, Inode, InodeId, Layout, NodeId, OriginUpdate, Placement, Result, Update, acl,
-};
+use ifs_proto::{Attributes, Body, Error, Inode, InodeId, Layout, OriginUpdate, Placement, Result, Update, acl};
 use parking_lot::Mutex;
 
-use super::data::Unpublished;
 use super::kernel::Naming;
-use super::locks::Holder;
-use super::{Attr, Maker, Pages, READ, SEARCH, Vfs, WRITE};
+use super::open_file::{Handle, OpenFile, Opened, Pages, Unpublished};
+use super::{Attr, Maker, READ, SEARCH, Vfs, WRITE};
 use crate::namespace::file_needs_repair;
-use crate::transfer::Cursor;
 
 /// The flag by which the kernel marks an open for `execve`.
 const FOR_EXEC: i32 = 0x20;
@@ -22,80 +18,6 @@ const FOR_EXEC: i32 = 0x20;
 const ANNOUNCE_AT_CLOSE_BYTES: u64 = 256 << 10;
 /// A file this large is likely to be read just once.
 const STREAM_BYTES: u64 = 16 << 20;
-
-/// What all of this node's descriptors of one file share.
-pub struct OpenFile {
-    pub id: InodeId,
-    pub unpublished: tokio::sync::Mutex<Option<Unpublished>>,
-    pub holders: Mutex<Vec<Holder>>,
-    /// Held while an ended holder's locks are freed. A new holder waits for it.
-    pub unlocking: tokio::sync::Mutex<()>,
-    /// The node as which it was written or locked, or 0. Published writes too may be lost with a node that is fenced.
-    pub member: AtomicU32,
-    /// Writes or locks were lost, so its descriptors give EIO.
-    pub broken: AtomicBool,
-    pub writers: AtomicU32,
-    /// Descriptors that go through the page cache, and those of them that can map it writably.
-    pub cachers: AtomicU32,
-    pub mappers: AtomicU32,
-}
-
-/// Counts as a use of the inode for as long as it lives.
-pub struct Opened {
-    pub vfs: Arc<Vfs>,
-    pub file: Arc<OpenFile>,
-}
-
-impl Drop for Opened {
-    fn drop(&mut self) {
-        let mut told = self.vfs.told.lock();
-        let Some((_, count)) = told.open.get_mut(&self.file.id) else { return };
-        *count -= 1;
-        if *count == 0 {
-            let last = told.open.remove(&self.file.id);
-            drop(told);
-            drop(last);
-        }
-    }
-}
-
-/// One `open`.
-pub struct Handle {
-    pub(super) opened: Opened,
-    pub(super) writes: bool,
-    /// Bypasses the page cache.
-    pub direct: bool,
-    /// The kernel's pages are current.
-    pub keeps_pages: bool,
-    /// What the pages will show once the kernel has finished this open, which drops them.
-    pages_after: Mutex<Option<Pages>>,
-    pub(super) cursor: Mutex<Cursor>,
-    /// How far its pages have been dropped, for as long as it may be the first pass over a large file.
-    pub(super) dropped_to: Mutex<Option<u64>>,
-}
-
-impl Handle {
-    pub(super) fn file(&self) -> &OpenFile {
-        &self.opened.file
-    }
-
-    fn counters(&self) -> impl Iterator<Item = &AtomicU32> {
-        let file = self.file();
-        let counts =
-            [(&file.writers, self.writes), (&file.cachers, !self.direct), (&file.mappers, self.writes && !self.direct)];
-        counts.into_iter().filter(|count| count.1).map(|count| count.0)
-    }
-}
-
-impl OpenFile {
-    /// Fails if writes or locks were lost, as they are when the node has been fenced since.
-    pub fn check(&self, me: NodeId) -> Result<()> {
-        if ![0, me.0].contains(&self.member.load(SeqCst)) {
-            self.broken.store(true, SeqCst);
-        }
-        if self.broken.load(SeqCst) { Err(Error::Fenced) } else { Ok(()) }
-    }
-}
 
 fn wanted(flags: i32) -> u32 {
     let truncates = if flags & libc::O_TRUNC != 0 { WRITE } else { 0 };
@@ -327,7 +249,7 @@ impl Vfs {
 
     /// After the last close and unmapping of an open. Stores through a mapping may have arrived since the last flush.
     pub async fn release(&self, handle: &Handle) -> Result<()> {
-        let (file, token) = (handle.file(), super::locks::token(handle));
+        let (file, token) = (handle.file(), handle.token());
         let entered = self.enter(handle).await;
         let published = if handle.writes && entered.is_ok() { self.publish(file).await } else { entered };
         if handle.writes && published.is_err() {

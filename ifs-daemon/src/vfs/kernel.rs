@@ -13,7 +13,7 @@ use ifs_proto::{InodeId, Leased, Name};
 use rustc_hash::FxHashMap;
 
 use super::Vfs;
-use super::files::OpenFile;
+use super::open_file::{OpenFile, Pages};
 use crate::namespace::{KERNEL_TTL, Stripe, Tick, Watcher};
 use crate::runtime::clock::{Instant, sleep, timeout_at};
 
@@ -31,19 +31,6 @@ pub trait Kernel: Send + Sync {
     /// From `offset` on; a `len` of 0 is to the end. Writes dirty pages back first.
     fn drop_pages(&self, inode: InodeId, offset: u64, len: u64);
     fn drop_name(&self, dir: InodeId, name: &[u8]);
-}
-
-/// What the kernel's cached pages of a file show.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Pages(u64);
-
-impl Pages {
-    pub const NONE: Self = Self(u64::MAX);
-    pub const STALE: Self = Self(u64::MAX - 1);
-
-    pub fn of(version: u64) -> Self {
-        Self(version)
-    }
 }
 
 /// Kept small: the kernel may know millions of inodes.

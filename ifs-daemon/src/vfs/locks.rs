@@ -8,32 +8,14 @@ use std::time::Duration;
 use ifs_proto::messages::Blocker;
 use ifs_proto::{Error, InodeId, Lock, LockMode, Result, Step};
 
-use super::files::{Handle, OpenFile};
-use super::{Pages, Vfs};
+use super::Vfs;
+use super::open_file::{Handle, Holder, OpenFile, Pages};
 use crate::runtime::clock::sleep;
 
 const UNLOCK_RETRY: Duration = Duration::from_millis(250);
 const WAIT_MS: u64 = 1000;
 /// The kernel tells of a flock's end only after the `close` has returned.
 const CLOSE_LAG_MS: u64 = 20;
-
-/// An owner that may have locks on the file, and the open through which it took them.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Holder {
-    pub owner: u64,
-    pub flock: bool,
-    pub handle: usize,
-}
-
-impl Holder {
-    fn owns(&self, lock: &Lock) -> bool {
-        (self.owner, self.flock) == (lock.owner, lock.flock)
-    }
-}
-
-pub fn token(handle: &Handle) -> usize {
-    std::ptr::from_ref(handle).addr()
-}
 
 impl Vfs {
     async fn blocker(&self, handle: &Handle, wanted: Lock, wait_ms: u64) -> Result<Option<Lock>> {
@@ -58,7 +40,7 @@ impl Vfs {
     ) -> Result<()> {
         self.enter(handle).await?;
         let (file, wanted) = (handle.file(), Lock { node: self.cluster.me(), ..wanted });
-        let holder = Holder { owner: wanted.owner, flock: wanted.flock, handle: token(handle) };
+        let holder = Holder { owner: wanted.owner, flock: wanted.flock, handle: handle.token() };
         let holds = file.holders.lock().iter().any(|held| held.owns(&wanted));
         if holds && wanted.mode != LockMode::Exclusive && file.mappers.load(SeqCst) > 0 {
             // This is how stores through a mapping get written back.

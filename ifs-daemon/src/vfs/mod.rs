@@ -10,6 +10,7 @@ mod files;
 mod kernel;
 mod locks;
 mod names;
+mod open_file;
 mod xattrs;
 
 use std::sync::{Arc, OnceLock, Weak};
@@ -28,10 +29,10 @@ use access::{Access, READ, SEARCH, WRITE};
 pub(crate) use attached::AttachedFolders;
 pub use attributes::{Attr, NOW, Space};
 pub use data::Position;
-pub use files::Handle;
 pub use kernel::Kernel;
-use kernel::{Pages, Told};
+use kernel::Told;
 pub use names::{Listing, Maker, OpenDirectory};
+pub use open_file::Handle;
 
 /// How often appended records are published unasked, so that a log can be followed from another node.
 const PUBLISH_APPENDS_EVERY: Duration = Duration::from_secs(2);

@@ -57,7 +57,7 @@ impl Collector {
     }
 
     async fn page(&self, Collect { root, from, displaced }: Collect) -> Result<Vec<Collected>> {
-        self.namespace.settled().await?;
+        self.namespace.owner.settled().await?;
         let (mut page, mut bytes) = (Vec::new(), 0);
         {
             let state = self.namespace.slots.lock();
@@ -66,7 +66,7 @@ impl Collector {
                 let Some(origin) = inode.origin().filter(|origin| origin.attachment.root == root) else { continue };
                 if !displaced || origin.stale_names().next().is_some() {
                     bytes += 256 + Change::Inode(id, Some(inode.clone())).weight();
-                    page.push(Collected { id, inode: inode.clone(), in_use: self.namespace.in_use_anywhere(id) });
+                    page.push(Collected { id, inode: inode.clone(), in_use: self.namespace.owner.in_use_anywhere(id) });
                 }
                 if bytes > PAGE_BYTES {
                     break;

@@ -118,7 +118,7 @@ impl WriteBack {
             Ok(())
         });
         this.cluster.on(&this, |this, _, UnsavedRoots {}| async move {
-            this.namespace.settled().await?;
+            this.namespace.owner.settled().await?;
             let mut roots = this.unsaved_roots();
             // A round that is under way marks files as saved before it syncs their directories.
             let has_work =
@@ -190,14 +190,14 @@ impl WriteBack {
     async fn keep_waking(self: Arc<Self>) {
         loop {
             let since = self.cluster.routing().view.since;
-            self.namespace.chores.unsaved.take();
+            self.namespace.owner.chores.unsaved.take();
             let roots = self.unsaved_roots();
             for &root in &roots {
                 let _ = self.namespace.slots.call(root.slot(), &Wake { root }).await;
             }
             if roots.is_empty() {
                 tokio::select! {
-                    () = self.namespace.chores.unsaved.filled() => {}
+                    () = self.namespace.owner.chores.unsaved.filled() => {}
                     _ = self.cluster.until(|now| now.view.since != since) => {}
                 }
             } else {

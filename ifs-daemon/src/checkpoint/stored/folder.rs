@@ -1,4 +1,4 @@
-//! The folder that a checkpoint is being saved in: its lock, its files' names, the commit, and pruning.
+//! The folder that a checkpoint is being saved in: its lock, the commit, and pruning.
 //!
 //! No file is written twice and no name used twice. The rename of the manifest is the commit, and all that the manifest
 //! names is synced before it.
@@ -12,50 +12,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::FlockOperation;
 use rustix::io::Errno;
-use serde::{Deserialize, Serialize};
 
 use super::before_change;
+use super::file_names::{Kind, Tag};
 use super::manifest::{Checkpoint, MANIFEST, Manifest, check_length};
 
 const LOCK: &str = "ifs.lock";
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    Pack,
-    Records,
-    /// A manifest before its rename.
-    Draft,
-}
-
-/// One attempt at a generation, which the names of its files carry.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tag {
-    pub generation: u64,
-    pub attempt: u64,
-}
-
-impl Tag {
-    pub fn name(self, number: u32, kind: Kind) -> String {
-        let extension = match kind {
-            Kind::Pack => "pack",
-            Kind::Records => "records",
-            Kind::Draft => "draft",
-        };
-        format!("ifs-{:06}-{:016x}-{number}.{extension}", self.generation, self.attempt)
-    }
-
-    /// `None` unless [`Self::name`] makes exactly this name.
-    pub fn of(name: &str) -> Option<(Self, Kind)> {
-        let mut words = name.split(['-', '.']).skip(1);
-        let tag =
-            Self { generation: words.next()?.parse().ok()?, attempt: u64::from_str_radix(words.next()?, 16).ok()? };
-        let number = words.next()?.parse().ok()?;
-        [Kind::Pack, Kind::Records, Kind::Draft]
-            .into_iter()
-            .find(|&kind| tag.name(number, kind) == name)
-            .map(|kind| (tag, kind))
-    }
-}
 
 /// Like the pool's files, a checkpoint's are private.
 pub(super) fn create_file(path: &Path) -> io::Result<File> {

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use ifs_proto::NODE_BITS;
 use serde::{Deserialize, Serialize};
 
-use super::folder::{Kind, Tag};
+use super::file_names::{Kind, Tag};
 
 pub const MANIFEST: &str = "manifest.json";
 const FORMAT: &str = "ifs-checkpoint";

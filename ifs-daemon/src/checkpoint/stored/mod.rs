@@ -3,6 +3,7 @@
 //! Everything here blocks, needs no pool, and trusts nothing that it reads.
 
 mod convert;
+mod file_names;
 mod folder;
 mod manifest;
 mod packs;
@@ -10,7 +11,8 @@ mod records;
 mod v1;
 mod v2;
 
-pub use folder::{Folder, Kind, Tag};
+pub use file_names::{Kind, Tag};
+pub use folder::Folder;
 pub use manifest::{Checkpoint, Manifest, RecordFile};
 pub use packs::{PackReader, PackWriter, is_damage, packed_len};
 pub use records::{RecordWriter, read_records};

@@ -1,16 +1,13 @@
-//! The namespace's background work: freeing orphans, deciding stale intents, and giving leases back.
+//! The owner's background work: freeing orphans, deciding intents whose sender is stuck, and forgetting dead senders.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
-use ifs_proto::messages::{Release, Resolve};
+use ifs_proto::messages::Resolve;
 use ifs_proto::{Change, Guard, InodeId, Leased, NodeId, Phase, RequestId, Result, SlotId};
 
-use super::cache::MAX_RECORDS;
+use super::Owner;
 use super::server::forgettable;
-use super::{KERNEL_TTL, Namespace};
-use crate::runtime::Job;
 use crate::runtime::clock::{Instant, sleep};
 
 const TICK: Duration = Duration::from_millis(500);
@@ -20,7 +17,7 @@ const INTENT_TICKS: u32 = 4;
 const FORGET_DEAD_AFTER: Duration = Duration::from_secs(60);
 const REAP_BATCH: usize = 1024;
 
-impl Namespace {
+impl Owner {
     pub(super) async fn reap_orphans(self: Arc<Self>) {
         loop {
             tokio::select! {
@@ -54,7 +51,7 @@ impl Namespace {
         let (table, leases, mut changes) = (&state.table, self.leases(&state), Vec::new());
         for &id in batch.iter().filter(|id| state.serves(id.slot())) {
             let leased = leases.holders(&Leased::Inode(id)).any(|node| state.routing.view.is_live(node));
-            if leased || table.unsaved.contains(&id) || table.is_guarded(Guard::Inode(id)) || self.in_use(id) {
+            if leased || table.unsaved.contains(&id) || table.is_guarded(Guard::Inode(id)) || self.in_local_use(id) {
                 continue;
             }
             self.chores.note_inode(&state, id, None);
@@ -73,7 +70,6 @@ impl Namespace {
         loop {
             self.cluster.runtime.tick(TICK).await;
             self.leases.lock().cool();
-            self.give_back();
             let mut state = self.slots.lock();
             let served = state.table.intents.keys().filter(|key| state.serves(key.1));
             intents = served
@@ -120,51 +116,5 @@ impl Namespace {
             outdated
         };
         self.recall(&outdated, NodeId::default()).await
-    }
-
-    /// Releases the inodes that are no longer in use, and everything if the cache has outgrown its bound.
-    pub fn give_back(self: &Arc<Self>) -> Job<()> {
-        let mut cache = self.cache.lock();
-        cache.cool();
-        let (unused, now) = (cache.pins.extract_if(|&id| !self.in_use(id)).collect::<Vec<_>>(), self.tick());
-        for &id in &unused {
-            if cache.inodes.get(&id).is_some_and(|inode| inode.links == 0) {
-                cache.outdate(&Leased::Inode(id), now);
-            }
-        }
-        if cache.records > MAX_RECORDS {
-            let (namespace, dropped) = (self.clone(), cache.clear(now));
-            self.recalled.set_all(now);
-            self.cluster.runtime.jobs.spawn("namespace.release_leases", async move {
-                sleep(KERNEL_TTL).await;
-                namespace.release(dropped).await;
-            });
-        }
-        let namespace = self.clone();
-        self.cluster.runtime.jobs.spawn("namespace.release_leases", async move {
-            namespace.release(unused.into_iter().map(Leased::Inode).collect()).await
-        })
-    }
-
-    async fn release(&self, mut keys: Vec<Leased>) {
-        let serial = {
-            let (mut cache, now) = (self.cache.lock(), self.tick());
-            keys.retain(|key| match *key {
-                _ if cache.holds(key) => false,
-                Leased::Inode(id) if self.in_use(id) => {
-                    cache.pins.insert(id);
-                    false
-                }
-                _ => true,
-            });
-            keys.iter().for_each(|key| cache.outdate(key, now));
-            now.0
-        };
-        // A release that goes astray is harmless: when slots move, all leases are void.
-        let groups = self.slots.by_server(keys, Leased::slot).into_iter();
-        join_all(
-            groups.map(|(node, leases)| async move { self.cluster.call(node, &Release { serial, leases }).await }),
-        )
-        .await;
     }
 }

@@ -6,7 +6,7 @@ use ifs_proto::{
     StoreId, Update, acl,
 };
 
-use super::machine::expect;
+use super::expect;
 use super::origin;
 
 pub fn apply(inode: &mut Inode, update: &Update, now: Nanos) -> Result<()> {

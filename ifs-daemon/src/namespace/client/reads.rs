@@ -205,19 +205,6 @@ impl Namespace {
         answers.sort_unstable_by_key(|answer| answer.0);
         Ok(answers.into_iter().map(|answer| answer.1).collect())
     }
-
-    pub(super) async fn holdings(&self, inodes: &[InodeId]) -> Result<Vec<Option<Holdings>>> {
-        self.cluster.leased().await?;
-        let state = self.slots.lock();
-        let of = |&id: &InodeId| {
-            if !state.serves(id.slot()) {
-                return Err(Error::NotMine);
-            }
-            let cached = || state.table.cached_of(id).map(|(store, cached)| (store, cached.clone())).collect();
-            Ok(state.table.inodes.get(&id).map(|inode| (inode.clone(), cached())))
-        };
-        inodes.iter().map(of).collect()
-    }
 }
 
 fn holds_entries(table: &Table, part: PartId) -> Result<()> {

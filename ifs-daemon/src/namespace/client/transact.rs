@@ -48,7 +48,7 @@ impl Namespace {
             let outcome = if steps.iter().any(elsewhere) {
                 Box::pin(self.in_two_phases(steps.clone())).await
             } else if server == Some(routing.me) {
-                self.execute(RequestId { node: routing.me, serial: 0 }, None, &action).await
+                self.owner.execute(RequestId { node: routing.me, serial: 0 }, None, &action).await
             } else {
                 Box::pin(async { self.begin().send(action.clone()).await }).await
             };

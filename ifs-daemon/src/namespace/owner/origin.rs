@@ -5,7 +5,7 @@ use ifs_proto::{
     Saving, Update, acl,
 };
 
-use super::machine::expect;
+use super::expect;
 
 /// Notes what write-back will have to do about an update that is about to be applied.
 pub fn note_change(inode: &mut Inode, update: &Update) {

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use ifs_proto::messages::{Action, Recall};
 use ifs_proto::{Entry, Leased, NodeId, Result, Step};
 
-use super::Namespace;
+use super::Owner;
 use super::leases::Claim;
 use crate::runtime::clock::sleep;
 
@@ -15,7 +15,7 @@ const RETRY: Duration = Duration::from_millis(100);
 
 /// What one change must recall. Its names are on record for as long as this lives.
 pub(super) struct Outdated<'a> {
-    namespace: &'a Namespace,
+    owner: &'a Owner,
     pub keys: Vec<Leased>,
 }
 
@@ -25,7 +25,7 @@ fn is_entry(key: &&Leased) -> bool {
 
 impl Drop for Outdated<'_> {
     fn drop(&mut self) {
-        let mut recalling = self.namespace.recalling.lock();
+        let mut recalling = self.owner.recalling.lock();
         for key in self.keys.iter().filter(is_entry) {
             if let Some(at) = recalling.iter().position(|other| other == key) {
                 recalling.swap_remove(at);
@@ -50,7 +50,7 @@ pub(super) fn gaining_names(steps: &[Step]) -> Vec<Leased> {
     parts.collect()
 }
 
-impl Namespace {
+impl Owner {
     /// Adds what earlier changes to the same names are still recalling, so that this one does not overtake them.
     /// Call it under the table's lock.
     pub(super) fn outdated(&self, action: &Action, mut keys: Vec<Leased>) -> Outdated<'_> {
@@ -66,15 +66,16 @@ impl Namespace {
             }
         }
         recalling.extend(keys.iter().filter(is_entry).cloned());
-        Outdated { namespace: self, keys }
+        Outdated { owner: self, keys }
     }
 
     /// Makes every node but `changer`, this one included, drop what it caches of `outdated`.
     pub(super) async fn recall(&self, outdated: &[Leased], changer: NodeId) -> Result<()> {
-        if changer == self.cluster.me() || outdated.is_empty() {
+        let is_news_here = changer != self.cluster.me() && !outdated.is_empty();
+        let Some(local) = is_news_here.then(|| self.local.upgrade()).flatten() else {
             return self.recall_from_peers(outdated, changer).await;
-        }
-        Box::pin(async { tokio::join!(self.recall_from_peers(outdated, changer), self.invalidate(outdated, &[])) })
+        };
+        Box::pin(async { tokio::join!(self.recall_from_peers(outdated, changer), local.drop_changed(outdated)) })
             .await
             .0
     }
@@ -90,8 +91,8 @@ impl Namespace {
         let me = self.cluster.me();
         let recalls = claims.into_iter().map(|(node, claim)| async move {
             let outcome = self.recall_from(node, &claim).await;
-            if let (Err(_), Some(namespace)) = (&outcome, self.this.upgrade()) {
-                self.cluster.runtime.jobs.spawn("namespace.repeat_recall", namespace.keep_recalling(me, node, claim));
+            if let (Err(_), Some(owner)) = (&outcome, self.this.upgrade()) {
+                self.cluster.runtime.jobs.spawn("namespace.repeat_recall", owner.keep_recalling(me, node, claim));
             }
             outcome
         });

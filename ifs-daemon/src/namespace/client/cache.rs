@@ -11,7 +11,7 @@ use ifs_proto::messages::Found;
 use ifs_proto::{Entry, InodeId, Leased, Name, Part, PartId, SharedInode, hash_bytes, mix};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::server::CACHEABLE_ENTRIES;
+use crate::namespace::owner::CACHEABLE_ENTRIES;
 use crate::runtime::clock::Instant;
 
 const STRIPES: usize = 4096;

@@ -6,7 +6,7 @@ use ifs_proto::{
     Update, View,
 };
 
-use super::update;
+use super::{expect, update};
 use crate::slots::Table;
 
 /// The steps' effect so far, laid over the table.
@@ -167,10 +167,6 @@ fn check_new_holders(update: &Update, view: &View) -> Result<()> {
         _ => true,
     };
     if all_up { Ok(()) } else { Err(Error::NoSpace) }
-}
-
-pub(super) fn expect(holds: bool) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::Conflict) }
 }
 
 #[cfg(test)]

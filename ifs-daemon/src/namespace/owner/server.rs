@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ifs_proto::messages::{Action, Found, Query};
+use ifs_proto::messages::{Action, Found, Holdings, Query};
 use ifs_proto::{
     Change, Error, Guard, InodeId, Intent, Leased, Lock, NodeId, PartId, RequestId, Result, Role, SlotId, Step,
 };
@@ -14,7 +14,7 @@ use parking_lot::MutexGuard;
 
 use super::leases::Leases;
 use super::recall::gaining_names;
-use super::{Namespace, machine};
+use super::{Owner, machine};
 use crate::runtime::clock::{Instant, timeout};
 use crate::slots::{State, Table};
 
@@ -29,7 +29,7 @@ pub const CACHEABLE_ENTRIES: u64 = 16_384;
 /// What came of an action, and what caches must drop because of it.
 type Done = (Found, Vec<Leased>);
 
-impl Namespace {
+impl Owner {
     pub(super) fn leases(&self, state: &State) -> MutexGuard<'_, Leases> {
         let mut leases = self.leases.lock();
         leases.follow(&state.routing);
@@ -117,7 +117,7 @@ impl Namespace {
     }
 
     /// `floor` is `None` for this node's own one-step changes, which are never retried and need no outcome record.
-    pub(super) async fn execute(&self, id: RequestId, floor: Option<u64>, action: &Action) -> Result<Found> {
+    pub async fn execute(&self, id: RequestId, floor: Option<u64>, action: &Action) -> Result<Found> {
         if let Action::Apply { steps, .. } = action {
             self.recall_from_peers(&gaining_names(steps), id.node).await?;
         }
@@ -267,6 +267,19 @@ impl Namespace {
         let outcome = outcome.await?;
         self.slots.backed_up().await?;
         Ok(outcome)
+    }
+
+    pub(super) async fn holdings(&self, inodes: &[InodeId]) -> Result<Vec<Option<Holdings>>> {
+        self.cluster.leased().await?;
+        let state = self.slots.lock();
+        let of = |&id: &InodeId| {
+            if !state.serves(id.slot()) {
+                return Err(Error::NotMine);
+            }
+            let cached = || state.table.cached_of(id).map(|(store, cached)| (store, cached.clone())).collect();
+            Ok(state.table.inodes.get(&id).map(|inode| (inode.clone(), cached())))
+        };
+        inodes.iter().map(of).collect()
     }
 
     pub(super) async fn blocker(&self, inode: InodeId, wanted: Lock, wait: Duration) -> Result<Option<Lock>> {

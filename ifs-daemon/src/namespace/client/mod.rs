@@ -1,0 +1,187 @@
+//! The client's side of the namespace, which reads and changes any record in the pool.
+//!
+//! A read is answered from this node's own table, else from its cache, else by the record's owner under a lease. A
+//! change is sent to the owner as a list of steps. This side also answers recalls, by dropping what it and the kernel
+//! have cached.
+
+mod cache;
+mod names;
+mod reads;
+mod release;
+mod split;
+mod transact;
+mod unlisted;
+
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use futures_util::{StreamExt, stream};
+use ifs_proto::messages::{Found, Recall};
+use ifs_proto::{Error, InodeId, Leased, Phase, RequestId, Result, Routing, SlotId};
+use parking_lot::Mutex;
+
+use super::owner::{LocalCache, Owner};
+use crate::cluster::Cluster;
+use crate::runtime::clock::{Instant, sleep_until};
+use crate::slots::Slots;
+use cache::{Cache, Marks};
+pub use cache::{Stripe, Tick};
+pub use names::{RenameMode, Template, check_name, dissolve};
+
+/// The longest that the kernel caches a name or attributes.
+pub const KERNEL_TTL: Duration = Duration::from_secs(1);
+
+/// The layer above, which has files open and a kernel that caches.
+pub trait Watcher: Send + Sync {
+    /// Whether the inode is open, or may be about to be.
+    fn in_use(&self, inode: InodeId) -> bool;
+    /// Whether dropping the inode's name from the kernel would show: it is open, or a directory.
+    fn is_anchored(&self, inode: InodeId) -> bool;
+    fn open_inodes(&self) -> Vec<InodeId>;
+    /// Ends when the kernel no longer trusts what it has of these.
+    fn invalidate<'a>(&'a self, keys: &'a [Leased]) -> BoxFuture<'a, ()>;
+    /// When all that the kernel has been told runs out.
+    fn trusted_until(&self) -> Instant;
+}
+
+/// What the layers above use for names, inodes and locks.
+pub struct Namespace {
+    pub cluster: Arc<Cluster>,
+    pub slots: Arc<Slots>,
+    pub owner: Arc<Owner>,
+    this: Weak<Self>,
+    watcher: OnceLock<Weak<dyn Watcher>>,
+    ticks: AtomicU64,
+    cache: Mutex<Cache>,
+    /// Changes by other nodes only. The kernel orders this node's own changes itself.
+    recalled: Marks,
+    pending: Mutex<BTreeSet<RequestId>>,
+}
+
+impl Namespace {
+    pub fn start(slots: Arc<Slots>) -> Arc<Self> {
+        let namespace = Arc::new_cyclic(|this: &Weak<Self>| Self {
+            cluster: slots.cluster.clone(),
+            owner: Owner::start(slots.clone(), this.clone()),
+            slots,
+            this: this.clone(),
+            watcher: OnceLock::new(),
+            ticks: AtomicU64::new(1),
+            cache: Mutex::default(),
+            recalled: Marks::default(),
+            pending: Mutex::default(),
+        });
+        let (cluster, ns) = (&namespace.cluster, &namespace);
+        cluster.on(
+            ns,
+            |ns, _, Recall { changed, unchanged }| async move { Ok(ns.invalidate(&changed, &unchanged).await) },
+        );
+        cluster.runtime.jobs.spawn("namespace.watch_cache", ns.clone().keep_releasing());
+        cluster.runtime.jobs.spawn("namespace.split_directories", ns.clone().split_crowded());
+        cluster.runtime.jobs.spawn("namespace.forward_times", ns.clone().forward_times());
+        namespace
+    }
+
+    pub fn set_watcher(&self, watcher: Weak<dyn Watcher>) {
+        self.watcher.get_or_init(|| watcher);
+    }
+
+    fn watcher(&self) -> Option<Arc<dyn Watcher>> {
+        self.watcher.get()?.upgrade()
+    }
+
+    pub fn tick(&self) -> Tick {
+        Tick(self.ticks.fetch_add(1, SeqCst))
+    }
+
+    /// Whether no other node has changed the thing since `begun`, as far as this one has been told.
+    pub fn unchanged_since(&self, stripe: Stripe, begun: Tick) -> bool {
+        self.recalled.clear_since(stripe, begun)
+    }
+
+    /// Whether a reply about `slot`, asked for under `earlier`, came with leases that still hold.
+    fn may_keep(&self, earlier: &Routing, slot: SlotId) -> bool {
+        earlier.may_cache() && !earlier.serves(slot) && self.cluster.routing().may_cache()
+    }
+
+    /// The owner frees an orphan only when every lease on it has been given back.
+    fn pin_orphans(&self, cache: &mut Cache, found: &Found) {
+        let routing = self.cluster.routing();
+        cache.pins.extend(
+            found
+                .inodes
+                .iter()
+                .filter(|(id, inode)| inode.links == 0 && !routing.serves(id.slot()))
+                .map(|found| found.0),
+        );
+    }
+
+    /// Drops things from this node's cache and kernel. Returns the inodes whose leases it keeps.
+    async fn invalidate(&self, changed: &[Leased], unchanged: &[Leased]) -> Vec<InodeId> {
+        let (watcher, routing) = (self.watcher(), self.cluster.routing());
+        let (mut kept, mut dropped) = (Vec::new(), changed.to_vec());
+        {
+            let (mut cache, now) = (self.cache.lock(), self.tick());
+            for key in unchanged {
+                match key.inode().filter(|&inode| watcher.as_ref().is_some_and(|watcher| watcher.is_anchored(inode))) {
+                    Some(anchored) => kept.push(anchored),
+                    None => dropped.push(key.clone()),
+                }
+            }
+            for key in &dropped {
+                cache.outdate(key, now);
+                self.recalled.set(Stripe::of(key), now);
+            }
+            // Checked after the cache has dropped them, so an open that this misses asks the owner.
+            for key in changed {
+                if let Leased::Inode(id) = *key
+                    && !routing.serves(id.slot())
+                    && self.in_use(id)
+                {
+                    cache.pins.insert(id);
+                    kept.push(id);
+                }
+            }
+        }
+        if let Some(watcher) = watcher {
+            watcher.invalidate(&dropped).await;
+        }
+        kept
+    }
+
+    /// This layer's work in the phase.
+    pub async fn work(&self, routing: &Routing) -> Result<()> {
+        self.owner.follow_view();
+        match (routing.view.phase, self.watcher()) {
+            (Phase::Quiet, watcher) => {
+                {
+                    let (mut cache, now) = (self.cache.lock(), self.tick());
+                    cache.clear(now);
+                    self.recalled.set_all(now);
+                }
+                sleep_until(watcher.map_or_else(Instant::now, |watcher| watcher.trusted_until())).await;
+            }
+            (Phase::Reassert, Some(watcher)) => {
+                let open = watcher.open_inodes().into_iter().filter(|inode| !routing.serves(inode.slot()));
+                let pins: Vec<_> = open.map(|inode| self.fresh_inode(inode)).collect();
+                let pinned: Vec<_> = stream::iter(pins).buffer_unordered(64).collect().await;
+                pinned.into_iter().filter_map(Result::err).find(|error| *error != Error::Stale).map_or(Ok(()), Err)?;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+impl LocalCache for Namespace {
+    fn in_use(&self, inode: InodeId) -> bool {
+        self.watcher().is_some_and(|watcher| watcher.in_use(inode))
+    }
+
+    fn drop_changed<'a>(&'a self, changed: &'a [Leased]) -> BoxFuture<'a, Vec<InodeId>> {
+        Box::pin(self.invalidate(changed, &[]))
+    }
+}

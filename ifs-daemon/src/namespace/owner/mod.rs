@@ -1,0 +1,136 @@
+//! The owner's side of the namespace, which serves the records in this node's slots.
+//!
+//! `server` takes each read or change under the table's lock, `machine` works out what a change does, and `recall` takes
+//! back other nodes' leases on what changed before the change is acknowledged.
+
+mod chores;
+mod leases;
+mod machine;
+mod origin;
+mod recall;
+mod server;
+mod update;
+mod upkeep;
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use ifs_proto::messages::{Blocker, Read, Release, Resolve, Transact, Whereabouts};
+use ifs_proto::{Error, InodeId, Leased, NodeId, RequestId, Result};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use tokio::sync::Notify;
+
+use crate::cluster::Cluster;
+use crate::runtime::clock::Pause;
+use crate::slots::Slots;
+pub use chores::{Chores, file_needs_repair, needs_repair, wanted_copies};
+use leases::Leases;
+pub use server::CACHEABLE_ENTRIES;
+
+/// This node's own cache and kernel. They hold no leases, so the owner tells them of every change by another node.
+pub trait LocalCache: Send + Sync {
+    /// Tells whether the inode is open on this node, or may be about to be.
+    fn in_use(&self, inode: InodeId) -> bool;
+    /// Drops what has changed, and returns those of the inodes that are still in use.
+    fn drop_changed<'a>(&'a self, changed: &'a [Leased]) -> BoxFuture<'a, Vec<InodeId>>;
+}
+
+pub struct Owner {
+    pub chores: Chores,
+    /// Holds back new changes. Those that are prepared already run to their end.
+    pub changes_paused: Pause,
+    cluster: Arc<Cluster>,
+    slots: Arc<Slots>,
+    this: Weak<Self>,
+    local: Weak<dyn LocalCache>,
+    leases: Mutex<Leases>,
+    /// The entries whose recall is under way, once for each change that waits for it.
+    recalling: Mutex<Vec<Leased>>,
+    /// For each sender, the serial below which its requests are refused.
+    floors: Mutex<FxHashMap<NodeId, u64>>,
+    /// Notified when an intent or a lock has gone, so that the requests that wait for it try again.
+    unblocked: Notify,
+}
+
+impl Owner {
+    pub fn start(slots: Arc<Slots>, local: Weak<dyn LocalCache>) -> Arc<Self> {
+        let (cluster, (chores, changes_paused, leases, recalling, floors, unblocked)) =
+            (slots.cluster.clone(), Default::default());
+        let owner = Arc::new_cyclic(|this| Self {
+            chores,
+            changes_paused,
+            cluster,
+            slots,
+            this: this.clone(),
+            local,
+            leases,
+            recalling,
+            floors,
+            unblocked,
+        });
+        owner.answer_peers();
+        let jobs = &owner.cluster.runtime.jobs;
+        jobs.spawn("namespace.reap_orphans", owner.clone().reap_orphans());
+        jobs.spawn("namespace.maintain", owner.clone().tidy());
+        owner
+    }
+
+    fn answer_peers(self: &Arc<Self>) {
+        let cluster = &self.cluster;
+        cluster.on(self, |this, node, Read { serial, query }| async move {
+            this.answer(RequestId { node, serial }, &query).await
+        });
+        cluster.on(self, |this, _, Transact { id, floor, action }| async move {
+            this.execute(id, Some(floor), &action).await
+        });
+        cluster.on(self, |this, _, Resolve { id, decider }| async move { this.resolve(id, decider).await });
+        cluster.on(self, |this, node, Release { serial, leases }| async move {
+            let mut held = this.leases.lock();
+            leases.iter().for_each(|key| held.release(key, node, serial));
+            this.chores.orphaned.push(());
+            Ok(())
+        });
+        cluster.on(self, |this, _, Blocker { inode, wanted, wait_ms }| async move {
+            this.blocker(inode, wanted, Duration::from_millis(wait_ms)).await
+        });
+        cluster.on(self, |this, _, Whereabouts { inodes }| async move {
+            let holdings = this.holdings(&inodes).await?;
+            this.slots.backed_up().await.map(|()| holdings)
+        });
+    }
+
+    /// Brings the record of leases in line with the newest view, which may void them all.
+    pub fn follow_view(&self) {
+        drop(self.leases(&self.slots.lock()));
+    }
+
+    fn in_local_use(&self, inode: InodeId) -> bool {
+        self.local.upgrade().is_some_and(|local| local.in_use(inode))
+    }
+
+    /// Whether any node may have the inode open. Only its owner can tell.
+    pub fn in_use_anywhere(&self, inode: InodeId) -> bool {
+        self.leases.lock().holders(&Leased::Inode(inode)).next().is_some() || self.in_local_use(inode)
+    }
+
+    /// Waits until the changes across nodes that are prepared here now have been decided.
+    pub async fn settled(&self) -> Result<()> {
+        let served = || {
+            let state = self.slots.lock();
+            state.table.intents.keys().copied().filter(|key| state.routing.serves(key.1)).collect::<Vec<_>>()
+        };
+        let prepared = served();
+        self.cluster
+            .retry(|| async {
+                if served().iter().any(|key| prepared.contains(key)) { Err(Error::Conflict) } else { Ok(()) }
+            })
+            .await
+    }
+}
+
+/// Fails a step whose sender read something that no longer holds.
+fn expect(holds: bool) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::Conflict) }
+}

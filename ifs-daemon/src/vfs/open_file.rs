@@ -1,0 +1,130 @@
+//! The state of open files: what each `open` has for itself, and what all opens of one file on this node share.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+
+use ifs_proto::{Error, Inode, InodeId, Lock, Nanos, NodeId, Result};
+use parking_lot::Mutex;
+
+use super::Vfs;
+use crate::transfer::{Cursor, Draft};
+
+/// What all of this node's descriptors of one file share.
+pub struct OpenFile {
+    pub id: InodeId,
+    pub unpublished: tokio::sync::Mutex<Option<Unpublished>>,
+    pub holders: Mutex<Vec<Holder>>,
+    /// Held while an ended holder's locks are freed. A new holder waits for it.
+    pub unlocking: tokio::sync::Mutex<()>,
+    /// The node as which it was written or locked, or 0. Published writes too may be lost with a node that is fenced.
+    pub member: AtomicU32,
+    /// Writes or locks were lost, so its descriptors give EIO.
+    pub broken: AtomicBool,
+    pub writers: AtomicU32,
+    /// Descriptors that go through the page cache, and those of them that can map it writably.
+    pub cachers: AtomicU32,
+    pub mappers: AtomicU32,
+}
+
+/// Counts as a use of the inode for as long as it lives.
+pub struct Opened {
+    pub vfs: Arc<Vfs>,
+    pub file: Arc<OpenFile>,
+}
+
+impl Drop for Opened {
+    fn drop(&mut self) {
+        let mut told = self.vfs.told.lock();
+        let Some((_, count)) = told.open.get_mut(&self.file.id) else { return };
+        *count -= 1;
+        if *count == 0 {
+            let last = told.open.remove(&self.file.id);
+            drop(told);
+            drop(last);
+        }
+    }
+}
+
+/// One `open`.
+pub struct Handle {
+    pub(super) opened: Opened,
+    pub(super) writes: bool,
+    /// Bypasses the page cache.
+    pub direct: bool,
+    /// The kernel's pages are current.
+    pub keeps_pages: bool,
+    /// What the pages will show once the kernel has finished this open, which drops them.
+    pub(super) pages_after: Mutex<Option<Pages>>,
+    pub(super) cursor: Mutex<Cursor>,
+    /// How far its pages have been dropped, for as long as it may be the first pass over a large file.
+    pub(super) dropped_to: Mutex<Option<u64>>,
+}
+
+impl Handle {
+    pub(super) fn file(&self) -> &OpenFile {
+        &self.opened.file
+    }
+
+    /// Tells this open from all others that exist at the same time.
+    pub(super) fn token(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    pub(super) fn counters(&self) -> impl Iterator<Item = &AtomicU32> {
+        let file = self.file();
+        let counts =
+            [(&file.writers, self.writes), (&file.cachers, !self.direct), (&file.mappers, self.writes && !self.direct)];
+        counts.into_iter().filter(|count| count.1).map(|count| count.0)
+    }
+}
+
+impl OpenFile {
+    /// Fails if writes or locks were lost, as they are when the node has been fenced since.
+    pub fn check(&self, me: NodeId) -> Result<()> {
+        if ![0, me.0].contains(&self.member.load(SeqCst)) {
+            self.broken.store(true, SeqCst);
+        }
+        if self.broken.load(SeqCst) { Err(Error::Fenced) } else { Ok(()) }
+    }
+}
+
+pub struct Unpublished {
+    pub draft: Draft,
+    /// Appended records get their offset when they are published, at the file's end as it is then. Several nodes can
+    /// thus append without waiting for each other, and no record is torn.
+    pub append: bool,
+    pub written: Nanos,
+}
+
+impl Unpublished {
+    pub fn size(&self, inode: &Inode) -> u64 {
+        if self.append { inode.size + self.draft.end() } else { inode.size.max(self.draft.end()) }
+    }
+}
+
+/// An owner that may have locks on the file, and the open through which it took them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Holder {
+    pub owner: u64,
+    pub flock: bool,
+    pub handle: usize,
+}
+
+impl Holder {
+    pub fn owns(&self, lock: &Lock) -> bool {
+        (self.owner, self.flock) == (lock.owner, lock.flock)
+    }
+}
+
+/// What the kernel's cached pages of a file show.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Pages(u64);
+
+impl Pages {
+    pub const NONE: Self = Self(u64::MAX);
+    pub const STALE: Self = Self(u64::MAX - 1);
+
+    pub fn of(version: u64) -> Self {
+        Self(version)
+    }
+}
