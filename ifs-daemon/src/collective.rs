@@ -16,7 +16,7 @@ use tokio::io::AsyncReadExt;
 
 use crate::Config;
 use crate::cluster::Cluster;
-use crate::runtime::Supervisor;
+use crate::runtime::JobSupervisor;
 use crate::runtime::clock::timeout;
 
 const STDERR_BYTES: usize = 16 << 10;
@@ -36,7 +36,7 @@ impl Drop for Group {
 }
 
 struct Combiners {
-    jobs: Supervisor,
+    jobs: JobSupervisor,
     mount: PathBuf,
 }
 

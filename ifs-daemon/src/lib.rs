@@ -32,7 +32,7 @@ mod control;
 mod node;
 mod serve;
 
-pub use cluster::Fate;
+pub use cluster::ExitReason;
 pub use config::{Attached, Config, TierConfig};
 pub use control::Socket;
 pub use monitor::memory;

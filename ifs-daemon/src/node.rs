@@ -5,12 +5,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use ifs_proto::{Body, Change, Inode, InodeId, Phase, Profile, Result, Routing, SharedInode, Standing};
+use ifs_proto::{Body, Change, Inode, InodeId, MemberState, Phase, Profile, Result, Routing, SharedInode};
 
 use crate::Config;
 use crate::attach::Attachments;
 use crate::checkpoint::Checkpoints;
-use crate::cluster::{self, Cluster, Fate};
+use crate::cluster::{self, Cluster, ExitReason};
 use crate::collective;
 use crate::control::Control;
 use crate::namespace::Namespace;
@@ -98,21 +98,24 @@ impl Node {
         }
         let formed = async {
             store.set_id(cluster.join(profile, store.earlier_id()).await?)?;
-            anyhow::Ok(cluster.until(|now| now.view.phase != Phase::Forming).await)
+            anyhow::Ok(cluster.wait_for_view(|now| now.view.phase != Phase::Forming).await)
         };
         let formed = timeout(config.join_timeout, formed).await.map_err(|_| self.too_few())??;
         let loads = formed.view.phase == Phase::Loading && formed.view.ring.contains(&formed.me);
         let was_restored = loads && self.load(&formed).await?;
         self.runtime.jobs.spawn("node.follow_phases", self.clone().follow_phases());
         // Loading a checkpoint takes as long as it takes, but not if a node is gone.
-        while timeout(Duration::from_secs(1), cluster.until(|now| now.view.phase != Phase::Loading)).await.is_err() {
+        while timeout(Duration::from_secs(1), cluster.wait_for_view(|now| now.view.phase != Phase::Loading))
+            .await
+            .is_err()
+        {
             cluster
-                .leased()
+                .wait_for_lease()
                 .await
                 .and_then(|()| cluster.check_members())
                 .context("a node failed while the pool was starting")?;
         }
-        cluster.leased().await?;
+        cluster.wait_for_lease().await?;
         Ok(self.attachments.begin(was_restored).await?)
     }
 
@@ -145,7 +148,7 @@ impl Node {
         loop {
             let routing = cluster.routing();
             let work = async {
-                while let Err(error) = self.work(&routing).await {
+                while let Err(error) = self.run_phase(&routing).await {
                     tracing::info!(%error, phase = ?routing.view.phase, "cannot finish the phase yet");
                     sleep(Duration::from_millis(100)).await;
                 }
@@ -153,19 +156,19 @@ impl Node {
             };
             tokio::select! {
                 () = work => {}
-                _ = cluster.until(|now| now.view.since != routing.view.since) => {}
+                _ = cluster.wait_for_view(|now| now.view.since != routing.view.since) => {}
             }
         }
     }
 
-    async fn work(&self, routing: &Routing) -> Result<()> {
+    async fn run_phase(&self, routing: &Routing) -> Result<()> {
         let (transfer, namespace) = (&self.transfer, &self.transfer.namespace);
-        let draining = routing.view.member(routing.me).is_some_and(|me| me.standing == Standing::Draining);
+        let draining = routing.view.member(routing.me).is_some_and(|me| me.state == MemberState::Draining);
         transfer.store.closed.store(draining, Relaxed);
-        namespace.slots.work(routing).await?;
-        namespace.work(routing).await?;
+        namespace.slots.run_phase(routing).await?;
+        namespace.run_phase(routing).await?;
         transfer.cluster.finish_phase(routing.view.since);
-        transfer.work(routing).await;
+        transfer.run_phase(routing).await;
         if draining && routing.view.phase == Phase::Steady {
             self.control.retire().await?;
         }
@@ -173,8 +176,8 @@ impl Node {
     }
 
     /// Waits until the pool wants this daemon to end.
-    pub async fn fate(&self) -> Fate {
-        self.transfer.cluster.fate().await
+    pub async fn exit_reason(&self) -> ExitReason {
+        self.transfer.cluster.exit_reason().await
     }
 
     /// Removes the store. To the rest of the pool, this is a death unless the node was drained.
@@ -186,7 +189,7 @@ impl Node {
         if alone || self.founder && matches!(routing.view.phase, Phase::Forming | Phase::Loading) {
             cluster.end_pool().await;
         } else if !cluster.is_ending() {
-            let _ = timeout(STOP_TIMEOUT, self.transfer.namespace.slots.backed_up()).await;
+            let _ = timeout(STOP_TIMEOUT, self.transfer.namespace.slots.wait_for_backup()).await;
         }
         cluster.net.close();
         let stuck = self.runtime.jobs.stop(STOP_TIMEOUT).await;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use tokio::sync::Notify;
 
-use crate::cluster::Fate;
+use crate::cluster::ExitReason;
 use crate::config::Config;
 use crate::control::Socket;
 use crate::node::Node;
@@ -65,9 +65,9 @@ async fn join_and_serve<M: Mount>(
     let socket = socket.insert(Socket::listen(node.control.clone())?);
     let mounted = mounted.insert(M::new(config, node, &socket.path)?);
     tokio::select! {
-        fate = node.fate() => match fate {
-            Fate::Stopped | Fate::Drained => Ok(()),
-            Fate::Refused(cause) => bail!("cannot rejoin the pool: {cause}"),
+        exit_reason = node.exit_reason() => match exit_reason {
+            ExitReason::Stopped | ExitReason::Drained => Ok(()),
+            ExitReason::Refused(cause) => bail!("cannot rejoin the pool: {cause}"),
         },
         ended = async {
             mounted.ended().await?;

@@ -13,8 +13,8 @@ use std::time::SystemTime;
 
 use fuser::*;
 use ifs_daemon::Node;
-use ifs_daemon::runtime::Supervisor;
-use ifs_daemon::vfs::{Attr, Handle, Listing, Maker, OpenDirectory, RenameMode, Vfs};
+use ifs_daemon::runtime::JobSupervisor;
+use ifs_daemon::vfs::{Attr, Creator, Handle, Listing, OpenDirectory, RenameMode, Vfs};
 use ifs_proto::limits::MAX_NAME_BYTES;
 use ifs_proto::{Attributes, Error, Lock, Name, Result};
 use parking_lot::Mutex;
@@ -32,7 +32,7 @@ const OLD_KERNEL: &str = "IFS_OLD_KERNEL";
 
 pub struct Adapter {
     shared: Arc<Shared>,
-    jobs: Supervisor,
+    jobs: JobSupervisor,
     busy_poll: Arc<BusyPoll>,
 }
 
@@ -118,8 +118,8 @@ fn owned(name: &OsStr) -> Name {
     name.as_bytes().into()
 }
 
-fn maker(owner: Owner, mode: u32, umask: u32) -> Maker {
-    Maker { uid: owner.uid, gid: owner.gid, mode, umask }
+fn creator(owner: Owner, mode: u32, umask: u32) -> Creator {
+    Creator { uid: owner.uid, gid: owner.gid, mode, umask }
 }
 
 impl Adapter {
@@ -245,7 +245,7 @@ impl Filesystem for Adapter {
             self,
             "mknod",
             reply,
-            |fs| fs.vfs.mknod(id(dir), &name, maker(owner, mode, umask), device).await,
+            |fs| fs.vfs.mknod(id(dir), &name, creator(owner, mode, umask), device).await,
             entry
         );
     }
@@ -264,8 +264,9 @@ impl Filesystem for Adapter {
     }
 
     fn symlink(&self, _: &Request, dir: INodeNo, name: &OsStr, target: &Path, owner: Owner, reply: ReplyEntry) {
-        let (name, target, maker) = (owned(name), owned(target.as_os_str()), maker(owner, libc::S_IFLNK | 0o777, 0));
-        answer!(self, "symlink", reply, |fs| fs.vfs.symlink(id(dir), &name, maker, &target).await, entry);
+        let (name, target, creator) =
+            (owned(name), owned(target.as_os_str()), creator(owner, libc::S_IFLNK | 0o777, 0));
+        answer!(self, "symlink", reply, |fs| fs.vfs.symlink(id(dir), &name, creator, &target).await, entry);
     }
 
     fn link(&self, _: &Request, inode: INodeNo, dir: INodeNo, name: &OsStr, reply: ReplyEntry) {
@@ -321,8 +322,8 @@ impl Filesystem for Adapter {
         owner: Owner,
         reply: ReplyCreate,
     ) {
-        let (name, maker) = (owned(name), maker(owner, libc::S_IFREG | mode, umask));
-        answer!(self, "create", reply, |fs| fs.vfs.create(id(dir), &name, maker, flags).await, |reply, made| fs
+        let (name, creator) = (owned(name), creator(owner, libc::S_IFREG | mode, umask));
+        answer!(self, "create", reply, |fs| fs.vfs.create(id(dir), &name, creator, flags).await, |reply, made| fs
             .created(reply, made));
     }
 
@@ -337,8 +338,8 @@ impl Filesystem for Adapter {
         owner: Owner,
         reply: ReplyCreate,
     ) {
-        let maker = maker(owner, libc::S_IFREG | mode, umask);
-        answer!(self, "tmpfile", reply, |fs| fs.vfs.create_unnamed(id(dir), maker, flags).await, |reply, made| fs
+        let creator = creator(owner, libc::S_IFREG | mode, umask);
+        answer!(self, "tmpfile", reply, |fs| fs.vfs.create_unnamed(id(dir), creator, flags).await, |reply, made| fs
             .created(reply, made));
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use ifs_proto::{
-    ChunkId, InodeId, Motion, NodeId, Phase, Profile, Routing, SLOT_BITS, SegmentId, SlotId, View, codec, multicast,
+    ChunkId, InodeId, NodeId, Phase, Profile, Proposal, Routing, SLOT_BITS, SegmentId, SlotId, View, codec, multicast,
 };
 
 const SIZES: [u32; 4] = [8, 64, 1000, 10_000];
@@ -19,14 +19,14 @@ fn join(view: &mut View, number: u32) {
         labels: Vec::new(),
         capacity_bytes: 64 << 30,
     };
-    view.apply(Motion::Join { profile, store: None });
+    view.apply(Proposal::Join { profile, store: None });
 }
 
 /// Returns how many views each node is sent on the way.
 fn settle(view: &mut View) -> u32 {
     let mut views = 1;
     while view.phase != Phase::Steady {
-        view.apply(Motion::Advance { since: view.since });
+        view.apply(Proposal::Advance { since: view.since });
         views += 1;
     }
     views
@@ -63,7 +63,7 @@ fn main() {
     println!("|---|---|---|---|---|---|---|---|");
     for nodes in SIZES {
         let mut view = View::default();
-        view.apply(Motion::Found { first_id: NodeId(1), expect: nodes, replicas: 1 });
+        view.apply(Proposal::Found { first_id: NodeId(1), expect: nodes, replicas: 1 });
         (0..nodes).for_each(|number| join(&mut view, number));
         settle(&mut view);
         let formed = owners(&view);
@@ -71,7 +71,7 @@ fn main() {
         formed.iter().for_each(|owner| *slots.entry(owner).or_default() += 1);
         let busiest = f64::from(slots.into_values().max().unwrap_or(0)) * f64::from(nodes) / formed.len() as f64;
 
-        view.apply(Motion::Died(NodeId(nodes / 2)));
+        view.apply(Proposal::Died(NodeId(nodes / 2)));
         let views = settle(&mut view);
         let shrunk = owners(&view);
         join(&mut view, nodes);

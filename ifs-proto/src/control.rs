@@ -28,7 +28,7 @@ pub enum Command {
     Jobs,
     /// `Vec<Option<Location>>`, in order; `None` for an inode that is gone. Directories are not walked.
     Locate { inodes: Vec<u64> },
-    /// [`Ledger`](crate::load::Ledger), with no network.
+    /// [`BookingList`](crate::load::Ledger), with no network.
     Bookings,
     /// `bool`. Adds the bookings, unless the ledger's version has moved on from `seen`.
     Book { seen: Option<u64>, bookings: Vec<Booking> },

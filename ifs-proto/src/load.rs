@@ -32,7 +32,7 @@ pub struct Booking {
 
 /// The bookings made through one daemon, oldest first, each with its age in seconds.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Ledger {
+pub struct BookingList {
     /// Rises with each addition.
     pub version: u64,
     pub bookings: Vec<(Booking, f64)>,

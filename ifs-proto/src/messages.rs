@@ -43,7 +43,7 @@ rpc! {
     Join { profile: Profile, store: Option<StoreId> } -> FromLeader<Admission>;
     /// Held until the view changes or the period ends. `done` is the last phase whose work the sender has finished.
     Heartbeat { known: Epoch, done: Epoch, usage: Usage, hold: bool } -> FromLeader<Option<Renewal>>, cancellable;
-    Propose { motion: Motion } -> FromLeader<View>;
+    Propose { proposal: Proposal } -> FromLeader<View>;
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -104,10 +104,10 @@ rpc! {
     /// The lock that stands in the way, after waiting up to `wait_ms` for it to go.
     Blocker { inode: InodeId, wanted: Lock, wait_ms: u64 } -> Option<Lock>, cancellable;
     /// Each inode with what every store has cached of it.
-    Whereabouts { inodes: Vec<InodeId> } -> Vec<Option<Holdings>>;
+    Locate { inodes: Vec<InodeId> } -> Vec<Option<FileCopies>>;
 }
 
-pub type Holdings = (SharedInode, Vec<(StoreId, Cached)>);
+pub type FileCopies = (SharedInode, Vec<(StoreId, Cached)>);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Query {
@@ -194,7 +194,7 @@ rpc! {
     /// Small chunks in one go: the length and sum of each that the receiver holds.
     FetchMany { chunks: Vec<ChunkId> } -> Vec<Option<(u32, Sum)>>;
     /// Announces a reader of the chunk's stripe, and is told the others.
-    Intend { chunk: ChunkId } -> Vec<NodeId>;
+    JoinReaders { chunk: ChunkId } -> Vec<NodeId>;
     /// Stores a chunk that is being written. Without a sum, only sets room aside for it.
     Put { chunk: ChunkId, sum: Option<Sum>, tier: Option<Tier> } -> ();
     /// `None` frees all the inode's segments.

@@ -39,7 +39,7 @@ impl Ring {
     }
 
     /// The owner, then its backup.
-    pub fn keepers(&self, slot: SlotId) -> impl Iterator<Item = NodeId> + use<> {
+    pub fn replicas(&self, slot: SlotId) -> impl Iterator<Item = NodeId> + use<> {
         let owner = self.owner(slot);
         owner.into_iter().chain(owner.and_then(|owner| self.backup(owner)))
     }

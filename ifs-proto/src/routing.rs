@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::{Member, NodeId, Phase, Ring, SlotId, Standing, StoreId, View};
+use crate::{Member, MemberState, NodeId, Phase, Ring, SlotId, StoreId, View};
 
 #[derive(Debug, Default)]
 pub struct Routing {
@@ -47,20 +47,20 @@ impl Routing {
     }
 
     /// Whether this node is the slot's owner or backup, whatever a move under way comes to.
-    pub fn keeps(&self, slot: SlotId) -> bool {
-        self.ring.keepers(slot).any(|node| node == self.me)
+    pub fn is_replica_of(&self, slot: SlotId) -> bool {
+        self.ring.replicas(slot).any(|node| node == self.me)
     }
 
     /// The live nodes, other than this one, that need each change to the slot.
     pub fn followers(&self, slot: SlotId) -> SmallVec<[NodeId; 4]> {
-        let backup = self.ring.keepers(slot).filter(|&node| node != self.me && self.view.is_live(node));
-        backup.chain(self.newcomers(slot)).collect()
+        let backup = self.ring.replicas(slot).filter(|&node| node != self.me && self.view.is_live(node));
+        backup.chain(self.new_replicas(slot)).collect()
     }
 
     /// The next ring's owner and backup, if they lack the slot's records.
-    pub fn newcomers(&self, slot: SlotId) -> impl Iterator<Item = NodeId> {
-        let next = self.next_ring.iter().flat_map(move |ring| ring.keepers(slot));
-        next.filter(move |&node| self.ring.keepers(slot).all(|keeper| keeper != node))
+    pub fn new_replicas(&self, slot: SlotId) -> impl Iterator<Item = NodeId> {
+        let next = self.next_ring.iter().flat_map(move |ring| ring.replicas(slot));
+        next.filter(move |&node| self.ring.replicas(slot).all(|replica| replica != node))
     }
 
     pub fn has_followers(&self) -> bool {
@@ -77,7 +77,7 @@ impl Routing {
     }
 
     pub fn is_up(&self, store: StoreId) -> bool {
-        self.holder(store).is_some_and(|member| member.standing == Standing::Up)
+        self.holder(store).is_some_and(|member| member.state == MemberState::Up)
     }
 
     pub fn store_of(&self, node: NodeId) -> Option<StoreId> {

@@ -32,7 +32,7 @@ pub enum Phase {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Standing {
+pub enum MemberState {
     Up,
     Draining,
     Down,
@@ -53,13 +53,13 @@ pub struct Profile {
 pub struct Member {
     pub id: NodeId,
     pub store: StoreId,
-    pub standing: Standing,
+    pub state: MemberState,
     pub profile: Profile,
 }
 
 impl Member {
     pub fn is_live(&self) -> bool {
-        self.standing != Standing::Down
+        self.state != MemberState::Down
     }
 }
 
@@ -82,7 +82,7 @@ pub struct View {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Motion {
+pub enum Proposal {
     /// Ids start at `first_id`, above every id in a restored checkpoint.
     Found {
         first_id: NodeId,
@@ -117,7 +117,7 @@ impl View {
     }
 
     pub fn up(&self) -> impl Iterator<Item = &Member> {
-        self.members.iter().filter(|member| member.standing == Standing::Up)
+        self.members.iter().filter(|member| member.state == MemberState::Up)
     }
 
     pub fn named(&self, name: &str) -> Option<&Member> {
@@ -143,21 +143,21 @@ impl View {
     }
 
     /// A motion that no longer fits changes nothing.
-    pub fn apply(&mut self, motion: Motion) {
+    pub fn apply(&mut self, proposal: Proposal) {
         let mut next = self.clone();
         next.epoch.0 += 1;
-        if next.carry(motion).is_some() {
+        if next.try_apply(proposal).is_some() {
             *self = next;
         }
     }
 
-    fn carry(&mut self, motion: Motion) -> Option<()> {
-        match motion {
-            Motion::Found { first_id, expect, replicas } => {
+    fn try_apply(&mut self, proposal: Proposal) -> Option<()> {
+        match proposal {
+            Proposal::Found { first_id, expect, replicas } => {
                 self.members.is_empty().then_some(())?;
                 (self.next_id, self.expect, self.replicas) = (first_id, expect, replicas);
             }
-            Motion::Join { profile, store } => {
+            Proposal::Join { profile, store } => {
                 let clashes = |member: &Member| member.profile.name == profile.name || Some(member.store) == store;
                 (self.has_room() && !self.live().any(clashes)).then_some(())?;
                 self.members.retain(|member| !clashes(member));
@@ -166,31 +166,31 @@ impl View {
                 self.members.push(Member {
                     id,
                     store: store.unwrap_or(StoreId(id.0)),
-                    standing: Standing::Up,
+                    state: MemberState::Up,
                     profile,
                 });
                 self.start_over();
             }
-            Motion::Died(id) if self.phase == Phase::Forming => self.members.retain(|member| member.id != id),
-            Motion::Died(id) => {
+            Proposal::Died(id) if self.phase == Phase::Forming => self.members.retain(|member| member.id != id),
+            Proposal::Died(id) => {
                 (self.is_live(id) && self.survives(id)).then_some(())?;
-                self.members.iter_mut().find(|member| member.id == id)?.standing = Standing::Down;
+                self.members.iter_mut().find(|member| member.id == id)?.state = MemberState::Down;
                 self.start_over();
             }
-            Motion::Drain(ids) => {
+            Proposal::Drain(ids) => {
                 self.up().any(|member| !ids.contains(&member.id)).then_some(())?;
                 for member in self.members.iter_mut().filter(|member| member.is_live() && ids.contains(&member.id)) {
-                    member.standing = Standing::Draining;
+                    member.state = MemberState::Draining;
                 }
                 self.start_over();
             }
-            Motion::Leave(id) => {
+            Proposal::Leave(id) => {
                 let idle = !self.ring.contains(&id) && !self.voters.contains(&id);
-                (idle && self.member(id)?.standing == Standing::Draining).then_some(())?;
+                (idle && self.member(id)?.state == MemberState::Draining).then_some(())?;
                 self.members.retain(|member| member.id != id);
             }
-            Motion::Advance { since } => (since == self.since).then(|| self.advance())?,
-            Motion::Voters(voters) => self.voters = voters,
+            Proposal::Advance { since } => (since == self.since).then(|| self.advance())?,
+            Proposal::Voters(voters) => self.voters = voters,
         }
         Some(())
     }

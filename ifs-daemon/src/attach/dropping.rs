@@ -96,6 +96,6 @@ impl Attachments {
     ) -> Result<()> {
         let part = self.namespace.inode(dir).await?.home()?.ok_or(Error::Conflict)?.part_for(&name);
         steps.push(Step::SetEntry { part, name, from: Some(entry.inode), to: None });
-        self.namespace.transact_aside(steps).await.map(drop)
+        self.namespace.transact_and_invalidate(steps).await.map(drop)
     }
 }

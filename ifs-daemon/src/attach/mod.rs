@@ -27,7 +27,7 @@ use crate::Config;
 use crate::cluster::Cluster;
 use crate::config::Attached;
 use crate::namespace::Namespace;
-use crate::transfer::{Transfer, Way};
+use crate::transfer::{FetchPath, Transfer};
 use crate::vfs::{AttachedFolders, Vfs};
 use global::{Global, call};
 use links::Links;
@@ -116,7 +116,7 @@ impl Attachments {
 
     async fn order(&self, root: InodeId, job: Job) -> Result<Vec<Unsaved>> {
         let work = Work { root, job };
-        self.cluster.under_one_ring(|_| self.namespace.slots.call(root.slot(), &work)).await
+        self.cluster.with_stable_ring(|_| self.namespace.slots.call(root.slot(), &work)).await
     }
 
     async fn work(&self, root: InodeId, job: Job) -> Result<Vec<Unsaved>> {
@@ -168,7 +168,7 @@ impl Attachments {
         else {
             return Ok(inode);
         };
-        match self.with_saved_rights(id, || self.transfer.chunk(&inode, chunk, Way::Tree)).await {
+        match self.with_saved_rights(id, || self.transfer.chunk(&inode, chunk, FetchPath::Tree)).await {
             Err(Error::SourceChanged) => {}
             Err(denied @ Error::Os(libc::EACCES)) => return Err(denied),
             // Other failures show when the bytes are read.

@@ -141,7 +141,7 @@ impl Attachments {
         differences.new.extend(whiteouts.map(|(name, entry)| (name, entry, None)));
         let ids: Vec<_> =
             known.values().flatten().filter(|entry| !entry.is_whiteout()).map(|entry| entry.inode).collect();
-        let mut inodes = self.namespace.whereabouts(&ids).await?.into_iter().map(|holdings| Some(holdings?.0));
+        let mut inodes = self.namespace.locate_copies(&ids).await?.into_iter().map(|holdings| Some(holdings?.0));
         let names: Vec<_> = known.keys().cloned().collect();
         for ((name, entry), found) in known.into_iter().zip(self.source.examine(&dir, &names, true).await?) {
             let Some(entry) = entry.filter(|entry| !entry.is_whiteout()) else {
@@ -183,7 +183,7 @@ impl Attachments {
         {
             steps.push(Step::TouchPart { part: home.head, mtime, by_hand: true });
         }
-        let _ = self.namespace.transact_aside(steps).await;
+        let _ = self.namespace.transact_and_invalidate(steps).await;
     }
 
     async fn take_in(

@@ -51,7 +51,7 @@ impl Attachments {
                 }
                 let mut steps = dissolve(root, &dir)?;
                 steps.insert(0, Step::Update(root, Update::Origin(OriginUpdate::Attach(Box::new(source.clone())))));
-                self.namespace.transact_aside(steps).await.map(drop)
+                self.namespace.transact_and_invalidate(steps).await.map(drop)
             })
             .await
     }
@@ -80,7 +80,7 @@ impl Attachments {
                 Error::Failed(format!("cannot attach {:?} at {:?}: {error}", attached.source, attached.name))
             })?;
         }
-        let roots = self.cluster.under_one_ring(|_| self.cluster.ask_all(&FindRoots {})).await?.concat();
+        let roots = self.cluster.with_stable_ring(|_| self.cluster.ask_all(&FindRoots {})).await?.concat();
         for outcome in join_all(roots.into_iter().map(|root| self.order(root, Job::Refresh(root)))).await {
             // The job may not need the folder, and its results stay in the pool until the folder is back.
             if let Err(error) = outcome {

@@ -9,7 +9,7 @@ use super::share::Share;
 use super::stored::{Kind, PackReader, Tag, is_damage, packed_len};
 use super::{Checkpoints, ToPack};
 use crate::store::Chunk;
-use crate::transfer::Way;
+use crate::transfer::FetchPath;
 
 /// Parallel file systems want large writes.
 const WRITE_BYTES: u64 = 4 << 20;
@@ -77,7 +77,7 @@ impl Checkpoints {
         }
         let body = Body::File(Layout { segments: [segment].into(), ..Layout::default() });
         let file = item.attached.clone().unwrap_or_else(|| SharedInode::new(Inode::new(libc::S_IFREG, 0, 0, body, 0)));
-        match self.transfer.chunk(&file, id, Way::Direct).await {
+        match self.transfer.chunk(&file, id, FetchPath::Direct).await {
             Ok(chunk) => Ok(Some(chunk)),
             // Write-back may have got to the source first. Then the next attempt finds the file saved.
             Err(Error::SourceChanged) if self.namespace.fresh_inode(item.inode).await.as_ref() != Ok(&file) => {

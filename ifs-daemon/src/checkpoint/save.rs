@@ -16,7 +16,7 @@ use super::stored::{Folder, Manifest, Tag};
 use super::{
     Checkpoints, Cut, DropShare, Freeze, KeepShare, PacksInUse, RecordPacks, SaveCheckpoint, SealPack, Thaw, WriteShare,
 };
-use crate::cluster::{Cluster, PATIENCE};
+use crate::cluster::{Cluster, FAILOVER_TIMEOUT};
 use crate::runtime::clock::{Instant, sleep, timeout};
 
 const ATTEMPTS: u32 = 5;
@@ -48,7 +48,8 @@ impl Attempt {
     /// Asks all the nodes that it began with, and fails as soon as one does.
     async fn ask<R: Rpc>(&self, request: &R) -> Result<Vec<R::Reply>> {
         let nodes: Vec<_> = self.routing.view.live().map(|member| member.id).collect();
-        let blame = |node, error| if error == Error::Conflict { error } else { self.cluster.blame(node, error) };
+        let blame =
+            |node, error| if error == Error::Conflict { error } else { self.cluster.with_node_name(node, error) };
         let ask = |node| async move { self.cluster.call(node, request).await.map_err(|error| blame(node, error)) };
         try_join_all(nodes.into_iter().map(ask)).await
     }
@@ -80,8 +81,9 @@ impl Checkpoints {
     }
 
     async fn steady(&self) -> Result<Arc<Routing>> {
-        self.cluster.leased().await?;
-        let steady = timeout(3 * PATIENCE, self.cluster.until(|now| now.view.phase == Phase::Steady)).await;
+        self.cluster.wait_for_lease().await?;
+        let steady =
+            timeout(3 * FAILOVER_TIMEOUT, self.cluster.wait_for_view(|now| now.view.phase == Phase::Steady)).await;
         steady.map_err(|_| Error::failed("the pool's members keep changing"))
     }
 
@@ -108,7 +110,7 @@ impl Checkpoints {
             };
             self.sweep(&folder, Some(tag)).await;
             // The node that failed may have heard of a death before this one.
-            let changed = timeout(Duration::from_secs(1), self.cluster.until(|now| now.view.epoch != epoch));
+            let changed = timeout(Duration::from_secs(1), self.cluster.wait_for_view(|now| now.view.epoch != epoch));
             if error != Error::Conflict && changed.await.is_err() {
                 return Err(error);
             }
@@ -180,7 +182,7 @@ impl Checkpoints {
     async fn tidy(&self, attempt: &Attempt, folder: Arc<Folder>, manifest: Manifest) -> Result<()> {
         attempt.ask(&RecordPacks { tag: attempt.tag }).await?;
         let survey = PacksInUse { dir: folder.dir.clone().into(), kept: manifest.packs.keys().cloned().collect() };
-        let in_use = self.cluster.under_one_ring(|_| self.cluster.ask_all(&survey)).await?;
+        let in_use = self.cluster.with_stable_ring(|_| self.cluster.ask_all(&survey)).await?;
         let in_use: BTreeSet<_> = in_use.into_iter().flatten().collect();
         // A later save, under another leader, may be reading packs that no live inode names.
         attempt.ask(&KeepShare { tag: attempt.tag }).await?;

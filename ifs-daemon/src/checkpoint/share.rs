@@ -146,13 +146,13 @@ impl Checkpoints {
             }
             this.drop_share(tag);
         });
-        self.namespace.owner.settled().await
+        self.namespace.owner.wait_for_intents().await
     }
 
     pub(super) async fn cut(&self, tag: Tag, since: Epoch) -> Result<()> {
         // All changes across nodes have been decided by now, but this node may not have been told.
-        self.namespace.owner.settled().await?;
-        self.cluster.leased().await?;
+        self.namespace.owner.wait_for_intents().await?;
+        self.cluster.wait_for_lease().await?;
         let (share, state) = (self.share(tag)?, self.namespace.slots.lock());
         if state.routing.view.since != since {
             return Err(Error::Conflict);
@@ -197,7 +197,7 @@ impl Checkpoints {
                 async move {
                     let places = match cluster.call(node, &request).await {
                         Err(error) if error != Error::Conflict && node != cluster.me() => {
-                            Err(cluster.blame(node, error))
+                            Err(cluster.with_node_name(node, error))
                         }
                         outcome => outcome,
                     };
@@ -310,7 +310,7 @@ impl Checkpoints {
                 in_use.extend(others(&inode));
             }
         }
-        self.namespace.slots.backed_up().await.map(|()| in_use)
+        self.namespace.slots.wait_for_backup().await.map(|()| in_use)
     }
 }
 

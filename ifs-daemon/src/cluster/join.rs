@@ -12,12 +12,12 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use ifs_proto::limits::{MAX_NODES, PROTOCOL_VERSION};
 use ifs_proto::messages::{Admission, FromLeader, Heartbeat, Join, Rpc};
-use ifs_proto::{Error, Motion, NodeId, Profile, Result, StoreId, rpc};
+use ifs_proto::{Error, NodeId, Profile, Proposal, Result, StoreId, rpc};
 use openraft::BasicNode;
 
 use super::leader::{HEARTBEAT, contacts};
 use super::raft::Voter;
-use super::{Cluster, Fate};
+use super::{Cluster, ExitReason};
 use crate::net::Net;
 use crate::pool_dir::{Contacts, ENDED_AFTER, PoolDir};
 use crate::runtime::clock::{Instant, sleep, timeout};
@@ -92,17 +92,17 @@ impl Cluster {
         let voter = Voter::start(first_id, self.net.clone()).await?;
         voter.raft.initialize(BTreeMap::from([(first_id.0, BasicNode::new(self.net.address))])).await?;
         voter.raft.wait(None).current_leader(first_id.0, "the first election").await?;
-        voter.propose(Motion::Found { first_id, expect, replicas }).await?;
-        voter.propose(Motion::Join { profile: profile.clone(), store: None }).await?;
-        voter.propose(Motion::Voters(vec![first_id])).await?;
-        self.leader.seat(voter);
+        voter.propose(Proposal::Found { first_id, expect, replicas }).await?;
+        voter.propose(Proposal::Join { profile: profile.clone(), store: None }).await?;
+        voter.propose(Proposal::Voters(vec![first_id])).await?;
+        self.leader.set_voter(voter);
         Ok(())
     }
 
     /// `store` is the id that this node's store had in this pool before, if any.
     pub async fn join(self: &Arc<Self>, profile: Profile, store: Option<StoreId>) -> anyhow::Result<StoreId> {
         let store = self.enter(&profile, store).await?;
-        self.runtime.jobs.spawn("cluster.heartbeat", self.clone().stay(profile, store));
+        self.runtime.jobs.spawn("cluster.heartbeat", self.clone().send_heartbeats(profile, store));
         Ok(store)
     }
 
@@ -114,7 +114,7 @@ impl Cluster {
                 Ok(Admission::Admitted(id, view)) => {
                     let earlier = self.leader.voter.lock().clone();
                     if earlier.as_ref().is_none_or(|voter| voter.id != id) {
-                        self.leader.seat(Voter::start(id, self.net.clone()).await?);
+                        self.leader.set_voter(Voter::start(id, self.net.clone()).await?);
                         if let Some(earlier) = earlier {
                             earlier.raft.shutdown().await?;
                         }
@@ -136,12 +136,12 @@ impl Cluster {
                 Ok(Admission::Full) => bail!("the pool is at its limit of {MAX_NODES} nodes, or of node ids"),
                 Err(_) => {}
             }
-            self.notice_stranding();
+            self.count_time_without_lease();
             sleep(RETRY).await;
         }
     }
 
-    async fn stay(self: Arc<Self>, profile: Profile, store: StoreId) {
+    async fn send_heartbeats(self: Arc<Self>, profile: Profile, store: StoreId) {
         let mut done = self.done.subscribe();
         loop {
             let routing = self.routing();
@@ -161,16 +161,16 @@ impl Cluster {
                     }
                     self.extend_lease(sent + Duration::from_millis(renewal.lease_ms));
                 }
-                Ok(None) if self.leaving.load(Ordering::SeqCst) => return self.depart(),
+                Ok(None) if self.leaving.load(Ordering::SeqCst) => return self.finish_leaving(),
                 Ok(None) => {
                     tracing::warn!("the pool took this node for dead; rejoining");
                     if let Err(error) = self.enter(&profile, Some(store)).await {
-                        return self.end(Fate::Refused(format!("{error:#}")));
+                        return self.request_exit(ExitReason::Refused(format!("{error:#}")));
                     }
                 }
                 Err(_) => sleep(RETRY).await,
             }
-            self.notice_stranding();
+            self.count_time_without_lease();
         }
     }
 
@@ -182,12 +182,12 @@ impl Cluster {
             Ok(Ok((FromLeader::Elsewhere(hint), _))) => hint,
             Ok(Err(Error::Fenced)) => return Err(Error::Fenced),
             _ => {
-                *self.unanswering.lock() = Some((asked, Instant::now()));
+                *self.silent_leader.lock() = Some((asked, Instant::now()));
                 None
             }
         };
         // Followers point at a dead leader until they have elected the next.
-        let dead = self.unanswering.lock().filter(|silent| silent.1.elapsed() < ASK_TIMEOUT).map(|silent| silent.0);
+        let dead = self.silent_leader.lock().filter(|silent| silent.1.elapsed() < ASK_TIMEOUT).map(|silent| silent.0);
         let next = match hint.filter(|&hint| Some(hint) != dead) {
             Some(hint) => Some(hint),
             None => {
@@ -209,7 +209,7 @@ impl Cluster {
     }
 
     /// Rereads the pool folder while this node has no lease. That may hang, so no heartbeat waits for it.
-    pub(super) async fn follow_folder(self: Arc<Self>) {
+    pub(super) async fn watch_pool_dir(self: Arc<Self>) {
         let mut misses = 0;
         while misses < ENDED_AFTER_MISSES {
             self.runtime.tick(2 * HEARTBEAT).await;
@@ -223,6 +223,6 @@ impl Cluster {
             }
         }
         tracing::warn!("the pool ended while this node was away");
-        self.end(Fate::Stopped);
+        self.request_exit(ExitReason::Stopped);
     }
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ifs_proto::messages::{Admission, FromLeader, Heartbeat, Join, Propose, Renewal, Rpc, Usage};
-use ifs_proto::{Epoch, Error, Motion, NodeId, Phase, Result, Standing, View};
+use ifs_proto::{Epoch, Error, MemberState, NodeId, Phase, Proposal, Result, View};
 use openraft::{BasicNode, ChangeMembers};
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -34,21 +34,21 @@ pub const VOTERS: usize = 5;
 pub struct Leader {
     runtime: Arc<Runtime>,
     pub voter: Arc<Mutex<Option<Voter>>>,
-    reign: Mutex<Option<Reign>>,
+    leadership: Mutex<Option<Leadership>>,
     progress: Notify,
-    seated: Notify,
+    voter_set: Notify,
 }
 
-struct Reign {
+struct Leadership {
     term: u64,
     confirmed: Instant,
-    members: FxHashMap<NodeId, Heard>,
+    members: FxHashMap<NodeId, LastHeartbeat>,
     /// Their deaths have been proposed, so they get no more leases.
-    condemned: FxHashSet<NodeId>,
+    proposed_dead: FxHashSet<NodeId>,
     total: Usage,
 }
 
-struct Heard {
+struct LastHeartbeat {
     at: Instant,
     /// `None` until its first heartbeat of this reign.
     done: Option<Epoch>,
@@ -57,37 +57,37 @@ struct Heard {
 
 impl Leader {
     pub fn start(net: &Net, pool_dir: PoolDir, pool: u64) -> Arc<Self> {
-        let (voter, reign, progress, seated) = Default::default();
-        let leader = Arc::new(Self { runtime: net.runtime.clone(), voter, reign, progress, seated });
+        let (voter, leadership, progress, voter_set) = Default::default();
+        let leader = Arc::new(Self { runtime: net.runtime.clone(), voter, leadership, progress, voter_set });
         super::raft::answer(net, leader.voter.clone());
         leader.on(net, |leader, voter, _, join| async move { leader.admit(&voter, join).await });
         leader.on(net, |leader, voter, from, beat| async move { leader.renew(voter, from, beat).await });
-        leader.on(net, |_, voter, from, Propose { motion }| async move {
+        leader.on(net, |_, voter, from, Propose { proposal }| async move {
             if !voter.view().is_live(from) {
                 return Err(Error::Fenced);
             }
-            Ok(View::clone(&*voter.propose(motion).await?))
+            Ok(View::clone(&*voter.propose(proposal).await?))
         });
-        net.runtime.jobs.spawn("cluster.confirm_quorum", leader.clone().confirm());
-        net.runtime.jobs.spawn("cluster.manage_members", leader.clone().govern());
+        net.runtime.jobs.spawn("cluster.confirm_quorum", leader.clone().confirm_quorum());
+        net.runtime.jobs.spawn("cluster.manage_members", leader.clone().manage_members());
         net.runtime.jobs.spawn("cluster.advertise", leader.clone().advertise(pool_dir, pool));
         leader
     }
 
-    pub fn seat(&self, voter: Voter) {
+    pub fn set_voter(&self, voter: Voter) {
         *self.voter.lock() = Some(voter);
-        self.seated.notify_one();
+        self.voter_set.notify_one();
     }
 
     /// A member that this node, as the leader, has not heard from for so long.
     pub fn silent_for(&self, long: Duration) -> Option<NodeId> {
-        let reign = self.reign.lock();
-        reign.as_ref()?.members.iter().find(|member| member.1.at.elapsed() > long).map(|member| *member.0)
+        let leadership = self.leadership.lock();
+        leadership.as_ref()?.members.iter().find(|member| member.1.at.elapsed() > long).map(|member| *member.0)
     }
 
     /// This node's voter, if it leads.
     pub fn leading(&self) -> Option<Voter> {
-        let confirmed = self.reign.lock().as_ref()?.confirmed;
+        let confirmed = self.leadership.lock().as_ref()?.confirmed;
         self.voter.lock().clone().filter(|_| confirmed.elapsed() < CONFIRMED_FOR)
     }
 
@@ -103,14 +103,14 @@ impl Leader {
             async move {
                 let reply = match leader.leading() {
                     Some(voter) => FromLeader::Answer(handle(leader, voter, header.from, request).await?),
-                    None => FromLeader::Elsewhere(leader.hint()),
+                    None => FromLeader::Elsewhere(leader.leader_hint()),
                 };
                 Ok((reply, Bytes::new()))
             }
         });
     }
 
-    fn hint(&self) -> Option<std::net::SocketAddr> {
+    fn leader_hint(&self) -> Option<std::net::SocketAddr> {
         let voter = self.voter.lock().clone()?;
         let leader = voter.raft.metrics().borrow().current_leader.filter(|&leader| leader != voter.id.0)?;
         voter.view().member(NodeId(leader)).map(|member| member.profile.address)
@@ -124,15 +124,15 @@ impl Leader {
             let namesake =
                 view.live().find(|member| member.profile.name == profile.name || Some(member.store) == store);
             if let Some(namesake) = namesake {
-                let heard = self.reign.lock().as_ref().and_then(|reign| {
-                    reign.members.get(&namesake.id).filter(|heard| heard.done.is_some()).map(|heard| heard.at)
+                let heard = self.leadership.lock().as_ref().and_then(|leadership| {
+                    leadership.members.get(&namesake.id).filter(|heard| heard.done.is_some()).map(|heard| heard.at)
                 });
                 return Ok(Admission::NameTaken { silent: heard.is_none_or(|at| at.elapsed() > 2 * HEARTBEAT) });
             }
             if !view.has_room() {
                 return Ok(Admission::Full);
             }
-            view = voter.propose(Motion::Join { profile: profile.clone(), store }).await?;
+            view = voter.propose(Proposal::Join { profile: profile.clone(), store }).await?;
         }
         admitted(&view).map(|id| Admission::Admitted(id, View::clone(&view))).ok_or(Error::Unreachable)
     }
@@ -147,21 +147,24 @@ impl Leader {
             return Ok(None);
         }
         let (lease, others) = {
-            let mut reign = self.reign.lock();
-            let reign = reign.as_mut().filter(|reign| !reign.condemned.contains(&from)).ok_or(Error::Unreachable)?;
+            let mut leadership = self.leadership.lock();
+            let leadership = leadership
+                .as_mut()
+                .filter(|leadership| !leadership.proposed_dead.contains(&from))
+                .ok_or(Error::Unreachable)?;
             // A heartbeat may be overtaken by the next, which says that a phase's work is done.
-            let done = reign.members.get(&from).and_then(|heard| heard.done).max(Some(beat.done));
-            let before = reign.members.insert(from, Heard { at: Instant::now(), done, usage: beat.usage });
+            let done = leadership.members.get(&from).and_then(|heard| heard.done).max(Some(beat.done));
+            let before = leadership.members.insert(from, LastHeartbeat { at: Instant::now(), done, usage: beat.usage });
             if before.as_ref().is_none_or(|before| before.done != done) {
                 self.progress.notify_one();
             }
             let counted = before.map(|before| before.usage).unwrap_or_default();
             let others = Usage {
-                used_bytes: reign.total.used_bytes.saturating_sub(counted.used_bytes),
-                inodes: reign.total.inodes.saturating_sub(counted.inodes),
+                used_bytes: leadership.total.used_bytes.saturating_sub(counted.used_bytes),
+                inodes: leadership.total.inodes.saturating_sub(counted.inodes),
             };
-            reign.total = others + beat.usage;
-            (LEASE.saturating_sub(reign.confirmed.elapsed()), others)
+            leadership.total = others + beat.usage;
+            (LEASE.saturating_sub(leadership.confirmed.elapsed()), others)
         };
         // While the pool forms, telling everyone of each join would cost the square of its size.
         let is_news = |view: &Arc<View>| view.epoch > beat.known && view.phase != Phase::Forming;
@@ -173,11 +176,11 @@ impl Leader {
         Ok(Some(Renewal { lease_ms: lease.as_millis() as u64, view, others }))
     }
 
-    async fn confirm(self: Arc<Self>) {
+    async fn confirm_quorum(self: Arc<Self>) {
         loop {
             let voter = self.voter.lock().clone();
             let Some(voter) = voter else {
-                self.seated.notified().await;
+                self.voter_set.notified().await;
                 continue;
             };
             let mut server = voter.raft.server_metrics();
@@ -186,7 +189,7 @@ impl Leader {
                 (server.state.is_leader(), server.vote.leader_id.term)
             };
             if !leads {
-                *self.reign.lock() = None;
+                *self.leadership.lock() = None;
                 if server.changed().await.is_err() {
                     sleep(HEARTBEAT).await;
                 }
@@ -195,28 +198,31 @@ impl Leader {
             let asked = Instant::now();
             let confirmed = matches!(timeout(CONFIRMED_FOR, voter.raft.ensure_linearizable()).await, Ok(Ok(_)));
             if confirmed {
-                self.extend_reign(term, asked);
+                self.extend_leadership(term, asked);
             }
             sleep(if confirmed { CONFIRM_EVERY } else { CONFIRM_EVERY / 8 }).await;
         }
     }
 
-    fn extend_reign(&self, term: u64, confirmed: Instant) {
-        let mut reign = self.reign.lock();
-        match reign.as_mut().filter(|reign| reign.term == term && reign.confirmed.elapsed() < CONFIRMED_FOR) {
-            Some(reign) => reign.confirmed = confirmed,
+    fn extend_leadership(&self, term: u64, confirmed: Instant) {
+        let mut leadership = self.leadership.lock();
+        match leadership
+            .as_mut()
+            .filter(|leadership| leadership.term == term && leadership.confirmed.elapsed() < CONFIRMED_FOR)
+        {
+            Some(leadership) => leadership.confirmed = confirmed,
             None => {
                 // A death that was proposed before the quorum was lost may still be agreed.
-                let earlier = reign.take().filter(|reign| reign.term == term);
-                let (condemned, (members, total)) =
-                    (earlier.map(|reign| reign.condemned).unwrap_or_default(), Default::default());
-                *reign = Some(Reign { term, confirmed, members, condemned, total });
+                let earlier = leadership.take().filter(|leadership| leadership.term == term);
+                let (proposed_dead, (members, total)) =
+                    (earlier.map(|leadership| leadership.proposed_dead).unwrap_or_default(), Default::default());
+                *leadership = Some(Leadership { term, confirmed, members, proposed_dead, total });
             }
         }
         self.progress.notify_one();
     }
 
-    async fn govern(self: Arc<Self>) {
+    async fn manage_members(self: Arc<Self>) {
         let mut election: Option<Job<()>> = None;
         loop {
             self.progress.notified().await;
@@ -227,37 +233,37 @@ impl Leader {
             if voters != view.voters && election.as_ref().is_none_or(|task| task.is_finished()) {
                 let (leader, voter, voters) = (self.clone(), voter.clone(), voters.clone());
                 election = Some(self.runtime.jobs.spawn("cluster.change_voters", async move {
-                    if !matches!(timeout(Duration::from_secs(3), appoint(&voter, voters)).await, Ok(Some(()))) {
+                    if !matches!(timeout(Duration::from_secs(3), change_voters(&voter, voters)).await, Ok(Some(()))) {
                         sleep(CONFIRM_EVERY).await;
                     }
                     leader.progress.notify_one();
                 }));
             }
-            if let Some(motion) = self.next_motion(&view, voters == view.voters) {
-                tracing::info!(?motion, phase = ?view.phase, "proposing");
-                if voter.propose(motion).await.is_ok_and(|after| after.epoch > view.epoch) {
+            if let Some(proposal) = self.next_proposal(&view, voters == view.voters) {
+                tracing::info!(?proposal, phase = ?view.phase, "proposing");
+                if voter.propose(proposal).await.is_ok_and(|after| after.epoch > view.epoch) {
                     self.progress.notify_one();
                 }
             }
         }
     }
 
-    fn next_motion(&self, view: &View, voters_settled: bool) -> Option<Motion> {
-        let mut reign = self.reign.lock();
-        let reign = reign.as_mut()?;
-        reign.members.retain(|&id, _| view.is_live(id) || id >= view.next_id);
-        reign.total = reign.members.values().fold(Usage::default(), |sum, heard| sum + heard.usage);
-        reign.condemned.retain(|&id| view.is_live(id) && view.survives(id));
+    fn next_proposal(&self, view: &View, voters_settled: bool) -> Option<Proposal> {
+        let mut leadership = self.leadership.lock();
+        let leadership = leadership.as_mut()?;
+        leadership.members.retain(|&id, _| view.is_live(id) || id >= view.next_id);
+        leadership.total = leadership.members.values().fold(Usage::default(), |sum, heard| sum + heard.usage);
+        leadership.proposed_dead.retain(|&id| view.is_live(id) && view.survives(id));
         let mut all_done = true;
         for member in view.live() {
-            let unheard = || Heard { at: Instant::now(), done: None, usage: Usage::default() };
-            let heard = reign.members.entry(member.id).or_insert_with(unheard);
-            let expired = reign.confirmed.saturating_duration_since(heard.at) > LEASE + DEATH_MARGIN;
-            if reign.condemned.contains(&member.id)
+            let unheard = || LastHeartbeat { at: Instant::now(), done: None, usage: Usage::default() };
+            let heard = leadership.members.entry(member.id).or_insert_with(unheard);
+            let expired = leadership.confirmed.saturating_duration_since(heard.at) > LEASE + DEATH_MARGIN;
+            if leadership.proposed_dead.contains(&member.id)
                 || expired && (view.phase == Phase::Forming || view.survives(member.id))
             {
-                reign.condemned.insert(member.id);
-                return Some(Motion::Died(member.id));
+                leadership.proposed_dead.insert(member.id);
+                return Some(Proposal::Died(member.id));
             }
             all_done &= heard.done == Some(view.since);
         }
@@ -267,21 +273,21 @@ impl Leader {
             Phase::Loading => all_done && voters_settled,
             _ => all_done,
         };
-        ready.then_some(Motion::Advance { since: view.since })
+        ready.then_some(Proposal::Advance { since: view.since })
     }
 
     fn wanted_voters(&self, view: &View) -> Vec<NodeId> {
         // A leader that is drained steps down, and the election must not fall within a phase that pauses calls.
         let stays = |id: &NodeId| {
             view.member(*id).is_some_and(|member| {
-                member.standing == Standing::Up || member.is_live() && view.phase != Phase::Steady
+                member.state == MemberState::Up || member.is_live() && view.phase != Phase::Steady
             })
         };
         let mut voters: Vec<_> = view.voters.iter().copied().filter(stays).collect();
         if view.phase != Phase::Forming {
-            let reign = self.reign.lock();
+            let leadership = self.leadership.lock();
             let answers = |id: &NodeId| {
-                let heard = reign.as_ref().and_then(|reign| reign.members.get(id));
+                let heard = leadership.as_ref().and_then(|leadership| leadership.members.get(id));
                 heard.is_some_and(|heard| heard.done.is_some() && heard.at.elapsed() < LEASE / 2)
             };
             let others = view.up().map(|member| member.id).filter(|id| !view.voters.contains(id));
@@ -319,7 +325,7 @@ pub fn contacts(view: &View) -> Vec<std::net::SocketAddr> {
     voters.chain(successors).map(|member| member.profile.address).collect()
 }
 
-async fn appoint(voter: &Voter, voters: Vec<NodeId>) -> Option<()> {
+async fn change_voters(voter: &Voter, voters: Vec<NodeId>) -> Option<()> {
     let view = voter.view();
     let known = voter.raft.metrics().borrow().membership_config.clone();
     for &id in voters.iter().filter(|id| known.voter_ids().all(|known| known != id.0)) {
@@ -329,7 +335,7 @@ async fn appoint(voter: &Voter, voters: Vec<NodeId>) -> Option<()> {
     if known.membership().get_joint_config().as_slice() != std::slice::from_ref(&ids) {
         voter.raft.change_membership(ChangeMembers::ReplaceAllVoters(ids), false).await.ok()?;
     }
-    voter.propose(Motion::Voters(voters)).await.ok().map(drop)
+    voter.propose(Proposal::Voters(voters)).await.ok().map(drop)
 }
 
 #[cfg(test)]
@@ -339,29 +345,30 @@ mod tests {
     use super::*;
 
     /// Asks a leader that has heard no heartbeat for 20 s, and last had a quorum `gap` ago, what it would propose.
-    fn proposal_after(gap: Duration) -> Option<Motion> {
+    fn proposal_after(gap: Duration) -> Option<Proposal> {
         let mut view = View::default();
-        view.apply(Motion::Found { first_id: NodeId(1), expect: 3, replicas: 1 });
+        view.apply(Proposal::Found { first_id: NodeId(1), expect: 3, replicas: 1 });
         for name in ["a", "b", "c"] {
             let (hostname, mount, labels, capacity_bytes) = Default::default();
             let address = ([127, 0, 0, 1], 1).into();
             let profile = Profile { name: name.into(), address, hostname, mount, labels, capacity_bytes };
-            view.apply(Motion::Join { profile, store: None });
+            view.apply(Proposal::Join { profile, store: None });
         }
-        view.apply(Motion::Advance { since: view.since });
+        view.apply(Proposal::Advance { since: view.since });
         let now = Instant::now();
-        let silent = || Heard { at: now - Duration::from_secs(20), done: Some(view.since), usage: Usage::default() };
+        let silent =
+            || LastHeartbeat { at: now - Duration::from_secs(20), done: Some(view.since), usage: Usage::default() };
         let members = view.live().map(|member| (member.id, silent())).collect();
-        let (condemned, total, voter, progress, seated) = Default::default();
-        let reign = Mutex::new(Some(Reign { term: 1, confirmed: now - gap, members, condemned, total }));
-        let leader = Leader { runtime: Runtime::new(), voter, reign, progress, seated };
-        leader.extend_reign(1, now);
-        leader.next_motion(&view, true)
+        let (proposed_dead, total, voter, progress, voter_set) = Default::default();
+        let leadership = Mutex::new(Some(Leadership { term: 1, confirmed: now - gap, members, proposed_dead, total }));
+        let leader = Leader { runtime: Runtime::new(), voter, leadership, progress, voter_set };
+        leader.extend_leadership(1, now);
+        leader.next_proposal(&view, true)
     }
 
     #[tokio::test]
     async fn a_leader_that_was_suspended_does_not_count_that_time_against_others() {
-        assert_eq!(proposal_after(Duration::ZERO), Some(Motion::Died(NodeId(1))));
+        assert_eq!(proposal_after(Duration::ZERO), Some(Proposal::Died(NodeId(1))));
         assert_eq!(proposal_after(Duration::from_secs(20)), None);
     }
 }

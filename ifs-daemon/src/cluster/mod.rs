@@ -15,7 +15,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use ifs_proto::messages::{Header, Propose, Rpc, Usage};
-use ifs_proto::{Epoch, Error, Motion, NodeId, Result, Routing, View};
+use ifs_proto::{Epoch, Error, NodeId, Proposal, Result, Routing, View};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
@@ -28,14 +28,14 @@ use leader::Leader;
 pub use leader::VOTERS;
 
 /// How long a call waits out a failover before it gives EIO.
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const FAILOVER_TIMEOUT: Duration = Duration::from_secs(20);
 /// After trying this long to get a lease, calls fail at once.
-const STRANDED_AFTER: Duration = Duration::from_secs(12);
+const CUT_OFF_AFTER: Duration = Duration::from_secs(12);
 const FAN_OUT: usize = 128;
 
 /// Why the daemon must end.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum ExitReason {
     Stopped,
     Drained,
     Refused(String),
@@ -59,14 +59,14 @@ pub struct Cluster {
     started: Instant,
     lease_end_nanos: AtomicU64,
     /// The time spent asking for a lease since the last ran out, and when that was last counted.
-    leaseless: Mutex<(Duration, Instant)>,
+    without_lease: Mutex<(Duration, Instant)>,
     done: watch::Sender<Epoch>,
-    fate: watch::Sender<Option<Fate>>,
+    exit_reason: watch::Sender<Option<ExitReason>>,
     /// Set once nothing depends on this node. Until then, one that is off the member list was taken for dead.
     leaving: AtomicBool,
     leader: Arc<Leader>,
     presumed_leader: Mutex<SocketAddr>,
-    unanswering: Mutex<Option<(SocketAddr, Instant)>>,
+    silent_leader: Mutex<Option<(SocketAddr, Instant)>>,
     advertised: Mutex<Vec<SocketAddr>>,
 }
 
@@ -75,7 +75,7 @@ impl Cluster {
         let cluster = Arc::new(Self {
             leader: Leader::start(&net, pool_dir.clone(), contacts.pool),
             presumed_leader: Mutex::new(contacts.addresses.first().copied().unwrap_or(net.address)),
-            unanswering: Mutex::default(),
+            silent_leader: Mutex::default(),
             advertised: Mutex::new(contacts.addresses),
             runtime: net.runtime.clone(),
             net,
@@ -85,12 +85,12 @@ impl Cluster {
             routing: watch::Sender::default(),
             started: Instant::now(),
             lease_end_nanos: AtomicU64::new(0),
-            leaseless: Mutex::new((Duration::ZERO, Instant::now())),
+            without_lease: Mutex::new((Duration::ZERO, Instant::now())),
             done: watch::Sender::default(),
-            fate: watch::Sender::default(),
+            exit_reason: watch::Sender::default(),
             leaving: AtomicBool::new(false),
         });
-        cluster.runtime.jobs.spawn("cluster.watch_pool_dir", cluster.clone().follow_folder());
+        cluster.runtime.jobs.spawn("cluster.watch_pool_dir", cluster.clone().watch_pool_dir());
         cluster
     }
 
@@ -108,18 +108,20 @@ impl Cluster {
 
     /// Fails, on the leader, if a member has long been silent and yet cannot be declared dead.
     pub fn check_members(&self) -> Result<()> {
-        self.leader.silent_for(PATIENCE).map_or(Ok(()), |node| Err(self.blame(node, Error::Unreachable)))
+        self.leader
+            .silent_for(FAILOVER_TIMEOUT)
+            .map_or(Ok(()), |node| Err(self.with_node_name(node, Error::Unreachable)))
     }
 
     /// Waits, with no deadline, for a view that satisfies `wanted`.
-    pub async fn until(&self, mut wanted: impl FnMut(&Routing) -> bool) -> Arc<Routing> {
+    pub async fn wait_for_view(&self, mut wanted: impl FnMut(&Routing) -> bool) -> Arc<Routing> {
         let found = self.routing.subscribe().wait_for(|routing| wanted(routing)).await.map(|routing| routing.clone());
         found.unwrap_or_else(|_| self.routing())
     }
 
     /// Waits a moment for a view newer than `seen`, before a retry.
-    pub async fn pause(&self, seen: &Routing) {
-        let _ = timeout(Duration::from_millis(20), self.until(|now| now.view.epoch > seen.view.epoch)).await;
+    pub async fn back_off(&self, seen: &Routing) {
+        let _ = timeout(Duration::from_millis(20), self.wait_for_view(|now| now.view.epoch > seen.view.epoch)).await;
     }
 
     fn install(&self, view: View, me: NodeId) {
@@ -147,27 +149,27 @@ impl Cluster {
         }
     }
 
-    fn is_stranded(&self) -> bool {
-        self.lease_left().is_zero() && self.lease_end() > self.started && self.leaseless.lock().0 > STRANDED_AFTER
+    fn is_cut_off(&self) -> bool {
+        self.lease_left().is_zero() && self.lease_end() > self.started && self.without_lease.lock().0 > CUT_OFF_AFTER
     }
 
     /// Call it after each attempt. Time in which the whole job was suspended does not count.
-    fn notice_stranding(&self) {
+    fn count_time_without_lease(&self) {
         {
-            let (mut leaseless, now) = (self.leaseless.lock(), Instant::now());
-            let spent = (now - leaseless.1).min(2 * join::ASK_TIMEOUT);
-            *leaseless = (if self.lease_left().is_zero() { leaseless.0 + spent } else { Duration::ZERO }, now);
+            let (mut without_lease, now) = (self.without_lease.lock(), Instant::now());
+            let spent = (now - without_lease.1).min(2 * join::ASK_TIMEOUT);
+            *without_lease = (if self.lease_left().is_zero() { without_lease.0 + spent } else { Duration::ZERO }, now);
         }
-        if self.is_stranded() {
+        if self.is_cut_off() {
             self.routing.send_modify(|_| {});
         }
     }
 
     /// Returns once this node holds its membership lease.
-    pub async fn leased(&self) -> Result<()> {
+    pub async fn wait_for_lease(&self) -> Result<()> {
         if self.lease_left().is_zero() {
-            Box::pin(self.until(|_| !self.lease_left().is_zero() || self.is_stranded())).await;
-            if self.is_stranded() {
+            Box::pin(self.wait_for_view(|_| !self.lease_left().is_zero() || self.is_cut_off())).await;
+            if self.is_cut_off() {
                 return Err(Error::Fenced);
             }
         }
@@ -179,12 +181,12 @@ impl Cluster {
         self.done.send_replace(since);
     }
 
-    pub fn end(&self, fate: Fate) {
-        self.fate.send_modify(|current| _ = current.get_or_insert(fate));
+    pub fn request_exit(&self, exit_reason: ExitReason) {
+        self.exit_reason.send_modify(|current| _ = current.get_or_insert(exit_reason));
     }
 
     pub fn is_ending(&self) -> bool {
-        self.fate.borrow().is_some()
+        self.exit_reason.borrow().is_some()
     }
 
     /// Frees the pool folder for the next pool, unless the global file system hangs.
@@ -199,39 +201,39 @@ impl Cluster {
     pub async fn leave(&self) -> Result<()> {
         let me = self.me();
         self.leaving.store(true, Ordering::SeqCst);
-        match self.propose(Motion::Leave(me)).await {
+        match self.propose(Proposal::Leave(me)).await {
             Ok(view) if view.is_live(me) => return Err(Error::Conflict),
             // An earlier attempt got through.
-            Ok(_) | Err(Error::Fenced) => self.depart(),
+            Ok(_) | Err(Error::Fenced) => self.finish_leaving(),
             Err(error) => return Err(error),
         }
         Ok(())
     }
 
-    fn depart(&self) {
+    fn finish_leaving(&self) {
         let routing = self.routing();
         let mut view = routing.view.clone();
-        view.apply(Motion::Leave(routing.me));
+        view.apply(Proposal::Leave(routing.me));
         self.install(view, routing.me);
-        self.end(Fate::Drained);
+        self.request_exit(ExitReason::Drained);
     }
 
-    pub async fn fate(&self) -> Fate {
-        self.fate
+    pub async fn exit_reason(&self) -> ExitReason {
+        self.exit_reason
             .subscribe()
             .wait_for(Option::is_some)
             .await
             .ok()
-            .and_then(|fate| fate.clone())
-            .unwrap_or(Fate::Stopped)
+            .and_then(|exit_reason| exit_reason.clone())
+            .unwrap_or(ExitReason::Stopped)
     }
 
     /// Returns the view after the motion, which may have been refused.
-    pub async fn propose(&self, motion: Motion) -> Result<View> {
-        let (request, begun) = (Propose { motion }, Instant::now());
+    pub async fn propose(&self, proposal: Proposal) -> Result<View> {
+        let (request, begun) = (Propose { proposal }, Instant::now());
         loop {
             match self.ask_leader(&request).await {
-                Err(Error::Unreachable) if begun.elapsed() < PATIENCE => sleep(Duration::from_millis(25)).await,
+                Err(Error::Unreachable) if begun.elapsed() < FAILOVER_TIMEOUT => sleep(Duration::from_millis(25)).await,
                 outcome => return outcome,
             }
         }
@@ -267,20 +269,20 @@ impl Cluster {
     async fn admit(&self, header: Header) -> Result<()> {
         let mut routing = self.routing();
         if routing.view.epoch < header.epoch {
-            let caught_up = timeout(Duration::from_secs(1), self.until(|now| now.view.epoch >= header.epoch));
+            let caught_up = timeout(Duration::from_secs(1), self.wait_for_view(|now| now.view.epoch >= header.epoch));
             routing = caught_up.await.map_err(|_| Error::Unreachable)?;
         }
         if routing.view.is_live(header.from) { Ok(()) } else { Err(Error::Fenced) }
     }
 
     /// One attempt, which ends early if either side leaves the pool.
-    pub async fn attempt<R: Rpc>(&self, node: NodeId, request: &R, bulk: Bytes) -> Result<(R::Reply, Bytes)> {
+    pub async fn call_once<R: Rpc>(&self, node: NodeId, request: &R, bulk: Bytes) -> Result<(R::Reply, Bytes)> {
         let routing = self.routing();
         let member = routing.view.member(node).filter(|member| member.is_live()).ok_or(Error::Unreachable)?;
         tokio::select! {
             biased;
             outcome = self.net.exchange(member.profile.address, request, bulk) => outcome,
-            now = self.until(|now| !now.view.is_live(node) || now.me != routing.me || self.is_stranded()) => {
+            now = self.wait_for_view(|now| !now.view.is_live(node) || now.me != routing.me || self.is_cut_off()) => {
                 Err(if now.view.is_live(node) { Error::Fenced } else { Error::Unreachable })
             }
         }
@@ -291,9 +293,9 @@ impl Cluster {
         let begun = Instant::now();
         loop {
             let routing = self.routing();
-            match self.attempt(node, request, bulk.clone()).await {
-                Err(Error::Unreachable) if routing.view.is_live(node) && begun.elapsed() < PATIENCE => {
-                    self.pause(&routing).await;
+            match self.call_once(node, request, bulk.clone()).await {
+                Err(Error::Unreachable) if routing.view.is_live(node) && begun.elapsed() < FAILOVER_TIMEOUT => {
+                    self.back_off(&routing).await;
                 }
                 outcome => return outcome,
             }
@@ -316,18 +318,20 @@ impl Cluster {
         self.call_all(request)
             .await
             .into_iter()
-            .map(|(node, reply)| reply.map_err(|error| self.blame(node, error)))
+            .map(|(node, reply)| reply.map_err(|error| self.with_node_name(node, error)))
             .collect()
     }
 
-    /// Runs `survey`, which asks the owners of all slots, again until no slot has moved meanwhile.
-    pub async fn under_one_ring<T, F: Future<Output = Result<T>>>(
+    /// Runs `query`, which asks the owners of all slots, again until no slot has moved meanwhile.
+    pub async fn with_stable_ring<T, F: Future<Output = Result<T>>>(
         &self,
-        survey: impl Fn(Arc<Routing>) -> F,
+        query: impl Fn(Arc<Routing>) -> F,
     ) -> Result<T> {
         loop {
-            let settled = timeout(PATIENCE, self.until(Routing::may_cache)).await.map_err(|_| Error::Unreachable)?;
-            let outcome = survey(settled.clone()).await;
+            let settled = timeout(FAILOVER_TIMEOUT, self.wait_for_view(Routing::may_cache))
+                .await
+                .map_err(|_| Error::Unreachable)?;
+            let outcome = query(settled.clone()).await;
             let now = self.routing();
             if now.may_cache() && now.view.ring == settled.view.ring {
                 return outcome;
@@ -340,7 +344,9 @@ impl Cluster {
         let (mut conflicts, mut begun) = (0u32, None);
         loop {
             match attempt().await {
-                Err(Error::Conflict) if begun.get_or_insert_with(Instant::now).elapsed() < PATIENCE => conflicts += 1,
+                Err(Error::Conflict) if begun.get_or_insert_with(Instant::now).elapsed() < FAILOVER_TIMEOUT => {
+                    conflicts += 1
+                }
                 outcome => return outcome,
             }
             if conflicts > 1 {
@@ -350,7 +356,7 @@ impl Cluster {
         }
     }
 
-    pub fn blame(&self, node: NodeId, error: Error) -> Error {
+    pub fn with_node_name(&self, node: NodeId, error: Error) -> Error {
         match self.routing().view.member(node) {
             Some(member) => Error::Failed(format!("{}: {error}", member.profile.name)),
             None => error,

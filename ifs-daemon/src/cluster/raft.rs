@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ifs_proto::messages::Rpc;
-use ifs_proto::{Error, Motion, NodeId, Result, View, codec, rpc};
+use ifs_proto::{Error, NodeId, Proposal, Result, View, codec, rpc};
 use openraft::error::{InstallSnapshotError, RPCError, RaftError, RemoteError, Unreachable};
 use openraft::network::{Backoff, RPCOption};
 use openraft::raft::{
@@ -30,7 +30,7 @@ use tokio::sync::watch;
 use crate::net::Net;
 use crate::runtime::clock::timeout;
 
-openraft::declare_raft_types!(pub Types: D = Motion, R = (), NodeId = u32, Node = BasicNode);
+openraft::declare_raft_types!(pub Types: D = Proposal, R = (), NodeId = u32, Node = BasicNode);
 
 pub type Raft = openraft::Raft<Types>;
 type Stored<T> = std::result::Result<T, StorageError<u32>>;
@@ -73,8 +73,8 @@ impl Voter {
         self.agreed.borrow().clone()
     }
 
-    pub async fn propose(&self, motion: Motion) -> Result<Arc<View>> {
-        let written = timeout(Duration::from_secs(3), self.raft.client_write(motion)).await;
+    pub async fn propose(&self, proposal: Proposal) -> Result<Arc<View>> {
+        let written = timeout(Duration::from_secs(3), self.raft.client_write(proposal)).await;
         written.ok().and_then(|written| written.ok()).map(|_| self.view()).ok_or(Error::Unreachable)
     }
 }
@@ -248,7 +248,7 @@ impl RaftStateMachine<Types> for Storage {
             state.applied = Some(entry.log_id);
             match entry.payload {
                 EntryPayload::Blank => {}
-                EntryPayload::Normal(motion) => state.view.apply(motion),
+                EntryPayload::Normal(proposal) => state.view.apply(proposal),
                 EntryPayload::Membership(voters) => state.membership = StoredMembership::new(state.applied, voters),
             }
             replies.push(());

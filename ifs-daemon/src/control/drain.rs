@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ifs_proto::{Error, Motion, NodeId, Result, Routing, Standing, rpc};
+use ifs_proto::{Error, MemberState, NodeId, Proposal, Result, Routing, rpc};
 
 use super::Control;
 use crate::runtime::clock::{Instant, sleep, timeout};
@@ -32,14 +32,14 @@ impl Control {
         let nodes = names.iter().map(|name| self.node(name)).collect::<Result<Vec<_>>>()?;
         self.check_room(names).await?;
         let _draining = self.drains.read().await;
-        let view = self.cluster.propose(Motion::Drain(nodes.clone())).await?;
+        let view = self.cluster.propose(Proposal::Drain(nodes.clone())).await?;
         if view.up().any(|member| nodes.contains(&member.id)) {
             return Err(Error::failed(NONE_LEFT));
         }
         let gone = |routing: &Routing| nodes.iter().all(|&node| !routing.view.is_live(node));
         let mut troubled_since = None;
-        while timeout(Duration::from_secs(1), self.cluster.until(gone)).await.is_err() {
-            self.cluster.leased().await?;
+        while timeout(Duration::from_secs(1), self.cluster.wait_for_view(gone)).await.is_err() {
+            self.cluster.wait_for_lease().await?;
             match self.trouble(&nodes).await {
                 Some(error) if troubled_since.get_or_insert_with(Instant::now).elapsed() > TROUBLE_FOR => {
                     return Err(Error::Failed(format!("{error}; it goes on draining as space comes free")));
@@ -50,7 +50,9 @@ impl Control {
         }
         // One that has rejoined is on the list under a new id.
         match self.cluster.routing().view.members.iter().find(|member| names.contains(&member.profile.name)) {
-            Some(dead) => Err(self.cluster.blame(dead.id, Error::failed("died before it was drained; see `ifs lost`"))),
+            Some(dead) => {
+                Err(self.cluster.with_node_name(dead.id, Error::failed("died before it was drained; see `ifs lost`")))
+            }
             None => Ok(()),
         }
     }
@@ -60,7 +62,7 @@ impl Control {
             if let Ok(Ok(Some(error))) =
                 timeout(Duration::from_secs(1), self.cluster.call(node, &DrainTrouble {})).await
             {
-                return Some(self.cluster.blame(node, error));
+                return Some(self.cluster.with_node_name(node, error));
             }
         }
         None
@@ -96,7 +98,7 @@ impl Control {
         // Unpublished bytes are on no record, and the store has been closed to new ones.
         self.cluster.ask_all(&PublishAll {}).await?;
         loop {
-            let emptied = self.transfer.evacuate().await;
+            let emptied = self.transfer.move_segments_off().await;
             *self.drain_trouble.lock() = emptied.clone().err();
             match emptied {
                 Ok(true) => break,
@@ -105,12 +107,12 @@ impl Control {
             }
         }
         let me = self.cluster.me();
-        self.cluster.until(|now| !now.view.voters.contains(&me)).await;
+        self.cluster.wait_for_view(|now| !now.view.voters.contains(&me)).await;
         // A command that runs on this node must see the others go first.
-        let is_last = |now: &Routing| now.view.live().all(|member| member.standing == Standing::Up || member.id == me);
+        let is_last = |now: &Routing| now.view.live().all(|member| member.state == MemberState::Up || member.id == me);
         for _ in 0..LINGER_SECONDS {
             if self.drains.try_write().is_ok()
-                || timeout(Duration::from_secs(1), self.cluster.until(is_last)).await.is_ok()
+                || timeout(Duration::from_secs(1), self.cluster.wait_for_view(is_last)).await.is_ok()
             {
                 break;
             }

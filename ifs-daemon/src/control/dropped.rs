@@ -46,7 +46,7 @@ impl Control {
     }
 
     pub(super) async fn dropped(&self) -> Result<Dropped> {
-        let counts = self.cluster.under_one_ring(|_| self.cluster.ask_all(&CountDropped {})).await?;
+        let counts = self.cluster.with_stable_ring(|_| self.cluster.ask_all(&CountDropped {})).await?;
         let mut dropped = Dropped { total: counts.into_iter().sum(), folders: Vec::new() };
         if dropped.total.files > 0
             && let Ok(Ok(folders)) = timeout(FOLDERS_TIMEOUT, self.largest_folders()).await

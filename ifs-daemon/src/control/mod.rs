@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use crate::Config;
 use crate::attach::Attachments;
 use crate::checkpoint::Checkpoints;
-use crate::cluster::{Cluster, Fate};
+use crate::cluster::{Cluster, ExitReason};
 use crate::collective::Spawn;
 use crate::monitor::Monitor;
 use crate::runtime::clock::{Instant, sleep, timeout};
@@ -80,7 +80,7 @@ impl Control {
         });
         control.cluster.on(&control, |control, _, Stop {}| async move {
             let _running = control.commands.read().await;
-            control.cluster.end(Fate::Stopped);
+            control.cluster.request_exit(ExitReason::Stopped);
             control.unmounted.subscribe().wait_for(|unmounted| *unmounted).await.map(drop).map_err(Error::failed)
         });
         control.answer_status();
@@ -103,11 +103,11 @@ impl Control {
             Command::Identify => output.done(self.identity()).await,
             Command::Status => output.done(self.status().await).await,
             Command::Locate { inodes } => output.done(self.transfer.locate(&ids(inodes)?).await?).await,
-            Command::Bookings => output.done(self.monitor.bookings.ledger(Instant::now())).await,
+            Command::Bookings => output.done(self.monitor.bookings.list(Instant::now())).await,
             Command::Book { seen, bookings } => {
                 output.done(self.monitor.bookings.book(seen, bookings, Instant::now())).await
             }
-            Command::Slow(change) => output.done(self.monitor.contract.change(change).await?).await,
+            Command::Slow(change) => output.done(self.monitor.slow_detector.change(change).await?).await,
             Command::Jobs => output.done(self.jobs().await).await,
             Command::Lost => output.done(self.lost().await?).await,
             Command::Attach { source, inode, write_back } => {
@@ -120,7 +120,7 @@ impl Control {
             Command::Detach { inode } => output.done(self.attachments.detach(InodeId(inode)).await?).await,
             Command::Broadcast { inodes, nodes } => self.broadcast(ids(inodes)?, nodes, output).await,
             Command::Spawn { node, program } => {
-                let (exit, _) = self.cluster.attempt(self.node(&node)?, &Spawn { program }, Bytes::new()).await?;
+                let (exit, _) = self.cluster.call_once(self.node(&node)?, &Spawn { program }, Bytes::new()).await?;
                 output.done(exit).await
             }
             Command::Checkpoint { dir } => output.done(self.checkpoints.save(dir).await?).await,
@@ -176,10 +176,11 @@ impl Control {
     async fn stop(&self) -> Result<()> {
         let routing = self.cluster.routing();
         let others = routing.view.live().filter(|member| member.id != routing.me);
-        let stops = others.map(|member| timeout(STOP_TIMEOUT, self.cluster.attempt(member.id, &Stop {}, Bytes::new())));
+        let stops =
+            others.map(|member| timeout(STOP_TIMEOUT, self.cluster.call_once(member.id, &Stop {}, Bytes::new())));
         futures_util::future::join_all(stops).await;
         self.cluster.end_pool().await;
-        self.cluster.end(Fate::Stopped);
+        self.cluster.request_exit(ExitReason::Stopped);
         Ok(())
     }
 }

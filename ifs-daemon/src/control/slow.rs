@@ -16,7 +16,7 @@ impl Control {
         let name = &self.config.name;
         let mut has_warned = false;
         loop {
-            self.monitor.contract.wants_drain.notified().await;
+            self.monitor.slow_detector.wants_drain.notified().await;
             // Only a lone slow node leaves: where several are slow, the cause is likely to follow the data.
             let is_in_order = |node: &NodeStatus| match node.state {
                 NodeState::Slow => node.name == *name,

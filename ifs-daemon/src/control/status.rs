@@ -11,7 +11,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use ifs_proto::control::{JobCount, LostFile, NodeJobs, NodeReport, NodeState, NodeStatus, PoolStatus};
-use ifs_proto::{Error, InodeId, Member, Phase, Result, Standing, rpc};
+use ifs_proto::{Error, InodeId, Member, MemberState, Phase, Result, rpc};
 
 use super::Control;
 use crate::cluster::VOTERS;
@@ -57,7 +57,7 @@ impl Control {
             load: self.monitor.load(),
             ..NodeReport::default()
         };
-        let suspects = self.transfer.maybe_short();
+        let suspects = self.transfer.maybe_under_replicated();
         let state = self.transfer.namespace.slots.lock();
         let served = |id: &InodeId| state.table.inodes.get(id).filter(|_| state.routing.serves(id.slot()));
         for inode in state.table.unsaved.iter().filter_map(served) {
@@ -93,16 +93,16 @@ impl Control {
     }
 
     async fn node_status(&self, member: &Member) -> NodeStatus {
-        let report = timeout(REPORT_TIMEOUT, self.cluster.attempt(member.id, &Report {}, Bytes::new())).await;
+        let report = timeout(REPORT_TIMEOUT, self.cluster.call_once(member.id, &Report {}, Bytes::new())).await;
         let report = report.ok().and_then(Result::ok).map(|(report, _)| report);
         let profile = member.profile.clone();
         NodeStatus {
             name: profile.name,
-            state: match member.standing {
-                Standing::Up if report.as_ref().is_some_and(|report| report.load.slow) => NodeState::Slow,
-                Standing::Up => NodeState::Up,
-                Standing::Draining => NodeState::Draining,
-                Standing::Down => NodeState::Down,
+            state: match member.state {
+                MemberState::Up if report.as_ref().is_some_and(|report| report.load.slow) => NodeState::Slow,
+                MemberState::Up => NodeState::Up,
+                MemberState::Draining => NodeState::Draining,
+                MemberState::Down => NodeState::Down,
             },
             address: profile.address.to_string(),
             hostname: profile.hostname,
@@ -135,7 +135,7 @@ impl Control {
     }
 
     pub(super) async fn lost(&self) -> Result<Vec<LostFile>> {
-        let lost = self.cluster.under_one_ring(|_| self.cluster.ask_all(&FindLost {})).await?;
+        let lost = self.cluster.with_stable_ring(|_| self.cluster.ask_all(&FindLost {})).await?;
         let lost: BTreeMap<_, _> = lost.into_iter().flatten().collect();
         // Inodes do not know their names, so the tree is walked for them.
         let mut files = Vec::new();

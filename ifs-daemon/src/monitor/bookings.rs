@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use ifs_proto::load::{Booking, Ledger};
+use ifs_proto::load::{Booking, BookingList};
 use parking_lot::Mutex;
 
 use crate::runtime::clock::Instant;
@@ -27,18 +27,18 @@ struct Entry {
     booking: Booking,
     made: Instant,
     /// Tells the process from a later one with its id.
-    owner_born: Option<u64>,
+    owner_start_time: Option<u64>,
 }
 
 impl Bookings {
-    pub fn ledger(&self, now: Instant) -> Ledger {
+    pub fn list(&self, now: Instant) -> BookingList {
         let mut state = self.0.lock();
         state.entries.retain(|entry| match entry.booking.pid {
-            Some(pid) => entry.owner_born.is_some() && born(pid) == entry.owner_born,
+            Some(pid) => entry.owner_start_time.is_some() && start_time(pid) == entry.owner_start_time,
             None => now - entry.made < UNOWNED_LIFE,
         });
         let aged = |entry: &Entry| (entry.booking.clone(), (now - entry.made).as_secs_f64());
-        Ledger { version: state.version, bookings: state.entries.iter().map(aged).collect() }
+        BookingList { version: state.version, bookings: state.entries.iter().map(aged).collect() }
     }
 
     /// Refuses if others have booked since the ledger that the caller has `seen`.
@@ -48,7 +48,7 @@ impl Bookings {
             return false;
         }
         state.version += 1;
-        let entry = |booking: Booking| Entry { owner_born: booking.pid.and_then(born), booking, made: now };
+        let entry = |booking: Booking| Entry { owner_start_time: booking.pid.and_then(start_time), booking, made: now };
         state.entries.extend(bookings.into_iter().take(MAX_BOOKINGS).map(entry));
         let excess = state.entries.len().saturating_sub(MAX_BOOKINGS);
         state.entries.drain(..excess);
@@ -57,7 +57,7 @@ impl Bookings {
 }
 
 /// The start time of a process that has not ended.
-fn born(pid: u32) -> Option<u64> {
+fn start_time(pid: u32) -> Option<u64> {
     let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
     let after_name = stat.rsplit(|&byte| byte == b')').next()?;
     let mut fields = std::str::from_utf8(after_name).ok()?.split_whitespace();
@@ -76,11 +76,11 @@ mod tests {
     #[test]
     fn a_booking_made_on_an_old_ledger_is_refused() {
         let (bookings, now) = (Bookings::default(), Instant::now());
-        let seen = Some(bookings.ledger(now).version);
+        let seen = Some(bookings.list(now).version);
         assert!(bookings.book(seen, booking("a", None), now));
         assert!(!bookings.book(seen, booking("b", None), now));
         assert!(bookings.book(None, booking("c", None), now));
-        assert_eq!(bookings.ledger(now).bookings.len(), 2);
+        assert_eq!(bookings.list(now).bookings.len(), 2);
     }
 
     #[test]
@@ -89,9 +89,9 @@ mod tests {
         let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
         bookings.book(None, booking("owned", Some(child.id())), now);
         bookings.book(None, booking("unowned", None), now);
-        let left = bookings.ledger(now + UNOWNED_LIFE).bookings;
+        let left = bookings.list(now + UNOWNED_LIFE).bookings;
         child.kill().and_then(|()| child.wait()).unwrap();
         assert_eq!(left.iter().map(|(booking, age)| (&*booking.node, *age)).collect::<Vec<_>>(), [("owned", 3.0)]);
-        assert!(bookings.ledger(now).bookings.is_empty());
+        assert!(bookings.list(now).bookings.is_empty());
     }
 }

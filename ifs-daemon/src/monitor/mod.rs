@@ -2,10 +2,10 @@
 //! commands here have just placed. It only reads counters, so file calls never wait for it.
 
 mod bookings;
-mod contract;
 mod forecast;
 mod machine;
-mod verdict;
+mod slow_detector;
+mod slow_state;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,10 +17,10 @@ use crate::cluster::Cluster;
 use crate::runtime::Runtime;
 use crate::stats::Stats;
 use bookings::Bookings;
-use contract::Contract;
 use forecast::Forecaster;
 use machine::Machine;
 pub use machine::memory;
+use slow_detector::SlowDetector;
 
 const SAMPLE_EVERY: Duration = Duration::from_secs(1);
 /// Less than this shows latency rather than bandwidth.
@@ -28,7 +28,7 @@ const MIN_FETCH_SAMPLE_BYTES: u64 = 4 << 20;
 
 pub struct Monitor {
     pub bookings: Bookings,
-    pub contract: Arc<Contract>,
+    pub slow_detector: Arc<SlowDetector>,
     load: Mutex<NodeLoad>,
 }
 
@@ -37,7 +37,7 @@ impl Monitor {
         let machine = Machine::new();
         let monitor = Arc::new(Self {
             bookings: Bookings::default(),
-            contract: Contract::start(cluster, stats, rule),
+            slow_detector: SlowDetector::start(cluster, stats, rule),
             load: Mutex::new(NodeLoad { machine: machine.id, cores: machine.cores, ..NodeLoad::default() }),
         });
         cluster
@@ -48,7 +48,7 @@ impl Monitor {
     }
 
     pub fn load(&self) -> NodeLoad {
-        let ((memory_bytes, free_memory_bytes), (service_seconds, slow)) = (memory(), self.contract.standing());
+        let ((memory_bytes, free_memory_bytes), (service_seconds, slow)) = (memory(), self.slow_detector.state());
         NodeLoad { memory_bytes, free_memory_bytes, service_seconds, slow, ..self.load.lock().clone() }
     }
 

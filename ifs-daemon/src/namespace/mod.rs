@@ -4,10 +4,10 @@
 //! and changes any record in the pool, and caches what it has leased. The client calls this node's owner directly, and
 //! the owner knows the client only as one more cache.
 //!
-//! Locks are taken in this order: the table, the owner's leases, the client's cache, then whatever the [`Watcher`] takes.
+//! Locks are taken in this order: the table, the owner's leases, the client's cache, then whatever the [`KernelView`] takes.
 
 mod client;
 mod owner;
 
-pub use client::{KERNEL_TTL, Namespace, RenameMode, Stripe, Template, Tick, Watcher, check_name, dissolve};
+pub use client::{Bucket, KERNEL_TTL, KernelView, Namespace, RenameMode, Sequence, Template, check_name, dissolve};
 pub use owner::{file_needs_repair, needs_repair, wanted_copies};

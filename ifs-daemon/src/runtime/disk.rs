@@ -10,7 +10,7 @@ use ifs_proto::{Error, Result};
 use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::sync::Semaphore;
 
-use super::jobs::Supervisor;
+use super::jobs::JobSupervisor;
 
 const CALLS_AT_ONCE: usize = 32;
 /// From `linux/magic.h`.
@@ -43,13 +43,13 @@ impl Disk {
 /// the threads.
 #[derive(Clone)]
 pub struct BlockingCalls {
-    jobs: Supervisor,
+    jobs: JobSupervisor,
     name: &'static str,
     turns: Arc<Semaphore>,
 }
 
 impl BlockingCalls {
-    pub fn new(jobs: &Supervisor, name: &'static str) -> Self {
+    pub fn new(jobs: &JobSupervisor, name: &'static str) -> Self {
         Self { jobs: jobs.clone(), name, turns: Arc::new(Semaphore::new(CALLS_AT_ONCE)) }
     }
 

@@ -25,7 +25,7 @@ struct JobName(&'static str);
 tokio::task_local!(static CURRENT_JOB: JobName);
 
 #[derive(Clone)]
-pub struct Supervisor(Arc<Shared>);
+pub struct JobSupervisor(Arc<Shared>);
 
 struct Shared {
     tokio: Handle,
@@ -82,7 +82,7 @@ impl Drop for Running {
     }
 }
 
-impl Supervisor {
+impl JobSupervisor {
     pub(super) fn new() -> Self {
         let doomed = std::env::var("IFS_TEST_PANIC_IN_JOB").ok().filter(|_| cfg!(debug_assertions));
         let (tracker, stopping, counts, panicked) = Default::default();
@@ -163,7 +163,7 @@ impl Supervisor {
 
 /// Makes a panic on any thread name its job and abort the process, which leaves the store for a restart.
 ///
-/// This is for a process that runs one node. It also covers what no [`Supervisor`] sees: the FUSE threads, and the tasks
+/// This is for a process that runs one node. It also covers what no [`JobSupervisor`] sees: the FUSE threads, and the tasks
 /// that QUIC and Raft start for themselves.
 pub fn abort_on_panic(node: String) {
     let report = std::panic::take_hook();
@@ -187,7 +187,7 @@ mod tests {
 
     #[tokio::test]
     async fn jobs_are_counted_by_name_and_cancelled_at_shutdown() {
-        let jobs = Supervisor::new();
+        let jobs = JobSupervisor::new();
         assert_eq!(jobs.spawn("short", async { 7 }).await, Ok(7));
         let endless = [jobs.spawn("endless", pending::<()>()), jobs.spawn("endless", pending())];
         let counts =
@@ -205,7 +205,7 @@ mod tests {
 
     #[tokio::test]
     async fn shutdown_names_a_job_that_is_stuck_and_does_not_wait_for_it() {
-        let (jobs, (_release, released)) = (Supervisor::new(), mpsc::channel::<()>());
+        let (jobs, (_release, released)) = (JobSupervisor::new(), mpsc::channel::<()>());
         let (began, has_begun) = tokio::sync::oneshot::channel();
         jobs.blocking("stuck", move || (began.send(()), released.recv_timeout(LONG)));
         has_begun.await.unwrap();
@@ -215,7 +215,7 @@ mod tests {
     #[tokio::test]
     async fn a_panic_stops_the_jobs_of_its_own_node_only() {
         for blocks in [false, true] {
-            let (jobs, other_node) = (Supervisor::new(), Supervisor::new());
+            let (jobs, other_node) = (JobSupervisor::new(), JobSupervisor::new());
             let heartbeat = jobs.spawn("heartbeat", pending::<()>());
             let bug = || -> () { panic!("on purpose") };
             let buggy = if blocks { jobs.blocking("buggy", bug) } else { jobs.spawn("buggy", async move { bug() }) };

@@ -22,12 +22,12 @@ use parking_lot::Mutex;
 
 use clock::{Instant, Sleep};
 pub use disk::{BlockingCalls, Disk};
-pub use jobs::{Job, Supervisor, abort_on_panic};
+pub use jobs::{Job, JobSupervisor, abort_on_panic};
 pub use queue::Queue;
-pub use single_flight::{Flight, Flights};
+pub use single_flight::{Flight, SingleFlight};
 
 pub struct Runtime {
-    pub jobs: Supervisor,
+    pub jobs: JobSupervisor,
     started: Instant,
     random: Mutex<Rng>,
 }
@@ -35,7 +35,7 @@ pub struct Runtime {
 impl Runtime {
     /// The node's jobs will run on the tokio runtime from which this is called.
     pub(crate) fn new() -> Arc<Self> {
-        Arc::new(Self { jobs: Supervisor::new(), started: Instant::now(), random: Mutex::new(Rng::new()) })
+        Arc::new(Self { jobs: JobSupervisor::new(), started: Instant::now(), random: Mutex::new(Rng::new()) })
     }
 
     /// Returns a generator that is seeded from the node's own. It is not for secrets.

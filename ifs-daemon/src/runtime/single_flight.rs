@@ -9,18 +9,18 @@ use ifs_proto::Result;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::jobs::Supervisor;
+use super::jobs::JobSupervisor;
 
 pub type Flight<V> = Shared<BoxFuture<'static, Result<V>>>;
 
-pub struct Flights<K, V> {
-    jobs: Supervisor,
+pub struct SingleFlight<K, V> {
+    jobs: JobSupervisor,
     name: &'static str,
     running: Arc<Mutex<FxHashMap<K, Flight<V>>>>,
 }
 
-impl<K: Copy + Eq + Hash + Send + 'static, V: Clone + Send + Sync + 'static> Flights<K, V> {
-    pub fn new(jobs: &Supervisor, name: &'static str) -> Self {
+impl<K: Copy + Eq + Hash + Send + 'static, V: Clone + Send + Sync + 'static> SingleFlight<K, V> {
+    pub fn new(jobs: &JobSupervisor, name: &'static str) -> Self {
         Self { jobs: jobs.clone(), name, running: Arc::default() }
     }
 

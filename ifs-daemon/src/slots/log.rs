@@ -96,7 +96,7 @@ impl State {
         {
             let (mut reached, mut bytes) = (None, 0);
             for record in self.table.records_after(last.as_ref()).take(PAGE_RECORDS) {
-                if self.routing.serves(record.slot()) && self.routing.newcomers(record.slot()).next().is_some() {
+                if self.routing.serves(record.slot()) && self.routing.new_replicas(record.slot()).next().is_some() {
                     bytes += record.weight();
                     page.push(record.clone());
                 }
@@ -114,11 +114,11 @@ impl State {
 }
 
 impl Slots {
-    pub(super) async fn pump(self: Arc<Self>) {
+    pub(super) async fn replicate(self: Arc<Self>) {
         for number in 1.. {
             let batch = self.lock().next_batch();
             let Some(batch) = batch else {
-                self.rest().await;
+                self.wait_for_changes().await;
                 continue;
             };
             self.deliver(number, &batch).await;
@@ -138,7 +138,7 @@ impl Slots {
         }
     }
 
-    async fn rest(&self) {
+    async fn wait_for_changes(&self) {
         tokio::select! {
             biased;
             () = self.awaited.notified() => {}
@@ -161,20 +161,22 @@ impl Slots {
                     .for_each(|node| shares.entry(node).or_default().push(change.clone()));
             }
             for record in batch.page.iter().filter(|_| routing.view.since == batch.taken_in.view.since) {
-                routing.newcomers(record.slot()).for_each(|node| shares.entry(node).or_default().push(record.clone()));
+                routing
+                    .new_replicas(record.slot())
+                    .for_each(|node| shares.entry(node).or_default().push(record.clone()));
             }
             let since = routing.view.since;
             let sends = shares.into_iter().map(|(node, changes)| async move {
-                self.cluster.attempt(node, &Append { since, batch: number, changes }, Bytes::new()).await
+                self.cluster.call_once(node, &Append { since, batch: number, changes }, Bytes::new()).await
             });
             if join_all(sends).await.iter().all(Result::is_ok) {
                 return;
             }
-            self.cluster.pause(&routing).await;
+            self.cluster.back_off(&routing).await;
         }
     }
 
-    pub(super) fn follow(&self, from: NodeId, append: Append) -> Result<()> {
+    pub(super) fn apply_batch(&self, from: NodeId, append: Append) -> Result<()> {
         let mut state = self.lock();
         if append.since != state.routing.view.since || !state.routing.view.is_live(from) {
             return Err(Error::NotMine);

@@ -16,7 +16,7 @@ use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, watch};
 
-use crate::cluster::{Cluster, PATIENCE};
+use crate::cluster::{Cluster, FAILOVER_TIMEOUT};
 use crate::runtime::clock::{Instant, timeout};
 use log::{Acknowledged, Log};
 pub use table::Table;
@@ -57,7 +57,7 @@ impl State {
         if earlier.view.since != self.routing.view.since {
             // A move has been completed or given up: what it left over is kept up to date no longer.
             if matches!(earlier.view.phase, Phase::Moving | Phase::Sealed) && self.routing.view.phase != Phase::Sealed {
-                self.table.retain(|slot| self.routing.keeps(slot));
+                self.table.retain(|slot| self.routing.is_replica_of(slot));
             }
             self.log.enter(&self.routing);
         }
@@ -68,7 +68,7 @@ impl Slots {
     pub fn start(cluster: Arc<Cluster>) -> Arc<Self> {
         let (state, logged, awaited, acknowledged, serials) = Default::default();
         let slots = Arc::new(Self { cluster, state, logged, awaited, acknowledged, serials });
-        slots.cluster.on(&slots, |slots, from, append: Append| async move { slots.follow(from, append) });
+        slots.cluster.on(&slots, |slots, from, append: Append| async move { slots.apply_batch(from, append) });
         slots.cluster.on(&slots, |slots, _, Load { changes }| async move {
             {
                 let mut state = slots.lock();
@@ -77,9 +77,9 @@ impl Slots {
                 }
                 slots.commit(&mut state, changes);
             }
-            slots.backed_up().await
+            slots.wait_for_backup().await
         });
-        slots.cluster.runtime.jobs.spawn("slots.replicate", slots.clone().pump());
+        slots.cluster.runtime.jobs.spawn("slots.replicate", slots.clone().replicate());
         slots
     }
 
@@ -102,7 +102,7 @@ impl Slots {
     }
 
     /// Waits until every change made so far would survive this node.
-    pub async fn backed_up(&self) -> Result<()> {
+    pub async fn wait_for_backup(&self) -> Result<()> {
         let (end, me) = {
             let state = self.lock();
             (state.log.end, state.routing.me)
@@ -112,7 +112,7 @@ impl Slots {
         }
         let mut acknowledged = self.acknowledged.subscribe();
         self.awaited.notify_one();
-        let waited = timeout(PATIENCE, acknowledged.wait_for(|now| now.through >= end)).await.is_ok();
+        let waited = timeout(FAILOVER_TIMEOUT, acknowledged.wait_for(|now| now.through >= end)).await.is_ok();
         match (waited, self.cluster.me() == me) {
             (true, true) => Ok(()),
             (false, true) => Err(Error::Unreachable),
@@ -121,7 +121,7 @@ impl Slots {
     }
 
     /// This layer's work in the phase.
-    pub async fn work(&self, routing: &Routing) -> Result<()> {
+    pub async fn run_phase(&self, routing: &Routing) -> Result<()> {
         drop(self.lock());
         match routing.view.phase {
             Phase::Moving => {
@@ -129,7 +129,7 @@ impl Slots {
                 self.awaited.notify_one();
                 acknowledged.wait_for(|now| now.copied == routing.view.since).await.map(drop).map_err(Error::failed)
             }
-            Phase::Sealed => self.backed_up().await,
+            Phase::Sealed => self.wait_for_backup().await,
             _ => Ok(()),
         }
     }
@@ -143,9 +143,9 @@ impl Slots {
                 return Err(Error::Fenced);
             }
             let server = routing.server(slot).ok_or(Error::Unreachable)?;
-            match self.cluster.attempt(server, request, Bytes::new()).await {
-                Err(Error::NotMine | Error::Unreachable) if begun.elapsed() < PATIENCE => {
-                    self.cluster.pause(&routing).await
+            match self.cluster.call_once(server, request, Bytes::new()).await {
+                Err(Error::NotMine | Error::Unreachable) if begun.elapsed() < FAILOVER_TIMEOUT => {
+                    self.cluster.back_off(&routing).await
                 }
                 outcome => return outcome.map(|(reply, _)| reply),
             }

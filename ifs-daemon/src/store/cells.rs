@@ -11,7 +11,7 @@ use ifs_proto::{ChunkId, InodeId, SegmentId};
 use parking_lot::RwLock;
 use rustix::fs::FallocateFlags;
 
-use super::folder::{ARENAS, Folder, INDEX};
+use super::folder::{DATA_FILES, Folder, INDEX};
 use crate::runtime::Disk;
 
 const TAG_BYTES: usize = 64;
@@ -50,15 +50,15 @@ pub struct Cells {
     /// Shared by whoever writes or erases a cell. It is taken only inside [`Disk::run`], as its holder may be waiting for
     /// the disk.
     changing: RwLock<()>,
-    arenas: Vec<File>,
+    data_files: Vec<File>,
     index: File,
 }
 
 impl Cells {
     pub fn open(folder: Folder) -> anyhow::Result<Self> {
-        let arenas = ARENAS.iter().map(|name| folder.file(name)).collect::<Result<_, _>>()?;
+        let data_files = DATA_FILES.iter().map(|name| folder.file(name)).collect::<Result<_, _>>()?;
         let index = folder.file(INDEX)?;
-        Ok(Self { disk: Disk::holding(&index), changing: RwLock::default(), index, arenas, folder })
+        Ok(Self { disk: Disk::holding(&index), changing: RwLock::default(), index, data_files, folder })
     }
 
     /// Runs `work` while no cell is being written or erased.
@@ -70,8 +70,8 @@ impl Cells {
     }
 
     fn locate(&self, cell: u32) -> (&File, u64) {
-        let (run, files) = (u64::from(cell) / RUN, ARENAS.len() as u64);
-        (&self.arenas[(run % files) as usize], (run / files * RUN + u64::from(cell) % RUN) * CHUNK_BYTES)
+        let (run, files) = (u64::from(cell) / RUN, DATA_FILES.len() as u64);
+        (&self.data_files[(run % files) as usize], (run / files * RUN + u64::from(cell) % RUN) * CHUNK_BYTES)
     }
 
     pub fn write(&self, cell: u32, tag: Tag, bytes: &[u8]) -> io::Result<()> {
@@ -129,7 +129,7 @@ impl Cells {
 
     /// Drops all that the files hold. Call it inside [`Self::exclusively`].
     pub fn clear(&self) -> io::Result<()> {
-        self.arenas.iter().chain([&self.index]).try_for_each(|file| file.set_len(0))
+        self.data_files.iter().chain([&self.index]).try_for_each(|file| file.set_len(0))
     }
 
     /// Every cell's tag, in order. Call it once, at the start.

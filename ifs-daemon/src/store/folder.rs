@@ -21,7 +21,7 @@ const PREFIX: &str = "ifs-store-";
 const LABEL: &str = "label";
 pub const INDEX: &str = "index";
 /// Writes to one file take turns in the kernel, so cells are dealt over a few.
-pub const ARENAS: [&str; 4] = ["cells-0", "cells-1", "cells-2", "cells-3"];
+pub const DATA_FILES: [&str; 4] = ["cells-0", "cells-1", "cells-2", "cells-3"];
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Label {
@@ -59,7 +59,7 @@ impl Folder {
     }
 
     pub fn remove(&self) {
-        for name in ARENAS.into_iter().chain([INDEX, LABEL]) {
+        for name in DATA_FILES.into_iter().chain([INDEX, LABEL]) {
             let _ = fs::remove_file(self.path.join(name));
         }
         let _ = fs::remove_dir(&self.path);

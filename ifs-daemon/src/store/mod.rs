@@ -6,9 +6,9 @@
 //!
 //! Worker threads take the ledger's lock, so once the store is open, no I/O happens under that lock.
 
+mod cell_map;
 mod cells;
 mod folder;
-mod ledger;
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -28,10 +28,10 @@ use crate::config::Config;
 use crate::runtime::Runtime;
 use crate::runtime::clock::Instant;
 use crate::stats::Stats;
+pub use cell_map::Retention;
+use cell_map::{CellMap, CellRef, TierUsage};
 use cells::{Cells, Tag};
 use folder::{Folder, Label};
-pub use ledger::Keep;
-use ledger::{Ledger, Spot, TierLedger};
 
 /// A chunk's bytes, known to match the sum.
 #[derive(Clone)]
@@ -66,7 +66,7 @@ pub struct Store {
     /// Set while the node is drained: it takes nothing new to hold.
     pub closed: AtomicBool,
     tiers: Vec<Cells>,
-    ledger: Mutex<Ledger>,
+    cell_map: Mutex<CellMap>,
     losses: Mutex<Losses>,
     label: Label,
     stats: Arc<Stats>,
@@ -83,7 +83,7 @@ impl Store {
 
     fn open_tiers(config: &Config, pool: u64, stats: Arc<Stats>) -> anyhow::Result<Self> {
         let mut label = Label { pool_dir: config.pool_dir.clone().into(), pool, store: None };
-        let (mut tiers, mut ledger) = (Vec::<Cells>::new(), Ledger::default());
+        let (mut tiers, mut cell_map) = (Vec::<Cells>::new(), CellMap::default());
         for (name, tier) in [("ram", Some(&config.ram)), ("ssd", config.ssd.as_ref())] {
             let Some(tier) = tier else { continue };
             let opened = Folder::open(&tier.dir, name, &config.name, &label).and_then(|(folder, store)| {
@@ -93,31 +93,31 @@ impl Store {
             let opened = opened
                 .inspect_err(|_| tiers.iter().filter(|_| label.store.is_none()).for_each(|tier| tier.folder.remove()));
             tiers.push(opened.with_context(|| format!("cannot use the {name} store {:?}", tier.dir))?);
-            ledger.tiers.push(TierLedger::new(tier.size_bytes));
+            cell_map.tiers.push(TierUsage::new(tier.size_bytes));
         }
         let (closed, losses) = Default::default();
-        let store = Self { closed, tiers, ledger: Mutex::new(ledger), losses, label, stats };
+        let store = Self { closed, tiers, cell_map: Mutex::new(cell_map), losses, label, stats };
         store.recover();
         Ok(store)
     }
 
     fn recover(&self) {
         let mut unwanted = Vec::new();
-        let mut ledger = self.ledger.lock();
+        let mut cell_map = self.cell_map.lock();
         for (tier, cells) in (0..).zip(&self.tiers) {
             for (cell, tag) in (0..).zip(cells.tags()) {
-                ledger.tiers[usize::from(tier)].next_cell = cell + 1;
-                let spot = Spot { tier, cell, len: tag.len, keep: Keep::Held, recent: false };
+                cell_map.tiers[usize::from(tier)].next_cell = cell + 1;
+                let place = CellRef { tier, cell, len: tag.len, retention: Retention::Held, recent: false };
                 if tag.held && u64::from(tag.len) <= CHUNK_BYTES {
-                    ledger.count(&spot);
-                    unwanted.extend(ledger.insert(tag.chunk, spot));
+                    cell_map.count(&place);
+                    unwanted.extend(cell_map.insert(tag.chunk, place));
                 } else {
-                    unwanted.push(spot);
+                    unwanted.push(place);
                 }
             }
         }
-        drop(ledger);
-        self.vacate(unwanted);
+        drop(cell_map);
+        self.release_cells(unwanted);
     }
 
     pub fn earlier_id(&self) -> Option<StoreId> {
@@ -135,8 +135,8 @@ impl Store {
 
     /// RAM, then SSD.
     pub fn space(&self) -> [TierSpace; 2] {
-        let ledger = self.ledger.lock();
-        [0, 1].map(|tier| ledger.tiers.get(tier).map(|tier| tier.space).unwrap_or_default())
+        let cell_map = self.cell_map.lock();
+        [0, 1].map(|tier| cell_map.tiers.get(tier).map(|tier| tier.space).unwrap_or_default())
     }
 
     pub fn used_bytes(&self) -> u64 {
@@ -148,37 +148,37 @@ impl Store {
     }
 
     pub fn contains(&self, chunk: ChunkId) -> bool {
-        self.ledger.lock().chunks.get(&chunk).is_some_and(|spot| spot.keep != Keep::Reserved)
+        self.cell_map.lock().chunks.get(&chunk).is_some_and(|place| place.retention != Retention::Reserved)
     }
 
     pub fn get(&self, chunk: ChunkId) -> Option<Chunk> {
         loop {
-            let spot = {
-                let mut ledger = self.ledger.lock();
-                let spot = ledger.chunks.get_mut(&chunk).filter(|spot| spot.keep != Keep::Reserved)?;
-                spot.recent = true;
-                *spot
+            let place = {
+                let mut cell_map = self.cell_map.lock();
+                let place = cell_map.chunks.get_mut(&chunk).filter(|place| place.retention != Retention::Reserved)?;
+                place.recent = true;
+                *place
             };
-            let cells = &self.tiers[usize::from(spot.tier)];
-            let read = || cells.read(spot.cell, chunk, spot.len);
+            let cells = &self.tiers[usize::from(place.tier)];
+            let read = || cells.read(place.cell, chunk, place.len);
             if let Some((bytes, sum)) = self.timed(read) {
                 return Some(Chunk { bytes: bytes.into(), sum });
             }
             // The chunk may merely have moved during the read, even away and back, so it is read again at rest.
-            let is_in_place = |ledger: &Ledger| ledger.find_at(chunk, &spot).is_some();
+            let is_in_place = |cell_map: &CellMap| cell_map.find_at(chunk, &place).is_some();
             let is_damaged = cells.exclusively(|| {
-                let was_in_place = is_in_place(&self.ledger.lock());
+                let was_in_place = is_in_place(&self.cell_map.lock());
                 was_in_place && read().is_none() && {
-                    let mut ledger = self.ledger.lock();
-                    is_in_place(&ledger) && ledger.remove(chunk).is_some()
+                    let mut cell_map = self.cell_map.lock();
+                    is_in_place(&cell_map) && cell_map.remove(chunk).is_some()
                 }
             });
             if is_damaged {
                 tracing::warn!(?chunk, "dropping a chunk that fails its checksum");
-                self.vacate(vec![spot]);
+                self.release_cells(vec![place]);
                 let mut losses = self.losses.lock();
                 losses.evicted.insert(chunk.inode);
-                losses.damaged.extend((spot.keep == Keep::Held).then_some((chunk.inode, chunk.segment)));
+                losses.damaged.extend((place.retention == Retention::Held).then_some((chunk.inode, chunk.segment)));
                 return None;
             }
         }
@@ -186,96 +186,100 @@ impl Store {
 
     /// Sets room aside, so that the later `put` of this chunk finds some.
     pub fn reserve(&self, chunk: ChunkId, tier: Option<Tier>) -> Result<()> {
-        if self.ledger.lock().chunks.contains_key(&chunk) {
+        if self.cell_map.lock().chunks.contains_key(&chunk) {
             return Ok(());
         }
-        let spot =
-            self.order(tier, Keep::Reserved).find_map(|tier| self.allot(tier, CHUNK_BYTES as u32, Keep::Reserved));
-        let replaced = self.ledger.lock().insert(chunk, spot.ok_or(Error::NoSpace)?);
-        self.vacate(replaced.into_iter().collect());
+        let place = self
+            .tiers_to_try(tier, Retention::Reserved)
+            .find_map(|tier| self.allocate(tier, CHUNK_BYTES as u32, Retention::Reserved));
+        let replaced = self.cell_map.lock().insert(chunk, place.ok_or(Error::NoSpace)?);
+        self.release_cells(replaced.into_iter().collect());
         Ok(())
     }
 
     /// Replaces the chunk if it is here, but never by one that is kept less firmly.
-    pub fn put(&self, chunk: ChunkId, bytes: &[u8], sum: Sum, keep: Keep, tier: Option<Tier>) -> Result<()> {
+    pub fn put(&self, chunk: ChunkId, bytes: &[u8], sum: Sum, retention: Retention, tier: Option<Tier>) -> Result<()> {
         let len = u32::try_from(bytes.len()).ok().filter(|&len| u64::from(len) <= CHUNK_BYTES).ok_or(Error::Invalid)?;
-        let tag = Tag { chunk, len, held: keep == Keep::Held, sum };
-        let reserved = self.take_own_cell(chunk, len, keep, tier);
-        let fresh = self.order(tier, keep).filter_map(|tier| self.allot(tier, len, keep));
-        for spot in reserved.into_iter().chain(fresh) {
-            let written = self.timed(|| self.tiers[usize::from(spot.tier)].write(spot.cell, tag, bytes));
-            let mut ledger = self.ledger.lock();
-            let unused = if written.is_ok() && ledger.chunks.get(&chunk).is_none_or(|present| present.keep <= keep) {
-                ledger.insert(chunk, spot)
+        let tag = Tag { chunk, len, held: retention == Retention::Held, sum };
+        let reserved = self.take_own_cell(chunk, len, retention, tier);
+        let fresh = self.tiers_to_try(tier, retention).filter_map(|tier| self.allocate(tier, len, retention));
+        for place in reserved.into_iter().chain(fresh) {
+            let written = self.timed(|| self.tiers[usize::from(place.tier)].write(place.cell, tag, bytes));
+            let mut cell_map = self.cell_map.lock();
+            let unused = if written.is_ok()
+                && cell_map.chunks.get(&chunk).is_none_or(|present| present.retention <= retention)
+            {
+                cell_map.insert(chunk, place)
             } else {
-                ledger.uncount(&spot);
-                Some(spot)
+                cell_map.uncount(&place);
+                Some(place)
             };
-            drop(ledger);
-            self.vacate(unused.into_iter().collect());
+            drop(cell_map);
+            self.release_cells(unused.into_iter().collect());
             match written {
                 Ok(()) => return Ok(()),
-                Err(error) => tracing::debug!(%error, tier = spot.tier, "the store refused a chunk"),
+                Err(error) => tracing::debug!(%error, tier = place.tier, "the store refused a chunk"),
             }
         }
         Err(Error::NoSpace)
     }
 
     /// A writer fills the cell that it reserved, and overwrites its chunks in place, so neither needs more room.
-    fn take_own_cell(&self, chunk: ChunkId, len: u32, keep: Keep, tier: Option<Tier>) -> Option<Spot> {
-        let mut ledger = self.ledger.lock();
-        let overwritten = |spot: &Spot| spot.keep == Keep::Held && spot.len == len && tier.is_none();
-        ledger
-            .chunks
-            .get(&chunk)
-            .filter(|spot| keep == Keep::Held && (spot.keep == Keep::Reserved || overwritten(spot)))?;
-        let spot = Spot { len, keep, ..ledger.remove(chunk)? };
-        ledger.count(&spot);
-        Some(spot)
+    fn take_own_cell(&self, chunk: ChunkId, len: u32, retention: Retention, tier: Option<Tier>) -> Option<CellRef> {
+        let mut cell_map = self.cell_map.lock();
+        let overwritten = |place: &CellRef| place.retention == Retention::Held && place.len == len && tier.is_none();
+        cell_map.chunks.get(&chunk).filter(|place| {
+            retention == Retention::Held && (place.retention == Retention::Reserved || overwritten(place))
+        })?;
+        let place = CellRef { len, retention, ..cell_map.remove(chunk)? };
+        cell_map.count(&place);
+        Some(place)
     }
 
-    fn order(&self, preferred: Option<Tier>, keep: Keep) -> impl Iterator<Item = u8> {
-        let open = keep < Keep::Reserved || !self.closed.load(Relaxed);
+    fn tiers_to_try(&self, preferred: Option<Tier>, retention: Retention) -> impl Iterator<Item = u8> {
+        let open = retention < Retention::Reserved || !self.closed.load(Relaxed);
         let tiers = if preferred == Some(Tier::Ssd) { [1, 0] } else { [0, 1] };
         tiers.into_iter().filter(move |&tier| open && usize::from(tier) < self.tiers.len())
     }
 
-    fn allot(&self, tier: u8, len: u32, keep: Keep) -> Option<Spot> {
+    fn allocate(&self, tier: u8, len: u32, retention: Retention) -> Option<CellRef> {
         let mut evicted = Vec::new();
-        let spot = {
-            let mut ledger = self.ledger.lock();
+        let place = {
+            let mut cell_map = self.cell_map.lock();
             // A copy goes to a later tier that has room, rather than push another copy out.
-            let free = |tier: &TierLedger| {
+            let free = |tier: &TierUsage| {
                 tier.space.used_bytes + tier.space.cached_bytes + CHUNK_BYTES <= tier.space.size_bytes
             };
-            let better =
-                keep == Keep::Cached && tier == 0 && !free(&ledger.tiers[0]) && ledger.tiers.get(1).is_some_and(free);
-            if better { None } else { ledger.allot(tier, len, keep, &mut evicted) }
+            let better = retention == Retention::Cached
+                && tier == 0
+                && !free(&cell_map.tiers[0])
+                && cell_map.tiers.get(1).is_some_and(free);
+            if better { None } else { cell_map.allocate(tier, len, retention, &mut evicted) }
         };
         if !evicted.is_empty() {
             self.losses.lock().evicted.extend(evicted.iter().map(|(chunk, _)| chunk.inode));
-            self.vacate(evicted.into_iter().map(|(_, spot)| spot).collect());
+            self.release_cells(evicted.into_iter().map(|(_, place)| place).collect());
         }
-        spot
+        place
     }
 
     /// Erases cells that the ledger no longer counts, and lets them be used again.
-    fn vacate(&self, mut spots: Vec<Spot>) {
-        spots.sort_unstable_by_key(|spot| (spot.tier, spot.cell));
-        for spots in spots.chunk_by(|a, b| a.tier == b.tier) {
-            let tier = usize::from(spots[0].tier);
+    fn release_cells(&self, mut places: Vec<CellRef>) {
+        places.sort_unstable_by_key(|place| (place.tier, place.cell));
+        for places in places.chunk_by(|a, b| a.tier == b.tier) {
+            let tier = usize::from(places[0].tier);
             let written: Vec<_> =
-                spots.iter().filter(|spot| spot.keep != Keep::Reserved).map(|spot| spot.cell).collect();
+                places.iter().filter(|place| place.retention != Retention::Reserved).map(|place| place.cell).collect();
             self.tiers[tier].erase(&written);
             let is_empty = {
-                let ledger = &mut self.ledger.lock().tiers[tier];
-                ledger.free_cells.extend(spots.iter().rev().map(|spot| spot.cell));
-                ledger.is_empty()
+                let cell_map = &mut self.cell_map.lock().tiers[tier];
+                cell_map.free_cells.extend(places.iter().rev().map(|place| place.cell));
+                cell_map.is_empty()
             };
             if is_empty && !written.is_empty() {
                 // Truncating gives back the index too. If it fails, the erased cells are simply used again.
                 self.tiers[tier].exclusively(|| {
-                    let was_reset = self.ledger.lock().tiers[tier].reset_if_empty();
+                    let was_reset = self.cell_map.lock().tiers[tier].reset_if_empty();
                     was_reset && self.tiers[tier].clear().is_ok()
                 });
             }
@@ -286,41 +290,43 @@ impl Store {
     pub fn free(&self, segments: &[(InodeId, Option<SegmentId>)]) {
         let mut removed = Vec::new();
         for &(inode, segment) in segments {
-            self.ledger.lock().remove_range(span(inode, segment), &mut removed);
+            self.cell_map.lock().remove_range(span(inode, segment), &mut removed);
         }
-        self.vacate(removed);
+        self.release_cells(removed);
     }
 
     /// Changes how firmly a chunk that is here is kept. Returns whether it is here.
-    pub fn keep(&self, chunk: ChunkId, keep: Keep) -> bool {
-        self.reclass(chunk, keep, |now| now != Keep::Reserved)
+    pub fn set_retention(&self, chunk: ChunkId, retention: Retention) -> bool {
+        self.change_retention(chunk, retention, |now| now != Retention::Reserved)
     }
 
-    /// As [`Self::keep`], but leaves a held chunk alone.
-    pub fn keep_copy(&self, chunk: ChunkId, keep: Keep) {
-        self.reclass(chunk, keep, |now| now <= Keep::Pinned);
+    /// As [`Self::retention`], but leaves a held chunk alone.
+    pub fn set_copy_retention(&self, chunk: ChunkId, retention: Retention) {
+        self.change_retention(chunk, retention, |now| now <= Retention::Pinned);
     }
 
-    fn reclass(&self, chunk: ChunkId, keep: Keep, applies: fn(Keep) -> bool) -> bool {
+    fn change_retention(&self, chunk: ChunkId, retention: Retention, applies: fn(Retention) -> bool) -> bool {
         loop {
-            let Some(spot) = self.ledger.lock().chunks.get(&chunk).copied().filter(|spot| applies(spot.keep)) else {
+            let Some(place) = self.cell_map.lock().chunks.get(&chunk).copied().filter(|place| applies(place.retention))
+            else {
                 return false;
             };
-            if spot.keep == keep {
+            if place.retention == retention {
                 return true;
             }
-            let cells = &self.tiers[usize::from(spot.tier)];
-            let current = |ledger: &Ledger| ledger.find_at(chunk, &spot).filter(|now| now.keep == spot.keep);
+            let cells = &self.tiers[usize::from(place.tier)];
+            let current =
+                |cell_map: &CellMap| cell_map.find_at(chunk, &place).filter(|now| now.retention == place.retention);
             // `None` says that the chunk was moved or evicted meanwhile.
             let changed = cells.exclusively(|| {
-                current(&self.ledger.lock())?;
-                if cells.set_held(spot.cell, keep == Keep::Held).is_err() {
+                current(&self.cell_map.lock())?;
+                if cells.set_held(place.cell, retention == Retention::Held).is_err() {
                     return Some(false);
                 }
-                let mut ledger = self.ledger.lock();
-                let spot = Spot { keep, ..current(&ledger)? };
-                ledger.count(&spot);
-                ledger.insert(chunk, spot);
+                let mut cell_map = self.cell_map.lock();
+                let place = CellRef { retention, ..current(&cell_map)? };
+                cell_map.count(&place);
+                cell_map.insert(chunk, place);
                 Some(true)
             });
             if let Some(changed) = changed {
@@ -330,16 +336,20 @@ impl Store {
     }
 
     /// The inode's chunks that are here, with their length and tier.
-    pub fn chunks_of(&self, inode: InodeId) -> Vec<(ChunkId, u32, Keep, Tier)> {
-        let ledger = self.ledger.lock();
-        let tier = |spot: &Spot| if spot.tier == 0 { Tier::Ram } else { Tier::Ssd };
-        ledger.chunks.range(span(inode, None)).map(|(&chunk, spot)| (chunk, spot.len, spot.keep, tier(spot))).collect()
+    pub fn chunks_of(&self, inode: InodeId) -> Vec<(ChunkId, u32, Retention, Tier)> {
+        let cell_map = self.cell_map.lock();
+        let tier = |place: &CellRef| if place.tier == 0 { Tier::Ram } else { Tier::Ssd };
+        cell_map
+            .chunks
+            .range(span(inode, None))
+            .map(|(&chunk, place)| (chunk, place.len, place.retention, tier(place)))
+            .collect()
     }
 
     /// Up to `limit` inodes, from `first` on, that have chunks here.
     pub fn inodes(&self, first: InodeId, limit: usize) -> Vec<InodeId> {
-        let ledger = self.ledger.lock();
-        let from = |inode| ledger.chunks.range(span(inode, None).start()..).next().map(|(chunk, _)| chunk.inode);
+        let cell_map = self.cell_map.lock();
+        let from = |inode| cell_map.chunks.range(span(inode, None).start()..).next().map(|(chunk, _)| chunk.inode);
         std::iter::successors(from(first), |inode| from(InodeId(inode.0.checked_add(1)?))).take(limit).collect()
     }
 

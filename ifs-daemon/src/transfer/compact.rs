@@ -7,8 +7,8 @@ use futures_util::future::try_join_all;
 use ifs_proto::{Error, Extent, InodeId, Layout, Result, Segment, SharedInode, Step, Update};
 
 use super::Transfer;
-use super::draft::Draft;
 use super::read::Cursor;
+use super::write_buffer::WriteBuffer;
 use crate::namespace::wanted_copies;
 
 const SMALL_BYTES: u64 = 1 << 20;
@@ -55,12 +55,12 @@ impl Transfer {
     /// Starts a rewrite in the background if the file needs one.
     pub fn compact(self: &Arc<Self>, id: InodeId, inode: &SharedInode) {
         if inode.layout().is_ok_and(|layout| !wasteful(layout).is_empty()) {
-            drop(self.compactions.join(id, || self.clone().keep_compacting(id, inode.clone())));
+            drop(self.compactions.join(id, || self.clone().compact_file(id, inode.clone())));
         }
     }
 
     /// What is written during one rewrite starts no other, so it is looked at afterwards.
-    async fn keep_compacting(self: Arc<Self>, id: InodeId, mut inode: SharedInode) -> Result<()> {
+    async fn compact_file(self: Arc<Self>, id: InodeId, mut inode: SharedInode) -> Result<()> {
         loop {
             let extents = wasteful(inode.layout()?);
             if extents.is_empty() {
@@ -96,25 +96,25 @@ impl Transfer {
         inode: &SharedInode,
         originals: Vec<Extent>,
     ) -> Result<SharedInode> {
-        let (mut draft, mut cursor) = (Draft::new(self.clone(), id, inode.hints().clone()), Cursor::default());
+        let (mut buffer, mut cursor) = (WriteBuffer::new(self.clone(), id, inode.hints().clone()), Cursor::default());
         for run in originals.chunk_by(|a, b| a.end() == b.offset) {
             let (start, end) = (run[0].offset, run[run.len() - 1].end());
             for mut offset in (start..end).step_by(SMALL_BYTES as usize) {
                 let (range, mut pieces) = (offset..end.min(offset + SMALL_BYTES), Vec::new());
                 self.read(id, inode, range.clone(), &cursor.advance(&range), &mut pieces).await?;
                 for piece in pieces {
-                    draft.write(offset, &piece).await?;
+                    buffer.write(offset, &piece).await?;
                     offset += piece.len() as u64;
                 }
                 tokio::task::yield_now().await;
             }
         }
-        let mut copy = draft.finish().await?;
+        let mut copy = buffer.finish().await?;
         // The originals may have been synced, and must not give way to bytes with fewer copies.
         let wanted = wanted_copies(inode, &self.cluster.routing());
         let replicas = copy.segments.iter_mut().filter(|segment| segment.needs_holders() && wanted > 1);
         let replicated = try_join_all(replicas.map(|segment| async {
-            let holders = self.spread(id, segment, inode, wanted, &[]).await;
+            let holders = self.add_holders(id, segment, inode, wanted, &[]).await;
             segment.holders = holders.into();
             if segment.holders.len() < wanted { Err(Error::NoSpace) } else { Ok(()) }
         }));

@@ -7,19 +7,19 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ifs_proto::control::Location;
-use ifs_proto::messages::{Holdings, Prefetch, Rehint};
+use ifs_proto::messages::{FileCopies, Prefetch, Rehint};
 use ifs_proto::{Backing, Cached, Error, Inode, InodeId, NodeId, Result, Routing, Step};
 
 use super::Transfer;
-use super::fetch::{Way, sources};
+use super::fetch::{FetchPath, sources};
 use crate::runtime::clock::{Instant, sleep};
-use crate::store::Keep;
+use crate::store::Retention;
 
 const ANNOUNCE_EVERY: Duration = Duration::from_millis(20);
 /// More only fill the switches' queues, until packets are dropped.
 const PREFETCH_CHUNKS: usize = 12;
 
-fn location(id: InodeId, (inode, cached): &Holdings, routing: &Routing) -> Location {
+fn location(id: InodeId, (inode, cached): &FileCopies, routing: &Routing) -> Location {
     let mut nodes: BTreeMap<String, u64> = BTreeMap::new();
     let mut count = |member: Option<&ifs_proto::Member>, bytes: u64| {
         member.into_iter().for_each(|member| *nodes.entry(member.profile.name.clone()).or_default() += bytes);
@@ -56,11 +56,11 @@ pub fn lost_bytes(inode: &Inode, cached: &[(ifs_proto::StoreId, Cached)], routin
 impl Transfer {
     pub async fn locate(&self, inodes: &[InodeId]) -> Result<Vec<Option<Location>>> {
         self.announce().await;
-        let (holdings, routing) = (self.namespace.whereabouts(inodes).await?, self.cluster.routing());
-        Ok(inodes.iter().zip(holdings).map(|(&id, holdings)| Some(location(id, &holdings?, &routing))).collect())
+        let (copies, routing) = (self.namespace.locate_copies(inodes).await?, self.cluster.routing());
+        Ok(inodes.iter().zip(copies).map(|(&id, copies)| Some(location(id, &copies?, &routing))).collect())
     }
 
-    pub(super) async fn keep_announcing(self: Arc<Self>) {
+    pub(super) async fn announce_loop(self: Arc<Self>) {
         loop {
             self.unannounced.filled().await;
             let begun = Instant::now();
@@ -78,7 +78,8 @@ impl Transfer {
         let _turn = self.announcing.lock().await;
         let Some(me) = self.cluster.routing().store_of(self.cluster.me()) else { return };
         let step = |id: InodeId| {
-            let copies: Vec<_> = self.store.chunks_of(id).into_iter().filter(|chunk| chunk.2 <= Keep::Pinned).collect();
+            let copies: Vec<_> =
+                self.store.chunks_of(id).into_iter().filter(|chunk| chunk.2 <= Retention::Pinned).collect();
             let segments = copies.chunk_by(|a, b| a.0.segment == b.0.segment);
             Step::Cached(
                 id,
@@ -96,7 +97,7 @@ impl Transfer {
         let nodes = readers.clone().unwrap_or_else(|| self.cluster.routing().up.clone());
         let prefetch = &Prefetch { inodes, readers };
         let asks = nodes.into_iter().map(|node| async move {
-            self.cluster.call(node, prefetch).await.map_err(|error| self.cluster.blame(node, error))
+            self.cluster.call(node, prefetch).await.map_err(|error| self.cluster.with_node_name(node, error))
         });
         join_all(asks).await.into_iter().collect()
     }
@@ -104,8 +105,8 @@ impl Transfer {
     pub(super) async fn prefetch(self: &Arc<Self>, Prefetch { inodes, readers }: Prefetch) -> Result<()> {
         let routing = self.cluster.routing();
         let readers = readers.unwrap_or_else(|| routing.up.clone());
-        let holdings = inodes.iter().zip(self.namespace.whereabouts(&inodes).await?);
-        let files: Vec<_> = holdings.filter_map(|(&id, holdings)| Some((id, holdings?.0))).collect();
+        let copies = inodes.iter().zip(self.namespace.locate_copies(&inodes).await?);
+        let files: Vec<_> = copies.filter_map(|(&id, copies)| Some((id, copies?.0))).collect();
         let mut wanted = Vec::new();
         for (id, inode) in &files {
             wanted.extend(self.missing(*id, inode, 0..u64::MAX).map(|(chunk, segment)| (inode, chunk, segment)));
@@ -113,8 +114,8 @@ impl Transfer {
         let fetch = |at: usize| {
             let (inode, chunk, segment) = wanted[at];
             let sources = sources(chunk, segment, &routing);
-            self.swarms.learn(chunk, readers.iter().copied().filter(|node| !sources.contains(node)).collect());
-            let fetch = self.start_fetch(inode, chunk, Way::Tree);
+            self.reader_groups.learn(chunk, readers.iter().copied().filter(|node| !sources.contains(node)).collect());
+            let fetch = self.start_fetch(inode, chunk, FetchPath::Tree);
             async move { fetch.await.map(|found| self.cache(inode, chunk, &found)) }
         };
         let fetched =
@@ -130,7 +131,7 @@ impl Transfer {
 
     /// Has every store with bytes of the file follow its tier and pin hints.
     pub async fn spread_hints(&self, id: InodeId) -> Result<()> {
-        let Some((inode, cached)) = self.namespace.whereabouts(&[id]).await?.pop().flatten() else { return Ok(()) };
+        let Some((inode, cached)) = self.namespace.locate_copies(&[id]).await?.pop().flatten() else { return Ok(()) };
         let holders = inode.layout()?.segments.iter().flat_map(|segment| segment.holders.iter().copied());
         let (stores, routing): (BTreeSet<_>, _) =
             (holders.chain(cached.iter().map(|copy| copy.0)).collect(), self.cluster.routing());
@@ -148,9 +149,9 @@ impl Transfer {
         for (chunk, _, mut keep, tier) in
             self.store.chunks_of(id).into_iter().filter(|chunk| layout.segment(chunk.0.segment).is_some())
         {
-            if keep <= Keep::Pinned {
-                keep = if hints.pin == Some(true) { Keep::Pinned } else { Keep::Cached };
-                self.store.keep_copy(chunk, keep);
+            if keep <= Retention::Pinned {
+                keep = if hints.pin == Some(true) { Retention::Pinned } else { Retention::Cached };
+                self.store.set_copy_retention(chunk, keep);
             }
             // A hint is advice: a chunk that finds no room stays where it is.
             if let Some(found) = hints.tier.filter(|&wanted| wanted != tier).and_then(|_| self.store.get(chunk)) {

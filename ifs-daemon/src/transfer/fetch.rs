@@ -9,10 +9,10 @@ use ifs_proto::messages::{Fetch, FetchMany, Fetched, Sum};
 use ifs_proto::{Backing, ChunkId, Error, Inode, NodeId, Result, Routing, Segment, SharedInode, mix, multicast};
 
 use super::Transfer;
-use super::swarms::stripe;
+use super::reader_groups::span_start;
 use crate::runtime::Flight;
 use crate::runtime::clock::{Instant, timeout};
-use crate::store::{Chunk, Keep};
+use crate::store::{Chunk, Retention};
 
 /// How long a relay may take. Each relay above it adds a little, so that only the one that stalls is given up.
 const RELAY_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -24,7 +24,7 @@ const RECENT_CHUNKS: usize = 128;
 const RECENT_FOR: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
-pub enum Way {
+pub enum FetchPath {
     Direct,
     /// Through the other readers, if there are many.
     Tree,
@@ -34,12 +34,12 @@ pub enum Way {
 
 /// The nodes that have the segment or will read it from the global file system, the best first.
 pub fn sources(chunk: ChunkId, segment: &Segment, routing: &Routing) -> Vec<NodeId> {
-    let stretch = mix(mix(chunk.inode.0 ^ chunk.segment.0) ^ u64::from(stripe(chunk).index));
+    let stretch = mix(mix(chunk.inode.0 ^ chunk.segment.0) ^ u64::from(span_start(chunk).index));
     let mut nodes: Vec<_> =
         segment.holders.iter().filter_map(|&store| routing.holder(store)).map(|member| member.id).collect();
     let first = stretch.checked_rem(nodes.len() as u64).unwrap_or(0);
     nodes.rotate_left(first as usize);
-    let gate = match segment.backing.as_deref() {
+    let global_reader = match segment.backing.as_deref() {
         // The owner of a small file's record can read it without asking anyone.
         Some(Backing::Source) if segment.len <= CHUNK_BYTES => {
             routing.server(chunk.inode.slot()).and_then(|owner| routing.view.member(owner))
@@ -48,7 +48,9 @@ pub fn sources(chunk: ChunkId, segment: &Segment, routing: &Routing) -> Vec<Node
         Some(Backing::Pack(packed)) => routing.pick(packed.home.0.into()),
         _ => None,
     };
-    nodes.extend(gate.map(|gate| gate.id).filter(|gate| !nodes.contains(gate)));
+    nodes.extend(
+        global_reader.map(|global_reader| global_reader.id).filter(|global_reader| !nodes.contains(global_reader)),
+    );
     nodes
 }
 
@@ -61,21 +63,21 @@ impl Transfer {
         self.recent.lock().iter().rev().find(|recent| recent.0 == chunk).map(|recent| recent.1.clone())
     }
 
-    pub async fn chunk(self: &Arc<Self>, inode: &SharedInode, chunk: ChunkId, way: Way) -> Result<Chunk> {
+    pub async fn chunk(self: &Arc<Self>, inode: &SharedInode, chunk: ChunkId, path: FetchPath) -> Result<Chunk> {
         match self.local(chunk) {
             Some(found) => Ok(found),
-            None => self.start_fetch(inode, chunk, way).await,
+            None => self.start_fetch(inode, chunk, path).await,
         }
     }
 
-    pub(super) fn start_fetch(self: &Arc<Self>, inode: &SharedInode, chunk: ChunkId, way: Way) -> Flight<Chunk> {
+    pub(super) fn start_fetch(self: &Arc<Self>, inode: &SharedInode, chunk: ChunkId, path: FetchPath) -> Flight<Chunk> {
         self.fetches.join(chunk, || {
             let (transfer, inode) = (self.clone(), inode.clone());
             async move {
                 if let Some(found) = transfer.local(chunk) {
                     return Ok(found);
                 }
-                let fetched = transfer.obtain(&inode, chunk, way).await?;
+                let fetched = transfer.fetch_uncached(&inode, chunk, path).await?;
                 transfer.keep_copy(&inode, chunk, &fetched);
                 Ok(fetched)
             }
@@ -98,21 +100,27 @@ impl Transfer {
     /// A copy that finds no room is simply not kept.
     pub(super) fn cache(&self, inode: &Inode, id: ChunkId, chunk: &Chunk) {
         let hints = inode.hints();
-        let keep = if hints.pin == Some(true) { Keep::Pinned } else { Keep::Cached };
+        let keep = if hints.pin == Some(true) { Retention::Pinned } else { Retention::Cached };
         if !self.store.contains(id) && self.store.put(id, &chunk.bytes, chunk.sum, keep, hints.tier).is_ok() {
             self.unannounced.push(id.inode);
         }
     }
 
-    pub(super) async fn obtain(self: &Arc<Self>, inode: &SharedInode, chunk: ChunkId, way: Way) -> Result<Chunk> {
+    pub(super) async fn fetch_uncached(
+        self: &Arc<Self>,
+        inode: &SharedInode,
+        chunk: ChunkId,
+        path: FetchPath,
+    ) -> Result<Chunk> {
         let (segment, routing) = (inode.layout()?.segment(chunk.segment).ok_or(Error::Stale)?, self.cluster.routing());
         let sources = sources(chunk, segment, &routing);
-        let (mut way, mut failure) = (if sources.contains(&routing.me) { Way::Direct } else { way }, Error::Lost);
+        let (mut path, mut failure) =
+            (if sources.contains(&routing.me) { FetchPath::Direct } else { path }, Error::Lost);
         for &source in &sources {
             let outcome = if source == routing.me {
                 self.backed_chunk(inode, chunk).await
             } else {
-                self.fetch_via(source, chunk, std::mem::replace(&mut way, Way::Direct)).await
+                self.fetch_via(source, chunk, std::mem::replace(&mut path, FetchPath::Direct)).await
             };
             match outcome {
                 Ok(found) if found.bytes.len() == segment.chunk_len(chunk.index) => {
@@ -124,15 +132,15 @@ impl Transfer {
                 Err(error) => failure = error,
             }
         }
-        let holdings = self.namespace.whereabouts(&[chunk.inode]).await?.pop().flatten();
-        let cachers = holdings.into_iter().flat_map(|holdings| holdings.1);
+        let copies = self.namespace.locate_copies(&[chunk.inode]).await?.pop().flatten();
+        let cachers = copies.into_iter().flat_map(|copies| copies.1);
         for (store, _) in cachers.filter(|(_, cached)| cached.iter().any(|copy| copy.0 == chunk.segment)).take(16) {
             let cacher = routing
                 .holder(store)
                 .map(|member| member.id)
                 .filter(|node| *node != routing.me && !sources.contains(node));
             if let Some(cacher) = cacher.filter(|_| segment.backing.is_none())
-                && let Ok(found) = self.fetch_via(cacher, chunk, Way::Direct).await
+                && let Ok(found) = self.fetch_via(cacher, chunk, FetchPath::Direct).await
             {
                 return Ok(found);
             }
@@ -145,17 +153,18 @@ impl Transfer {
         }
     }
 
-    pub(super) async fn fetch_via(&self, source: NodeId, chunk: ChunkId, mut way: Way) -> Result<Chunk> {
+    pub(super) async fn fetch_via(&self, source: NodeId, chunk: ChunkId, mut path: FetchPath) -> Result<Chunk> {
         let _timed = self.time_fetch();
         for redirects in 0..=REDIRECTS {
-            let readers = if matches!(way, Way::Direct) { Vec::new() } else { self.swarms.readers(chunk) };
-            let route = match &mut way {
-                Way::Route(route) => std::mem::take(route),
+            let readers =
+                if matches!(path, FetchPath::Direct) { Vec::new() } else { self.reader_groups.readers(chunk) };
+            let route = match &mut path {
+                FetchPath::Route(route) => std::mem::take(route),
                 _ => {
                     let usable: Vec<_> = readers
                         .iter()
                         .copied()
-                        .filter(|&node| node != source && !self.swarms.is_suspect(node))
+                        .filter(|&node| node != source && !self.reader_groups.is_suspect(node))
                         .collect();
                     multicast::route(chunk, &usable, self.cluster.me())
                 }
@@ -163,25 +172,25 @@ impl Transfer {
             if let Some(found) = self.fetch_from_relays(chunk, &route).await {
                 return Ok(found);
             }
-            let insists = matches!(way, Way::Direct) || redirects == REDIRECTS || !route.is_empty();
+            let insists = matches!(path, FetchPath::Direct) || redirects == REDIRECTS || !route.is_empty();
             let fetch = Fetch { chunk, route: None, known: (!insists).then_some(readers.len() as u32) };
             match self.cluster.exchange(source, &fetch, Bytes::new()).await? {
                 (Fetched::Chunk(sum), bytes) => return self.received(bytes, sum),
-                (Fetched::Readers(readers), _) => self.swarms.learn(chunk, readers),
+                (Fetched::Readers(readers), _) => self.reader_groups.learn(chunk, readers),
             }
-            way = Way::Tree;
+            path = FetchPath::Tree;
         }
         Err(Error::Lost)
     }
 
     async fn fetch_from_relays(&self, chunk: ChunkId, route: &[NodeId]) -> Option<Chunk> {
-        for (at, &relay) in route.iter().enumerate().filter(|relay| !self.swarms.is_suspect(*relay.1)) {
+        for (at, &relay) in route.iter().enumerate().filter(|relay| !self.reader_groups.is_suspect(*relay.1)) {
             let rest = &route[at + 1..];
             let fetch = Fetch { chunk, route: Some(rest.to_vec()), known: None };
-            let patience = RELAY_TIMEOUT + RELAY_TIMEOUT_PER_HOP * rest.len() as u32;
-            match timeout(patience, self.cluster.attempt(relay, &fetch, Bytes::new())).await {
+            let allowed = RELAY_TIMEOUT + RELAY_TIMEOUT_PER_HOP * rest.len() as u32;
+            match timeout(allowed, self.cluster.call_once(relay, &fetch, Bytes::new())).await {
                 Ok(Ok((Fetched::Chunk(sum), bytes))) => return self.received(bytes, sum).ok(),
-                Ok(Err(Error::Unreachable)) | Err(_) => self.swarms.suspect(relay),
+                Ok(Err(Error::Unreachable)) | Err(_) => self.reader_groups.suspect(relay),
                 _ => return None,
             }
         }
@@ -209,13 +218,13 @@ impl Transfer {
 
     pub(super) async fn serve_fetch(self: &Arc<Self>, reader: NodeId, fetch: Fetch) -> Result<(Fetched, Bytes)> {
         let Fetch { chunk, route, known } = fetch;
-        if let Some(readers) = known.and_then(|known| self.swarms.enrol(chunk, reader, known)) {
+        if let Some(readers) = known.and_then(|known| self.reader_groups.add_reader(chunk, reader, known)) {
             return Ok((Fetched::Readers(readers), Bytes::new()));
         }
         let found = match (self.local(chunk), route) {
             (Some(found), _) => found,
             (None, Some(route)) => {
-                self.start_fetch(&self.namespace.inode(chunk.inode).await?, chunk, Way::Route(route)).await?
+                self.start_fetch(&self.namespace.inode(chunk.inode).await?, chunk, FetchPath::Route(route)).await?
             }
             (None, None) => self.backed_chunk(&self.namespace.inode(chunk.inode).await?, chunk).await?,
         };

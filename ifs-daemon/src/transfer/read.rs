@@ -7,12 +7,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ifs_proto::limits::{CHUNK_BYTES, SEGMENT_BYTES};
-use ifs_proto::messages::{FetchMany, Intend, Repair};
+use ifs_proto::messages::{FetchMany, JoinReaders, Repair};
 use ifs_proto::{Backing, ChunkId, Error, Extent, Inode, InodeId, Result, Segment, SharedInode};
 
 use super::Transfer;
-use super::fetch::{Way, sources};
-use super::swarms::stripe;
+use super::fetch::{FetchPath, sources};
+use super::reader_groups::span_start;
 use crate::runtime::clock::Instant;
 
 const MAX_AHEAD_BYTES: u64 = 3 << 20;
@@ -98,7 +98,7 @@ impl Transfer {
 
     /// The inode to try again with, if the bytes may have moved since the extents were read.
     async fn after_failure(&self, id: InodeId, tried: &Inode, error: Error, since: Instant) -> Result<SharedInode> {
-        if error == Error::Fenced || since.elapsed() > crate::cluster::PATIENCE {
+        if error == Error::Fenced || since.elapsed() > crate::cluster::FAILOVER_TIMEOUT {
             return Err(error);
         }
         if tried.is_data_saved() && !tried.has_source_bytes() {
@@ -151,7 +151,7 @@ impl Transfer {
                 {
                     (Some(Backing::Inline(bytes)), _) => Bytes::copy_from_slice(bytes),
                     (_, Some(found)) => found.bytes,
-                    (_, None) => self.obtain(inode, chunk, Way::Direct).await?.bytes,
+                    (_, None) => self.fetch_uncached(inode, chunk, FetchPath::Direct).await?.bytes,
                 };
             Ok::<_, Error>((found, uses))
         };
@@ -173,7 +173,7 @@ impl Transfer {
         out: &mut Vec<Bytes>,
     ) -> Result<()> {
         let (layout, mut at) = (inode.layout()?, range.start);
-        let way = if ahead.sequential { Way::Tree } else { Way::Direct };
+        let path = if ahead.sequential { FetchPath::Tree } else { FetchPath::Direct };
         let mut started = false;
         for extent in layout.slice(range.clone()) {
             push_zeros(out, extent.offset - at);
@@ -193,14 +193,14 @@ impl Transfer {
                 let found = match found {
                     Some(found) => found,
                     None if inode.size <= SMALL_FILE_BYTES && !segment.is_source() => {
-                        Box::pin(self.small_file(inode, chunk, way.clone())).await?
+                        Box::pin(self.small_file(inode, chunk, path.clone())).await?
                     }
                     None => {
                         if !std::mem::replace(&mut started, true) {
-                            self.fetch_range(id, inode, extent.offset..range.end, &way);
+                            self.fetch_range(id, inode, extent.offset..range.end, &path);
                             self.fetch_ahead(id, inode, ahead);
                         }
-                        self.start_fetch(inode, chunk, way.clone()).await?
+                        self.start_fetch(inode, chunk, path.clone()).await?
                     }
                 };
                 if segment.is_source() {
@@ -234,23 +234,23 @@ impl Transfer {
         chunks.filter(|(chunk, _)| !self.store.contains(*chunk))
     }
 
-    fn fetch_range(self: &Arc<Self>, id: InodeId, inode: &SharedInode, range: Range<u64>, way: &Way) {
+    fn fetch_range(self: &Arc<Self>, id: InodeId, inode: &SharedInode, range: Range<u64>, path: &FetchPath) {
         for (chunk, _) in self.missing(id, inode, range).take_while(|_| self.fetches.count() < MAX_FETCHES) {
-            drop(self.start_fetch(inode, chunk, way.clone()));
+            drop(self.start_fetch(inode, chunk, path.clone()));
         }
     }
 
     fn fetch_ahead(self: &Arc<Self>, id: InodeId, inode: &SharedInode, ahead: &Ahead) {
-        self.fetch_range(id, inode, ahead.fetch.clone(), &Way::Tree);
+        self.fetch_range(id, inode, ahead.fetch.clone(), &FetchPath::Tree);
         // Readers that enrol early find the trees complete when they get there.
         for (chunk, segment) in
-            self.missing(id, inode, ahead.announce.clone()).filter(|missing| stripe(missing.0) == missing.0).take(8)
+            self.missing(id, inode, ahead.announce.clone()).filter(|missing| span_start(missing.0) == missing.0).take(8)
         {
             let Some(&source) = sources(chunk, segment, &self.cluster.routing()).first() else { continue };
             let transfer = self.clone();
             self.cluster.runtime.jobs.spawn("transfer.join_readers", async move {
-                let enrolled = transfer.cluster.attempt(source, &Intend { chunk }, Bytes::new()).await;
-                enrolled.map(|(readers, _)| transfer.swarms.learn(chunk, readers))
+                let enrolled = transfer.cluster.call_once(source, &JoinReaders { chunk }, Bytes::new()).await;
+                enrolled.map(|(readers, _)| transfer.reader_groups.learn(chunk, readers))
             });
         }
     }
@@ -260,7 +260,7 @@ impl Transfer {
         self: &Arc<Self>,
         inode: &SharedInode,
         chunk: ChunkId,
-        way: Way,
+        path: FetchPath,
     ) -> Result<crate::store::Chunk> {
         let batch = {
             let mut scan = self.small_scan.lock();
@@ -271,7 +271,7 @@ impl Transfer {
         if batch > 2 {
             let _ = self.fetch_small_files(inode, chunk, batch).await;
         }
-        self.chunk(inode, chunk, way).await
+        self.chunk(inode, chunk, path).await
     }
 
     async fn fetch_small_files(&self, first: &Inode, chunk: ChunkId, count: usize) -> Option<()> {
@@ -287,7 +287,7 @@ impl Transfer {
         }
         self.small_scan.lock().0 = chunks.last()?.inode;
         let (node, request) = (self.cluster.routing().holder(holder)?.id, FetchMany { chunks });
-        let (found, mut bulk) = self.cluster.attempt(node, &request, Bytes::new()).await.ok()?;
+        let (found, mut bulk) = self.cluster.call_once(node, &request, Bytes::new()).await.ok()?;
         for ((&chunk, inode), found) in request.chunks.iter().zip(inodes).zip(found) {
             if let Some((len, sum)) = found.filter(|found| found.0 as usize <= bulk.len()) {
                 self.cache(&inode, chunk, &self.received(bulk.split_to(len as usize), sum).ok()?);

@@ -12,10 +12,10 @@ use ifs_proto::{
 };
 
 use super::Transfer;
-use super::fetch::Way;
+use super::fetch::FetchPath;
 use crate::namespace::{file_needs_repair, needs_repair, wanted_copies};
 use crate::runtime::clock::sleep;
-use crate::store::Keep;
+use crate::store::Retention;
 
 const FILES_AT_ONCE: usize = 16;
 const SCAN_BATCH: usize = 4096;
@@ -48,25 +48,25 @@ impl Transfer {
     }
 
     /// Queues every file that the last change of members left short.
-    pub(super) async fn survey(&self) {
+    pub(super) async fn queue_under_replicated(&self) {
         let short = |inode: &Inode, routing: &Routing| {
             let unloaded = |layout: &Layout| layout.segments.iter().any(|segment| is_unloaded(segment, routing));
             file_needs_repair(inode, routing) || inode.layout().is_ok_and(unloaded)
         };
         let since = self.cluster.routing().view.since;
-        self.scan(short).await.into_iter().for_each(|(id, _)| self.namespace.owner.chores.repairs.push(id));
-        *self.surveyed.lock() = since;
+        self.scan(short).await.into_iter().for_each(|(id, _)| self.namespace.owner.queues.repairs.push(id));
+        *self.scanned_in.lock() = since;
     }
 
     /// The files that may lack copies, or `None` while that is not known.
-    pub fn maybe_short(&self) -> Option<Vec<InodeId>> {
-        let surveyed = *self.surveyed.lock() == self.cluster.routing().view.since;
-        let short = self.short.lock();
-        surveyed.then(|| short.union(&self.namespace.owner.chores.repairs.items()).copied().collect())
+    pub fn maybe_under_replicated(&self) -> Option<Vec<InodeId>> {
+        let scanned_in = *self.scanned_in.lock() == self.cluster.routing().view.since;
+        let short = self.under_replicated.lock();
+        scanned_in.then(|| short.union(&self.namespace.owner.queues.repairs.items()).copied().collect())
     }
 
-    pub(super) async fn keep_repairing(self: Arc<Self>) {
-        let queue = &self.namespace.owner.chores.repairs;
+    pub(super) async fn repair_loop(self: Arc<Self>) {
+        let queue = &self.namespace.owner.queues.repairs;
         loop {
             queue.filled().await;
             // Most files that are synced have been repaired by then, and the shortest-lived are gone.
@@ -75,7 +75,7 @@ impl Transfer {
                 let transfer = self.clone();
                 async move {
                     match transfer.repair(id).await {
-                        Ok(()) | Err(Error::Stale | Error::NotMine) => _ = transfer.short.lock().remove(&id),
+                        Ok(()) | Err(Error::Stale | Error::NotMine) => _ = transfer.under_replicated.lock().remove(&id),
                         // What is lost stays so until the members change or the file does.
                         Err(Error::Lost) => {}
                         Err(_) => transfer.repair_later.push(id),
@@ -83,7 +83,7 @@ impl Transfer {
                 }
             };
             let batch = {
-                let mut short = self.short.lock();
+                let mut short = self.under_replicated.lock();
                 let batch = queue.take();
                 short.extend(&batch);
                 batch
@@ -144,11 +144,11 @@ impl Transfer {
                 return Ok(());
             }
             *self.loaded_lately.lock() += segment.len * wanted as u64;
-            preferred.splice(0..0, routing.pick(packed.home.0.into()).map(|heir| heir.store));
+            preferred.splice(0..0, routing.pick(packed.home.0.into()).map(|member| member.store));
         } else if !any_cached && segment.holders.iter().all(|&store| routing.holder(store).is_none()) {
             return Err(Error::Lost);
         }
-        let mut to = self.spread(id, segment, inode, wanted, &preferred).await;
+        let mut to = self.add_holders(id, segment, inode, wanted, &preferred).await;
         let (copies, added): (_, Vec<_>) =
             (to.len(), to.iter().copied().filter(|store| !segment.holders.contains(store)).collect());
         if copies < wanted {
@@ -180,7 +180,7 @@ impl Transfer {
     }
 
     /// Gets up to `wanted` stores that are up to hold the segment, and returns them.
-    pub(super) async fn spread(
+    pub(super) async fn add_holders(
         &self,
         id: InodeId,
         segment: &Segment,
@@ -226,12 +226,12 @@ impl Transfer {
             // Not through the cache: the owner frees a cached copy of a segment that it does not know yet.
             let found = match self.local(chunk) {
                 Some(found) => found,
-                None => self.obtain(&file, chunk, Way::Direct).await?,
+                None => self.fetch_uncached(&file, chunk, FetchPath::Direct).await?,
             };
-            if self.store.keep(chunk, Keep::Held) {
+            if self.store.set_retention(chunk, Retention::Held) {
                 Ok(())
             } else {
-                self.store.put(chunk, &found.bytes, found.sum, Keep::Held, tier)
+                self.store.put(chunk, &found.bytes, found.sum, Retention::Held, tier)
             }
         };
         let takes: Vec<_> = chunks.iter().copied().map(take).collect();
@@ -239,7 +239,7 @@ impl Transfer {
         let listed =
             segment.holders.iter().any(|&store| self.cluster.routing().store_of(self.cluster.me()) == Some(store));
         if outcome.is_err() && !listed {
-            chunks.into_iter().for_each(|chunk| _ = self.store.keep(chunk, Keep::Cached));
+            chunks.into_iter().for_each(|chunk| _ = self.store.set_retention(chunk, Retention::Cached));
         }
         self.unannounced.push(id);
         outcome

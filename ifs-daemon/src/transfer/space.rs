@@ -13,17 +13,17 @@ use rustc_hash::FxHashMap;
 use super::Transfer;
 use crate::namespace::{needs_repair, wanted_copies};
 use crate::runtime::clock::{sleep, timeout};
-use crate::store::Keep;
+use crate::store::Retention;
 
 const SCRUB_BATCH: usize = 1024;
-const DOUBT_TIME: Duration = Duration::from_secs(3);
+const RECHECK_AFTER: Duration = Duration::from_secs(3);
 /// How much saved output a node drops at a time when the pool is full.
 const DEMOTE_BYTES: u64 = 256 << 20;
 
 impl Transfer {
-    pub(super) async fn keep_freeing(self: Arc<Self>) {
+    pub(super) async fn free_loop(self: Arc<Self>) {
         loop {
-            self.namespace.owner.chores.garbage.filled().await;
+            self.namespace.owner.queues.garbage.filled().await;
             self.free_garbage().await;
             sleep(Duration::from_millis(20)).await;
         }
@@ -34,10 +34,10 @@ impl Transfer {
         if self.frees_paused.is_on() {
             return;
         }
-        let garbage = self.namespace.owner.chores.garbage.take();
+        let garbage = self.namespace.owner.queues.garbage.take();
         // If the change that dropped them were lost with this node, the segments would be needed again.
-        if garbage.is_empty() || self.namespace.slots.backed_up().await.is_err() {
-            return garbage.into_iter().for_each(|item| self.namespace.owner.chores.garbage.push(item));
+        if garbage.is_empty() || self.namespace.slots.wait_for_backup().await.is_err() {
+            return garbage.into_iter().for_each(|item| self.namespace.owner.queues.garbage.push(item));
         }
         let mut by_store: FxHashMap<StoreId, Vec<_>> = FxHashMap::default();
         let routing = self.cluster.routing();
@@ -70,8 +70,8 @@ impl Transfer {
     /// The last resort of a write that found every store full.
     pub(super) async fn make_room(&self) {
         // Nothing is freed while the members change.
-        let steady = self.cluster.until(|now| now.view.phase == Phase::Steady);
-        let _ = timeout(crate::cluster::PATIENCE / 2, steady).await;
+        let steady = self.cluster.wait_for_view(|now| now.view.phase == Phase::Steady);
+        let _ = timeout(crate::cluster::FAILOVER_TIMEOUT / 2, steady).await;
         // The first round gives leases back, which lets the second free what they kept.
         for _ in 0..2 {
             self.cluster.call_all(&Reclaim {}).await;
@@ -79,7 +79,7 @@ impl Transfer {
     }
 
     pub(super) async fn reclaim(&self) {
-        let _ = self.namespace.give_back().await;
+        let _ = self.namespace.release_unused().await;
         self.namespace.owner.reap().await;
         let in_pool = |inode: &Inode| {
             inode.layout().is_ok_and(|layout| layout.segments.iter().any(|segment| segment.needs_holders()))
@@ -111,17 +111,17 @@ impl Transfer {
     }
 
     /// No owner knows that this store has the doubtful chunks, so none will ever say that they can go.
-    pub(super) async fn keep_resolving_doubts(self: Arc<Self>) {
+    pub(super) async fn recheck_loop(self: Arc<Self>) {
         loop {
-            self.doubtful.filled().await;
-            sleep(DOUBT_TIME).await;
-            for ids in Vec::from_iter(self.doubtful.take()).chunks(SCRUB_BATCH) {
-                let steady = self.cluster.until(|now| now.view.phase == Phase::Steady).await;
+            self.unaccounted.filled().await;
+            sleep(RECHECK_AFTER).await;
+            for ids in Vec::from_iter(self.unaccounted.take()).chunks(SCRUB_BATCH) {
+                let steady = self.cluster.wait_for_view(|now| now.view.phase == Phase::Steady).await;
                 let settled = tokio::select! {
                     outcome = self.scrub_inodes(ids) => outcome.is_ok(),
-                    _ = self.cluster.until(|now| now.view.since != steady.view.since) => false,
+                    _ = self.cluster.wait_for_view(|now| now.view.since != steady.view.since) => false,
                 };
-                ids.iter().filter(|_| !settled).for_each(|&id| self.doubtful.push(id));
+                ids.iter().filter(|_| !settled).for_each(|&id| self.unaccounted.push(id));
             }
         }
     }
@@ -129,8 +129,8 @@ impl Transfer {
     async fn scrub_inodes(&self, ids: &[InodeId]) -> Result<Vec<InodeId>> {
         let (routing, mut relying, mut unwanted) = (self.cluster.routing(), Vec::new(), Vec::new());
         let Some(me) = routing.store_of(routing.me) else { return Ok(relying) };
-        for (&id, holdings) in ids.iter().zip(self.namespace.whereabouts(ids).await?) {
-            let Some((inode, _)) = holdings else {
+        for (&id, copies) in ids.iter().zip(self.namespace.locate_copies(ids).await?) {
+            let Some((inode, _)) = copies else {
                 unwanted.push((id, None));
                 continue;
             };
@@ -139,22 +139,22 @@ impl Transfer {
                     Some(segment) if segment.holders.contains(&me) => {
                         relying.extend((relying.last() != Some(&id)).then_some(id))
                     }
-                    Some(_) if keep <= Keep::Pinned => {}
+                    Some(_) if keep <= Retention::Pinned => {}
                     // Nobody is about to make this store a holder of a segment that has enough.
                     Some(segment) if !needs_repair(segment, wanted_copies(&inode, &routing), &routing) => {
-                        self.store.keep(chunk, Keep::Cached);
+                        self.store.set_retention(chunk, Retention::Cached);
                         self.unannounced.push(id);
                     }
                     None if !routing.view.is_live(chunk.segment.writer()) => unwanted.push((id, Some(chunk.segment))),
                     // A repair or its writer may be about to name it.
-                    _ => self.doubtful.push(id),
+                    _ => self.unaccounted.push(id),
                 }
             }
         }
         // This node's own answers may rest on removals that would be lost with it.
-        self.namespace.slots.backed_up().await?;
+        self.namespace.slots.wait_for_backup().await?;
         if self.frees_paused.is_on() {
-            unwanted.iter().for_each(|&(id, _)| self.doubtful.push(id));
+            unwanted.iter().for_each(|&(id, _)| self.unaccounted.push(id));
         } else {
             self.store.free(&unwanted);
         }
@@ -162,7 +162,7 @@ impl Transfer {
     }
 
     /// Has the owners move every segment off this store, which is draining. Returns whether none was left.
-    pub async fn evacuate(&self) -> Result<bool> {
+    pub async fn move_segments_off(&self) -> Result<bool> {
         let relying = self.scrub().await?;
         let repair = async |inode: InodeId| self.namespace.slots.call(inode.slot(), &Repair { inode }).await;
         let repairs: Vec<_> = relying.iter().copied().map(repair).collect();
@@ -173,8 +173,8 @@ impl Transfer {
     }
 
     /// Fetches again the held chunks that failed their check, or else stops claiming to hold their segments.
-    pub(super) async fn heal(self: Arc<Self>, damaged: BTreeSet<(InodeId, SegmentId)>) {
-        let heal = async |id: InodeId, segment: SegmentId| -> Option<()> {
+    pub(super) async fn replace_damaged(self: Arc<Self>, damaged: BTreeSet<(InodeId, SegmentId)>) {
+        let replace_damaged = async |id: InodeId, segment: SegmentId| -> Option<()> {
             let (inode, me) =
                 (self.namespace.fresh_inode(id).await.ok()?, self.cluster.routing().store_of(self.cluster.me())?);
             let segment = inode.layout().ok()?.segment(segment).filter(|segment| segment.holders.contains(&me))?;
@@ -188,7 +188,7 @@ impl Transfer {
             Some(())
         };
         for (id, segment) in damaged {
-            heal(id, segment).await;
+            replace_damaged(id, segment).await;
         }
     }
 }

@@ -26,7 +26,7 @@ pub struct Attr {
     /// How long the kernel may keep these, and the name that led to them.
     pub ttl: Duration,
     pub name_ttl: Duration,
-    pub(super) watched: bool,
+    pub(super) leased: bool,
 }
 
 /// Stands for the present in [`Attributes`], which only the pool's clock knows.
@@ -39,20 +39,20 @@ pub struct Space {
 }
 
 impl Attr {
-    pub(super) fn of(id: InodeId, inode: &Inode, watched: bool) -> Self {
+    pub(super) fn of(id: InodeId, inode: &Inode, leased: bool) -> Self {
         let &Inode { mode, uid, gid, links, size, atime, mtime, ctime, .. } = inode;
         let device = if let Body::Special { device } = inode.body { device } else { 0 };
         let other_links = inode.origin().map_or(0, |origin| origin.saved.other_links);
         let (links, size) = if inode.is_dir() { (2 * links, 4096) } else { (links + other_links, size) };
         let (data_bytes, ttl) = (inode.layout().map_or(0, |layout| layout.data_bytes()), Duration::ZERO);
-        Self { id, mode, uid, gid, links, device, size, data_bytes, atime, mtime, ctime, ttl, name_ttl: ttl, watched }
+        Self { id, mode, uid, gid, links, device, size, data_bytes, atime, mtime, ctime, ttl, name_ttl: ttl, leased }
     }
 }
 
 impl Unpublished {
     pub fn show(&self, inode: &Inode, attr: &mut Attr) {
         attr.size = self.size(inode);
-        attr.data_bytes = attr.size.min(attr.data_bytes + self.draft.stored_bytes());
+        attr.data_bytes = attr.size.min(attr.data_bytes + self.buffer.stored_bytes());
         attr.ctime = attr.ctime.max(self.written);
         if self.written > inode.mtime_set {
             attr.mtime = self.written;
@@ -71,13 +71,13 @@ impl Vfs {
         let unpublished = unpublished.as_deref().and_then(Option::as_ref);
         self.cluster
             .retry(|| async {
-                let (inode, watched) = self.namespace.see_inode(id).await?;
-                let mut attr = Attr::of(id, &inode, watched);
+                let (inode, leased) = self.namespace.inode_and_lease(id).await?;
+                let mut attr = Attr::of(id, &inode, leased);
                 unpublished.into_iter().for_each(|unpublished| unpublished.show(&inode, &mut attr));
                 if let Ok(Some(home)) = inode.home() {
-                    let (head, watched) = self.namespace.head(home.head, !home.shards.is_empty()).await?;
-                    (attr.mtime, attr.ctime, attr.watched) =
-                        (head.mtime, head.ctime.max(inode.ctime), attr.watched && watched);
+                    let (head, leased) = self.namespace.head(home.head, !home.shards.is_empty()).await?;
+                    (attr.mtime, attr.ctime, attr.leased) =
+                        (head.mtime, head.ctime.max(inode.ctime), attr.leased && leased);
                     attr.links = u32::try_from(head.subdirs).unwrap_or(u32::MAX).saturating_add(2);
                 }
                 // As on other file systems, 1 says that the subdirectories have not been counted.
@@ -92,9 +92,9 @@ impl Vfs {
     }
 
     pub async fn getattr(&self, id: InodeId) -> Result<Attr> {
-        let begun = self.namespace.tick();
+        let begun = self.namespace.next_sequence();
         let mut attr = self.attr(id).await?;
-        self.vouch(begun, &mut attr, None);
+        self.record_reply(begun, &mut attr, None);
         Ok(attr)
     }
 
@@ -149,9 +149,9 @@ impl Vfs {
         if inode.version != earlier {
             self.transfer.compact(id, inode);
         }
-        let mut told = self.told.lock();
-        if told.pages(id) == Pages::of(earlier) {
-            told.set_pages(id, Pages::of(inode.version));
+        let mut kernel_cache = self.kernel_cache.lock();
+        if kernel_cache.pages(id) == Pages::of(earlier) {
+            kernel_cache.set_pages(id, Pages::of(inode.version));
         }
         Ok(inode.clone())
     }

@@ -10,10 +10,10 @@ use ifs_proto::{Attributes, Error, Result, Update};
 use super::Vfs;
 use super::open_file::{Handle, OpenFile, Pages, Unpublished};
 use crate::runtime::clock::sleep;
-use crate::transfer::{Ahead, Draft};
+use crate::transfer::{Ahead, WriteBuffer};
 
 /// A draft in this many pieces is published, so that it can be compacted.
-const MAX_DRAFT_EXTENTS: usize = 1 << 16;
+const MAX_BUFFER_EXTENTS: usize = 1 << 16;
 /// How much is dropped at a time behind a streaming reader, and how far behind.
 const DROP_BYTES: u64 = 2 << 20;
 const AWAIT_CHECKPOINT: Duration = Duration::from_millis(50);
@@ -70,11 +70,11 @@ impl Vfs {
         let (mut at, mut ahead) = (offset, handle.cursor.lock().advance(&(offset..end.max(offset))));
         while at < end {
             let own =
-                unpublished.and_then(|unpublished| Some((&unpublished.draft, unpublished.draft.first_in(at..end)?)));
+                unpublished.and_then(|unpublished| Some((&unpublished.buffer, unpublished.buffer.first_in(at..end)?)));
             let published = at..own.map_or(end, |own| own.1.offset);
             self.transfer.read(file.id, &inode, published, &std::mem::take::<Ahead>(&mut ahead), &mut out).await?;
-            let Some((draft, extent)) = own else { break };
-            draft.read(extent, &mut out).await?;
+            let Some((buffer, extent)) = own else { break };
+            buffer.read(extent, &mut out).await?;
             self.transfer.stats.local_read_bytes.add(extent.len);
             at = extent.end();
         }
@@ -119,27 +119,27 @@ impl Vfs {
         let append = !matches!(position, Position::At(_));
         if guard
             .as_ref()
-            .is_some_and(|earlier| earlier.append != append || earlier.draft.extent_count() >= MAX_DRAFT_EXTENTS)
+            .is_some_and(|earlier| earlier.append != append || earlier.buffer.extent_count() >= MAX_BUFFER_EXTENTS)
         {
             Box::pin(self.publish_locked(file, &mut guard)).await?;
         }
-        let mut written = self.draft(file, &mut guard, position, data, drop_privileges).await;
+        let mut written = self.buffer_write(file, &mut guard, position, data, drop_privileges).await;
         if written == Err(Error::NoSpace) {
             // Publishing frees what this draft has overwritten.
             Box::pin(self.publish_locked(file, &mut guard)).await?;
-            written = Box::pin(self.draft(file, &mut guard, position, data, false)).await;
+            written = Box::pin(self.buffer_write(file, &mut guard, position, data, false)).await;
         }
         if let (Ok(()), Position::CachedEnd(offset), Some(unpublished)) = (&written, position, &*guard)
             && unpublished.size(&*self.namespace.inode(file.id).await?) != offset + data.len() as u64
         {
             // Another node has moved the end. The writer holds a page until it is answered, so it cannot wait.
-            self.told.lock().set_pages(file.id, Pages::STALE);
+            self.kernel_cache.lock().set_pages(file.id, Pages::STALE);
             drop(self.drop_pages(file.id, 0, 0));
         }
         written
     }
 
-    async fn draft(
+    async fn buffer_write(
         &self,
         file: &OpenFile,
         slot: &mut Option<Unpublished>,
@@ -153,19 +153,20 @@ impl Vfs {
                 let inode = self.namespace.inode(file.id).await?;
                 if drop_privileges && inode.mode & (libc::S_ISUID | libc::S_ISGID) != 0 {
                     let dropped = Update::Attributes(Attributes { drop_privileges, ..Attributes::default() });
-                    Box::pin(self.namespace.transact_aside(vec![ifs_proto::Step::Update(file.id, dropped)])).await?;
+                    Box::pin(self.namespace.transact_and_invalidate(vec![ifs_proto::Step::Update(file.id, dropped)]))
+                        .await?;
                 }
                 file.member.store(self.cluster.me().0, SeqCst);
-                let draft = Draft::new(self.transfer.clone(), file.id, inode.hints().clone());
-                slot.insert(Unpublished { draft, append: !matches!(position, Position::At(_)), written: 0 })
+                let buffer = WriteBuffer::new(self.transfer.clone(), file.id, inode.hints().clone());
+                slot.insert(Unpublished { buffer, append: !matches!(position, Position::At(_)), written: 0 })
             }
         };
         unpublished.written = self.cluster.net.clock.now();
         match position {
-            Position::At(offset) => unpublished.draft.write(offset, data).await,
+            Position::At(offset) => unpublished.buffer.write(offset, data).await,
             Position::End | Position::CachedEnd(_) => {
-                let end = unpublished.draft.end();
-                unpublished.draft.write(end, data).await.inspect_err(|_| unpublished.draft.truncate(end))
+                let end = unpublished.buffer.end();
+                unpublished.buffer.write(end, data).await.inspect_err(|_| unpublished.buffer.truncate(end))
             }
         }
     }
@@ -173,10 +174,10 @@ impl Vfs {
     /// The kernel's pages did not see the write.
     async fn after_direct_write(&self, file: &OpenFile, position: Position, len: u64) -> Result<()> {
         {
-            let mut told = self.told.lock();
+            let mut kernel_cache = self.kernel_cache.lock();
             if file.cachers.load(SeqCst) == 0 {
-                if told.pages(file.id) != Pages::NONE {
-                    told.set_pages(file.id, Pages::STALE);
+                if kernel_cache.pages(file.id) != Pages::NONE {
+                    kernel_cache.set_pages(file.id, Pages::STALE);
                 }
                 return Ok(());
             }

@@ -7,9 +7,9 @@ use ifs_proto::messages::Repair;
 use ifs_proto::{Attributes, Body, Error, Inode, InodeId, Layout, OriginUpdate, Placement, Result, Update, acl};
 use parking_lot::Mutex;
 
-use super::kernel::Naming;
+use super::kernel_cache::EntryReply;
 use super::open_file::{Handle, OpenFile, Opened, Pages, Unpublished};
-use super::{Attr, Maker, READ, SEARCH, Vfs, WRITE};
+use super::{Attr, Creator, READ, SEARCH, Vfs, WRITE};
 use crate::namespace::file_needs_repair;
 
 /// The flag by which the kernel marks an open for `execve`.
@@ -32,7 +32,7 @@ fn wanted(flags: i32) -> u32 {
 
 impl Vfs {
     pub(super) fn open_file(&self, id: InodeId) -> Option<Arc<OpenFile>> {
-        let file = self.told.lock().open.get(&id).map(|open| open.0.clone());
+        let file = self.kernel_cache.lock().open.get(&id).map(|open| open.0.clone());
         file.filter(|file| file.check(self.cluster.me()).is_ok())
     }
 
@@ -42,15 +42,15 @@ impl Vfs {
             let (unpublished, holders, unlocking, member, broken, writers, cachers, mappers) = Default::default();
             Arc::new(OpenFile { id, unpublished, holders, unlocking, member, broken, writers, cachers, mappers })
         };
-        let (me, mut told) = (self.cluster.me(), self.told.lock());
-        let (file, count) = told.open.entry(id).or_insert_with(|| (fresh(), 0));
+        let (me, mut kernel_cache) = (self.cluster.me(), self.kernel_cache.lock());
+        let (file, count) = kernel_cache.open.entry(id).or_insert_with(|| (fresh(), 0));
         *count += 1;
         let broken = file.check(me).is_err().then(|| std::mem::replace(file, fresh()));
         let opened = Opened { vfs: self.clone(), file: file.clone() };
         if broken.is_some() {
-            told.set_pages(id, Pages::STALE);
+            kernel_cache.set_pages(id, Pages::STALE);
         }
-        drop(told);
+        drop(kernel_cache);
         opened
     }
 
@@ -85,10 +85,10 @@ impl Vfs {
         self: &Arc<Self>,
         dir: InodeId,
         name: &[u8],
-        maker: Maker,
+        creator: Creator,
         flags: i32,
     ) -> Result<(Attr, Handle)> {
-        let mut template = self.template(maker, Body::File(Layout::default()));
+        let mut template = self.template(creator, Body::File(Layout::default()));
         if flags & libc::O_ACCMODE != libc::O_RDONLY {
             template.writer = Some(self.cluster.me());
             template.appends = flags & (libc::O_APPEND | libc::O_TRUNC | libc::O_EXCL) == libc::O_APPEND;
@@ -98,7 +98,7 @@ impl Vfs {
                 match self.make(dir, name, &template, |id| self.hold_open(id)).await {
                     Ok((attr, inode, opened)) => Ok((attr, self.handle(opened, &inode, flags))),
                     Err(Error::Exists) if flags & libc::O_EXCL == 0 => {
-                        Box::pin(self.open_winner(dir, name, maker, flags)).await
+                        Box::pin(self.open_winner(dir, name, creator, flags)).await
                     }
                     Err(error) => Err(error),
                 }
@@ -111,38 +111,47 @@ impl Vfs {
         self: &Arc<Self>,
         dir: InodeId,
         name: &[u8],
-        maker: Maker,
+        creator: Creator,
         flags: i32,
     ) -> Result<(Attr, Handle)> {
         let gone = |error| if error == Error::Stale { Error::Conflict } else { error };
         let id = self.namespace.lookup(dir, name).await?.ok_or(Error::Conflict)?.inode;
         let inode = self.namespace.inode(id).await.map_err(gone)?;
         let permitted = !self.access.kernel_checks
-            || maker.uid == 0
-            || inode.uid == maker.uid && acl::allows(&inode, maker.uid, &[], wanted(flags));
+            || creator.uid == 0
+            || inode.uid == creator.uid && acl::allows(&inode, creator.uid, &[], wanted(flags));
         if inode.layout().is_err() || !permitted {
             // The kernel walks the path again, following a link or checking permissions as for any open.
             return Err(Error::Stale);
         }
-        let handle = self.open(id, flags, maker.uid != 0).await.map_err(gone)?;
-        let mut attr = Attr { watched: false, ..self.attr(id).await? };
-        self.vouch(self.namespace.tick(), &mut attr, Some(Naming { dir, name, watched: false }));
+        let handle = self.open(id, flags, creator.uid != 0).await.map_err(gone)?;
+        let mut attr = Attr { leased: false, ..self.attr(id).await? };
+        self.record_reply(self.namespace.next_sequence(), &mut attr, Some(EntryReply { dir, name, leased: false }));
         if !handle.direct {
             // The kernel may not have known the inode when it was opened, and then its pages got no label.
-            self.told.lock().set_pages(id, Pages::STALE);
+            self.kernel_cache.lock().set_pages(id, Pages::STALE);
         }
         Ok((attr, handle))
     }
 
-    pub async fn create_unnamed(self: &Arc<Self>, dir: InodeId, maker: Maker, flags: i32) -> Result<(Attr, Handle)> {
+    pub async fn create_unnamed(
+        self: &Arc<Self>,
+        dir: InodeId,
+        creator: Creator,
+        flags: i32,
+    ) -> Result<(Attr, Handle)> {
         self.may_change(dir).await?;
         let slots = &self.namespace.slots;
         let id = slots.new_number(slots.slot_of(self.cluster.me()));
-        let (opened, template) = (self.hold_open(id), self.template(maker, Body::File(Layout::default())));
+        let (opened, template) = (self.hold_open(id), self.template(creator, Body::File(Layout::default())));
         self.namespace.make_unnamed(dir, id, &template).await?;
         // The kernel takes one link away from what it is told.
-        let mut attr = Attr { links: 1, watched: false, ..self.attr(id).await? };
-        self.vouch(self.namespace.tick(), &mut attr, Some(Naming { dir, name: b"", watched: false }));
+        let mut attr = Attr { links: 1, leased: false, ..self.attr(id).await? };
+        self.record_reply(
+            self.namespace.next_sequence(),
+            &mut attr,
+            Some(EntryReply { dir, name: b"", leased: false }),
+        );
         Ok((attr, self.handle(opened, &template.inode, flags)))
     }
 
@@ -151,27 +160,28 @@ impl Vfs {
         let (id, current) = (opened.file.id, Pages::of(inode.version));
         let alone = opened.file.cachers.load(SeqCst) == 0;
         let direct = flags & libc::O_ACCMODE == libc::O_WRONLY && (alone || flags & libc::O_APPEND != 0);
-        let mut told = self.told.lock();
-        let keeps_pages = direct || [Pages::NONE, current].contains(&told.pages(id));
-        let first_pass = alone && told.pages(id) != current && flags & (libc::O_ACCMODE | FOR_EXEC) == libc::O_RDONLY;
+        let mut kernel_cache = self.kernel_cache.lock();
+        let keeps_pages = direct || [Pages::NONE, current].contains(&kernel_cache.pages(id));
+        let first_pass =
+            alone && kernel_cache.pages(id) != current && flags & (libc::O_ACCMODE | FOR_EXEC) == libc::O_RDONLY;
         let dropped_to = Mutex::new((first_pass && inode.size >= STREAM_BYTES).then_some(0));
         if keeps_pages && !direct {
-            told.set_pages(id, current);
+            kernel_cache.set_pages(id, current);
         }
         let (writes, pages_after) =
             (flags & libc::O_ACCMODE != libc::O_RDONLY, Mutex::new((!keeps_pages).then_some(current)));
         let handle = Handle { opened, writes, direct, keeps_pages, pages_after, cursor: Mutex::default(), dropped_to };
         handle.counters().for_each(|count| _ = count.fetch_add(1, SeqCst));
-        drop(told);
+        drop(kernel_cache);
         handle
     }
 
     /// Starts every call on a descriptor. Until the first, a second open could not rely on the pages being dropped.
     pub(super) async fn enter(&self, handle: &Handle) -> Result<()> {
         if let Some(pages) = handle.pages_after.lock().take() {
-            self.told.lock().set_pages(handle.file().id, pages);
+            self.kernel_cache.lock().set_pages(handle.file().id, pages);
         }
-        self.cluster.leased().await?;
+        self.cluster.wait_for_lease().await?;
         handle.file().check(self.cluster.me())
     }
 
@@ -182,7 +192,7 @@ impl Vfs {
     pub(super) async fn publish_locked(&self, file: &OpenFile, slot: &mut Option<Unpublished>) -> Result<()> {
         let Some(unpublished) = slot else { return Ok(()) };
         file.check(self.cluster.me())?;
-        let (layout, append, written) = (unpublished.draft.finish().await?, unpublished.append, unpublished.written);
+        let (layout, append, written) = (unpublished.buffer.finish().await?, unpublished.append, unpublished.written);
         *slot = None;
         if !layout.extents.is_empty() {
             let segments = layout.segments.clone();
@@ -195,8 +205,8 @@ impl Vfs {
     }
 
     fn written_files(&self) -> Vec<Arc<OpenFile>> {
-        let told = self.told.lock();
-        told.open.values().map(|open| open.0.clone()).filter(|file| file.writers.load(SeqCst) > 0).collect()
+        let kernel_cache = self.kernel_cache.lock();
+        kernel_cache.open.values().map(|open| open.0.clone()).filter(|file| file.writers.load(SeqCst) > 0).collect()
     }
 
     /// Publishes all that has been written to this node's open files, also through shared mappings.
@@ -204,11 +214,11 @@ impl Vfs {
         for file in self.written_files().into_iter().filter(|file| file.mappers.load(SeqCst) > 0) {
             self.drop_pages(file.id, 0, 0).await;
         }
-        self.publish_drafts(false).await;
+        self.publish_buffers(false).await;
     }
 
     /// Publishes the writes that the kernel has sent; with `only_appended`, those that others are likely to be following.
-    pub async fn publish_drafts(&self, only_appended: bool) {
+    pub async fn publish_buffers(&self, only_appended: bool) {
         for file in self.written_files() {
             let mut unpublished = file.unpublished.lock().await;
             if unpublished.as_ref().is_some_and(|unpublished| unpublished.append || !only_appended) {
@@ -243,8 +253,8 @@ impl Vfs {
 
     /// Changes to other nodes' slots were backed up before they were acknowledged.
     pub async fn sync_names(&self) -> Result<()> {
-        self.cluster.leased().await?;
-        self.namespace.slots.backed_up().await
+        self.cluster.wait_for_lease().await?;
+        self.namespace.slots.wait_for_backup().await
     }
 
     /// After the last close and unmapping of an open. Stores through a mapping may have arrived since the last flush.
@@ -253,12 +263,12 @@ impl Vfs {
         let entered = self.enter(handle).await;
         let published = if handle.writes && entered.is_ok() { self.publish(file).await } else { entered };
         if handle.writes && published.is_err() {
-            self.told.lock().set_pages(file.id, Pages::STALE);
+            self.kernel_cache.lock().set_pages(file.id, Pages::STALE);
         }
         let unlocked = self.unlock_all(handle, |holder| holder.handle == token).await;
         handle.counters().for_each(|count| _ = count.fetch_sub(1, SeqCst));
         if handle.writes && file.writers.load(SeqCst) == 0 {
-            if file.unpublished.try_lock().is_ok_and(|draft| draft.is_none() && file.holders.lock().is_empty()) {
+            if file.unpublished.try_lock().is_ok_and(|buffer| buffer.is_none() && file.holders.lock().is_empty()) {
                 file.member.store(0, SeqCst);
             }
             self.after_writing(file.id).await?;
@@ -272,7 +282,7 @@ impl Vfs {
             Box::pin(self.namespace.update(id, Update::Origin(OriginUpdate::Writer(None)))).await?;
         }
         if inode.hints().placement == Some(Placement::Broadcast) && inode.links > 0 {
-            self.unbroadcast.push(id);
+            self.to_broadcast.push(id);
         }
         Ok(())
     }

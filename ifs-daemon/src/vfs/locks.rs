@@ -9,7 +9,7 @@ use ifs_proto::messages::Blocker;
 use ifs_proto::{Error, InodeId, Lock, LockMode, Result, Step};
 
 use super::Vfs;
-use super::open_file::{Handle, Holder, OpenFile, Pages};
+use super::open_file::{Handle, LockOwner, OpenFile, Pages};
 use crate::runtime::clock::sleep;
 
 const UNLOCK_RETRY: Duration = Duration::from_millis(250);
@@ -40,7 +40,7 @@ impl Vfs {
     ) -> Result<()> {
         self.enter(handle).await?;
         let (file, wanted) = (handle.file(), Lock { node: self.cluster.me(), ..wanted });
-        let holder = Holder { owner: wanted.owner, flock: wanted.flock, handle: handle.token() };
+        let holder = LockOwner { owner: wanted.owner, flock: wanted.flock, handle: handle.token() };
         let holds = file.holders.lock().iter().any(|held| held.owns(&wanted));
         if holds && wanted.mode != LockMode::Exclusive && file.mappers.load(SeqCst) > 0 {
             // This is how stores through a mapping get written back.
@@ -64,9 +64,9 @@ impl Vfs {
         register();
         acquired?;
         let current = Pages::of(self.namespace.inode(file.id).await?.version);
-        if ![Pages::NONE, current].contains(&self.told.lock().pages(file.id)) {
+        if ![Pages::NONE, current].contains(&self.kernel_cache.lock().pages(file.id)) {
             self.drop_pages(file.id, 0, 0).await;
-            self.told.lock().set_pages(file.id, current);
+            self.kernel_cache.lock().set_pages(file.id, current);
         }
         Ok(())
     }
@@ -106,11 +106,11 @@ impl Vfs {
         self.namespace.transact(vec![Step::Lock(handle.file().id, lock)]).await.map(drop)
     }
 
-    pub(super) async fn unlock_all(&self, handle: &Handle, ending: impl Fn(&Holder) -> bool) -> Result<()> {
+    pub(super) async fn unlock_all(&self, handle: &Handle, ending: impl Fn(&LockOwner) -> bool) -> Result<()> {
         let file = handle.file();
         let ended: Vec<_> = file.holders.lock().extract_if(.., |holder| ending(holder)).collect();
         let mut outcome = Ok(());
-        for Holder { owner, flock, .. } in ended {
+        for LockOwner { owner, flock, .. } in ended {
             let unlock = Lock {
                 node: self.cluster.me(),
                 owner,
@@ -126,7 +126,7 @@ impl Vfs {
                 self.cluster
                     .runtime
                     .jobs
-                    .spawn("vfs.repeat_unlock", handle.opened.vfs.clone().keep_unlocking(file.id, unlock));
+                    .spawn("vfs.repeat_unlock", handle.opened.vfs.clone().repeat_unlock(file.id, unlock));
             }
             outcome = outcome.and(published).and(unlocked);
         }
@@ -144,7 +144,7 @@ impl Vfs {
     }
 
     /// A node that outlasts an outage keeps its locks, so those of processes that ended meanwhile must still go.
-    async fn keep_unlocking(self: Arc<Self>, id: InodeId, unlock: Lock) {
+    async fn repeat_unlock(self: Arc<Self>, id: InodeId, unlock: Lock) {
         while self.cluster.me() == unlock.node
             && self.unlock_unless_held(&self.hold_open(id).file, unlock).await.is_err_and(|error| error != Error::Stale)
         {

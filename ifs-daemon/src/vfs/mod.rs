@@ -7,7 +7,7 @@ mod attached;
 mod attributes;
 mod data;
 mod files;
-mod kernel;
+mod kernel_cache;
 mod locks;
 mod names;
 mod open_file;
@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 
 use crate::cluster::Cluster;
 pub use crate::namespace::RenameMode;
-use crate::namespace::{Namespace, Watcher};
+use crate::namespace::{KernelView, Namespace};
 use crate::runtime::Queue;
 use crate::runtime::clock::Instant;
 use crate::transfer::Transfer;
@@ -29,9 +29,9 @@ use access::{Access, READ, SEARCH, WRITE};
 pub(crate) use attached::AttachedFolders;
 pub use attributes::{Attr, NOW, Space};
 pub use data::Position;
-pub use kernel::Kernel;
-use kernel::Told;
-pub use names::{Listing, Maker, OpenDirectory};
+pub use kernel_cache::Kernel;
+use kernel_cache::KernelCache;
+pub use names::{Creator, Listing, OpenDirectory};
 pub use open_file::Handle;
 
 /// How often appended records are published unasked, so that a log can be followed from another node.
@@ -44,9 +44,9 @@ pub struct Vfs {
     access: Access,
     kernel: OnceLock<Arc<dyn Kernel>>,
     attached: OnceLock<Weak<dyn AttachedFolders>>,
-    told: Mutex<Told>,
+    kernel_cache: Mutex<KernelCache>,
     /// Closed files whose hint asks for a copy on every node.
-    unbroadcast: Queue<InodeId>,
+    to_broadcast: Queue<InodeId>,
     started: Instant,
 }
 
@@ -59,13 +59,13 @@ impl Vfs {
             access: Access::new(allow_other),
             kernel: OnceLock::new(),
             attached: OnceLock::new(),
-            told: Mutex::default(),
-            unbroadcast: Queue::default(),
+            kernel_cache: Mutex::default(),
+            to_broadcast: Queue::default(),
             started: Instant::now(),
         });
-        vfs.namespace.set_watcher(Arc::downgrade(&(vfs.clone() as Arc<dyn Watcher>)));
-        vfs.cluster.runtime.jobs.spawn("vfs.maintain", vfs.clone().tidy());
-        vfs.cluster.runtime.jobs.spawn("vfs.broadcast", vfs.clone().keep_broadcasting());
+        vfs.namespace.set_kernel_view(Arc::downgrade(&(vfs.clone() as Arc<dyn KernelView>)));
+        vfs.cluster.runtime.jobs.spawn("vfs.maintain", vfs.clone().maintain());
+        vfs.cluster.runtime.jobs.spawn("vfs.broadcast", vfs.clone().broadcast_loop());
         vfs
     }
 
@@ -87,18 +87,18 @@ impl Vfs {
         self.kernel.get().is_some_and(|kernel| kernel.is_mounted())
     }
 
-    async fn tidy(self: Arc<Self>) {
+    async fn maintain(self: Arc<Self>) {
         loop {
             self.cluster.runtime.tick(PUBLISH_APPENDS_EVERY).await;
-            self.told.lock().shrink();
-            self.publish_drafts(true).await;
+            self.kernel_cache.lock().shrink();
+            self.publish_buffers(true).await;
         }
     }
 
-    async fn keep_broadcasting(self: Arc<Self>) {
+    async fn broadcast_loop(self: Arc<Self>) {
         loop {
-            self.unbroadcast.filled().await;
-            let files: Vec<_> = self.unbroadcast.take().into_iter().collect();
+            self.to_broadcast.filled().await;
+            let files: Vec<_> = self.to_broadcast.take().into_iter().collect();
             for batch in files.chunks(1024) {
                 if let Err(error) = self.transfer.broadcast(batch.to_vec(), None).await {
                     tracing::info!(%error, "cannot follow a broadcast hint");

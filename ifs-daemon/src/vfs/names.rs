@@ -5,13 +5,13 @@ use std::sync::Arc;
 use ifs_proto::{Body, Entry, Error, Inode, InodeId, Layout, Name, Result, SharedInode};
 use parking_lot::Mutex;
 
-use super::kernel::Naming;
+use super::kernel_cache::EntryReply;
 use super::{Attr, READ, SEARCH, Vfs, WRITE};
 use crate::namespace::{RenameMode, Template, check_name};
 
 /// Who makes an inode, and with what type and permissions.
 #[derive(Clone, Copy)]
-pub struct Maker {
+pub struct Creator {
     pub uid: u32,
     pub gid: u32,
     pub mode: u32,
@@ -31,19 +31,19 @@ impl Vfs {
         check_name(name)?;
         self.cluster
             .retry(|| async {
-                let (begun, mut parent) = (self.namespace.tick(), self.namespace.inode(dir).await?);
+                let (begun, mut parent) = (self.namespace.next_sequence(), self.namespace.inode(dir).await?);
                 self.permit(&parent, SEARCH).await?;
                 if parent.is_unlisted() {
                     parent = Box::pin(self.namespace.directory(dir, name)).await?;
                 }
-                let (entry, watched) = self.namespace.entry(&parent, name).await?;
+                let (entry, leased) = self.namespace.entry(&parent, name).await?;
                 let id = entry.ok_or(Error::NotFound)?.inode;
-                if !self.namespace.is_near(id) {
+                if !self.namespace.is_local(id) {
                     Box::pin(self.namespace.missed_inode(&parent, name)).await?;
                 }
                 let mut attr =
                     self.attr(id).await.map_err(|error| if error == Error::Stale { Error::Conflict } else { error })?;
-                self.vouch(begun, &mut attr, Some(Naming { dir, name, watched }));
+                self.record_reply(begun, &mut attr, Some(EntryReply { dir, name, leased }));
                 Ok(attr)
             })
             .await
@@ -75,9 +75,9 @@ impl Vfs {
         Ok(())
     }
 
-    pub(super) fn template(&self, maker: Maker, body: Body) -> Template {
-        let inode = Inode::new(maker.mode, maker.uid, maker.gid, body, self.cluster.net.clock.now());
-        Template { inode, umask: maker.umask, writer: None, appends: false }
+    pub(super) fn template(&self, creator: Creator, body: Body) -> Template {
+        let inode = Inode::new(creator.mode, creator.uid, creator.gid, body, self.cluster.net.clock.now());
+        Template { inode, umask: creator.umask, writer: None, appends: false }
     }
 
     pub(super) async fn make<T>(
@@ -88,26 +88,26 @@ impl Vfs {
         announce: impl Fn(InodeId) -> T,
     ) -> Result<(Attr, SharedInode, T)> {
         self.may_change(dir).await?;
-        let begun = self.namespace.tick();
+        let begun = self.namespace.next_sequence();
         let (id, inode, announced) = self.namespace.make(dir, name, template, announce).await?;
-        let watched = self.namespace.is_near(id);
-        let mut attr = Attr::of(id, &inode, watched);
-        self.vouch(begun, &mut attr, Some(Naming { dir, name, watched }));
+        let leased = self.namespace.is_local(id);
+        let mut attr = Attr::of(id, &inode, leased);
+        self.record_reply(begun, &mut attr, Some(EntryReply { dir, name, leased }));
         Ok((attr, inode, announced))
     }
 
-    /// Anything but a symbolic link, by the type in `maker.mode`.
-    pub async fn mknod(&self, dir: InodeId, name: &[u8], maker: Maker, device: u32) -> Result<Attr> {
-        let body = match maker.mode & libc::S_IFMT {
+    /// Anything but a symbolic link, by the type in `creator.mode`.
+    pub async fn mknod(&self, dir: InodeId, name: &[u8], creator: Creator, device: u32) -> Result<Attr> {
+        let body = match creator.mode & libc::S_IFMT {
             libc::S_IFREG => Body::File(Layout::default()),
             libc::S_IFDIR => Body::Directory { parent: dir, home: None },
             _ => Body::Special { device },
         };
-        Ok(self.make(dir, name, &self.template(maker, body), drop).await?.0)
+        Ok(self.make(dir, name, &self.template(creator, body), drop).await?.0)
     }
 
-    pub async fn symlink(&self, dir: InodeId, name: &[u8], maker: Maker, target: &[u8]) -> Result<Attr> {
-        Ok(self.make(dir, name, &self.template(maker, Body::Symlink(target.into())), drop).await?.0)
+    pub async fn symlink(&self, dir: InodeId, name: &[u8], creator: Creator, target: &[u8]) -> Result<Attr> {
+        Ok(self.make(dir, name, &self.template(creator, Body::Symlink(target.into())), drop).await?.0)
     }
 
     pub async fn readlink(&self, id: InodeId) -> Result<Box<[u8]>> {
@@ -122,8 +122,8 @@ impl Vfs {
     pub async fn link(&self, id: InodeId, dir: InodeId, name: &[u8]) -> Result<Attr> {
         self.may_change(dir).await?;
         self.namespace.link(id, dir, name).await?;
-        let mut attr = Attr { watched: false, ..self.attr(id).await? };
-        self.vouch(self.namespace.tick(), &mut attr, Some(Naming { dir, name, watched: false }));
+        let mut attr = Attr { leased: false, ..self.attr(id).await? };
+        self.record_reply(self.namespace.next_sequence(), &mut attr, Some(EntryReply { dir, name, leased: false }));
         Ok(attr)
     }
 

@@ -7,13 +7,13 @@ use ifs_proto::{Error, Inode, InodeId, Lock, Nanos, NodeId, Result};
 use parking_lot::Mutex;
 
 use super::Vfs;
-use crate::transfer::{Cursor, Draft};
+use crate::transfer::{Cursor, WriteBuffer};
 
 /// What all of this node's descriptors of one file share.
 pub struct OpenFile {
     pub id: InodeId,
     pub unpublished: tokio::sync::Mutex<Option<Unpublished>>,
-    pub holders: Mutex<Vec<Holder>>,
+    pub holders: Mutex<Vec<LockOwner>>,
     /// Held while an ended holder's locks are freed. A new holder waits for it.
     pub unlocking: tokio::sync::Mutex<()>,
     /// The node as which it was written or locked, or 0. Published writes too may be lost with a node that is fenced.
@@ -34,12 +34,12 @@ pub struct Opened {
 
 impl Drop for Opened {
     fn drop(&mut self) {
-        let mut told = self.vfs.told.lock();
-        let Some((_, count)) = told.open.get_mut(&self.file.id) else { return };
+        let mut kernel_cache = self.vfs.kernel_cache.lock();
+        let Some((_, count)) = kernel_cache.open.get_mut(&self.file.id) else { return };
         *count -= 1;
         if *count == 0 {
-            let last = told.open.remove(&self.file.id);
-            drop(told);
+            let last = kernel_cache.open.remove(&self.file.id);
+            drop(kernel_cache);
             drop(last);
         }
     }
@@ -89,7 +89,7 @@ impl OpenFile {
 }
 
 pub struct Unpublished {
-    pub draft: Draft,
+    pub buffer: WriteBuffer,
     /// Appended records get their offset when they are published, at the file's end as it is then. Several nodes can
     /// thus append without waiting for each other, and no record is torn.
     pub append: bool,
@@ -98,19 +98,19 @@ pub struct Unpublished {
 
 impl Unpublished {
     pub fn size(&self, inode: &Inode) -> u64 {
-        if self.append { inode.size + self.draft.end() } else { inode.size.max(self.draft.end()) }
+        if self.append { inode.size + self.buffer.end() } else { inode.size.max(self.buffer.end()) }
     }
 }
 
 /// An owner that may have locks on the file, and the open through which it took them.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Holder {
+pub struct LockOwner {
     pub owner: u64,
     pub flock: bool,
     pub handle: usize,
 }
 
-impl Holder {
+impl LockOwner {
     pub fn owns(&self, lock: &Lock) -> bool {
         (self.owner, self.flock) == (lock.owner, lock.flock)
     }

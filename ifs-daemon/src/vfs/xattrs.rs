@@ -100,7 +100,7 @@ impl Vfs {
         }
         // The kernel does not know that the list changes the mode.
         self.namespace
-            .transact_aside(updates.into_iter().map(|update| Step::Update(id, update)).collect())
+            .transact_and_invalidate(updates.into_iter().map(|update| Step::Update(id, update)).collect())
             .await
             .map(drop)
     }
@@ -147,7 +147,7 @@ impl Vfs {
         }
         match key {
             "tier" | "pin" if inode.size > 0 => self.transfer.spread_hints(id).await?,
-            "placement" if inode.hints().placement == Some(Placement::Broadcast) => self.unbroadcast.push(id),
+            "placement" if inode.hints().placement == Some(Placement::Broadcast) => self.to_broadcast.push(id),
             _ => {}
         }
         Ok(Vec::new())

@@ -3,14 +3,14 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use ifs_daemon::vfs::{Attr, Handle, Maker, Position, RenameMode};
+use ifs_daemon::vfs::{Attr, Creator, Handle, Position, RenameMode};
 use ifs_proto::control::{Command, Location};
 use ifs_proto::{Attributes, Error, InodeId, Lock, LockMode, NodeId, Result};
 
 use crate::harness::{Daemon, MIB};
 
-fn maker(mode: u32) -> Maker {
-    Maker { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw(), mode, umask: 0 }
+fn creator(mode: u32) -> Creator {
+    Creator { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw(), mode, umask: 0 }
 }
 
 impl Daemon {
@@ -32,12 +32,12 @@ impl Daemon {
 
     pub fn mkdir(&self, path: impl AsRef<Path>) -> Result<()> {
         let (dir, name) = self.place(&path)?;
-        self.run(self.node.vfs.mknod(dir, name, maker(libc::S_IFDIR | 0o700), 0)).map(drop)
+        self.run(self.node.vfs.mknod(dir, name, creator(libc::S_IFDIR | 0o700), 0)).map(drop)
     }
 
     pub fn symlink(&self, target: &str, path: impl AsRef<Path>) -> Result<()> {
         let (dir, name) = self.place(&path)?;
-        self.run(self.node.vfs.symlink(dir, name, maker(libc::S_IFLNK | 0o777), target.as_bytes())).map(drop)
+        self.run(self.node.vfs.symlink(dir, name, creator(libc::S_IFLNK | 0o777), target.as_bytes())).map(drop)
     }
 
     pub fn link(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
@@ -63,7 +63,7 @@ impl Daemon {
 
     pub fn hint(&self, path: &str, key: &str, value: &str) {
         let (id, name) = (self.stat(path).unwrap().id, format!("user.ifs.{key}"));
-        self.run(self.node.vfs.setxattr(id, maker(0).uid, name.as_bytes(), Some(value.as_bytes()), 0)).unwrap();
+        self.run(self.node.vfs.setxattr(id, creator(0).uid, name.as_bytes(), Some(value.as_bytes()), 0)).unwrap();
     }
 
     /// The nodes that have all of the file.
@@ -78,7 +78,8 @@ impl Daemon {
             Ok(_) if flags & libc::O_EXCL != 0 => return Err(Error::Exists),
             Err(Error::NotFound) if flags & libc::O_CREAT != 0 => {
                 let (dir, name) = self.place(&path)?;
-                let (attr, handle) = self.run(self.node.vfs.create(dir, name, maker(libc::S_IFREG | 0o600), flags))?;
+                let (attr, handle) =
+                    self.run(self.node.vfs.create(dir, name, creator(libc::S_IFREG | 0o600), flags))?;
                 self.node.vfs.forget(attr.id, 1);
                 (attr.id, handle)
             }

@@ -120,7 +120,7 @@ impl Daemon {
     pub fn drain(&self, leaving: &[&Arc<Daemon>]) -> Result<(), String> {
         self.command::<()>(Command::Drain { nodes: leaving.iter().map(|node| node.name.clone()).collect() })?;
         for daemon in leaving {
-            assert_eq!(daemon.run(daemon.node.fate()), ifs_daemon::Fate::Drained);
+            assert_eq!(daemon.run(daemon.node.exit_reason()), ifs_daemon::ExitReason::Drained);
             daemon.run(daemon.node.stop());
             daemon.kill();
         }

@@ -21,8 +21,8 @@ fn decode_as_everything(bytes: &[u8]) {
             assert!(allocated.bytes_max < MAX_ALLOCATED_BYTES, "{} took {allocated:?}", stringify!($request));
         )*};
     }
-    each!(Join, Heartbeat, Propose, Append, Load, Read, Transact, Resolve, Recall, Release, Blocker, Whereabouts);
-    each!(Fetch, FetchMany, Intend, Put, Free, Hold, Repair, Prefetch, ImportName, ListSource);
+    each!(Join, Heartbeat, Propose, Append, Load, Read, Transact, Resolve, Recall, Release, Blocker, Locate);
+    each!(Fetch, FetchMany, JoinReaders, Put, Free, Hold, Repair, Prefetch, ImportName, ListSource);
 }
 
 fn changes() -> Vec<Change> {

@@ -2,7 +2,7 @@
 //! were built with, so a message here may gain keys that have a default, and may never lose or change one.
 
 use ifs_proto::control::{Answer, Command, Identity, Location, MAX_INODES, NodeState, PoolStatus};
-use ifs_proto::load::Ledger;
+use ifs_proto::load::BookingList;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -38,7 +38,7 @@ fn commands() {
         {"Locate": {"inodes": [1]}},
         {"Book": {"seen": 1, "bookings": [booking]}},
     ]));
-    still_reads_and_writes::<Ledger>(json!({"version": 1, "bookings": [[booking, 0.5]]}));
+    still_reads_and_writes::<BookingList>(json!({"version": 1, "bookings": [[booking, 0.5]]}));
 }
 
 #[test]

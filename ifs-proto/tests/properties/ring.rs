@@ -44,6 +44,6 @@ proptest! {
 #[test]
 fn a_lone_node_owns_everything_and_has_no_backup() {
     let ring = Ring::new(vec![NodeId(7)]);
-    assert!(slots().all(|slot| ring.keepers(slot).eq([NodeId(7)])));
+    assert!(slots().all(|slot| ring.replicas(slot).eq([NodeId(7)])));
     assert_eq!(Ring::new(Vec::new()).owner(SlotId(0)), None);
 }

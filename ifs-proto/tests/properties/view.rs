@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use ifs_proto::{Motion, NodeId, Phase, Profile, Routing, SlotId, Standing, StoreId, View, mix};
+use ifs_proto::{MemberState, NodeId, Phase, Profile, Proposal, Routing, SlotId, StoreId, View, mix};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -12,14 +12,14 @@ pub fn profile(name: u8) -> Profile {
 }
 
 /// `None` advances the phase.
-fn motion() -> impl Strategy<Value = Option<Motion>> {
+fn proposal() -> impl Strategy<Value = Option<Proposal>> {
     let node = || (1..10u32).prop_map(NodeId);
     let join = (0..7u8, prop::option::weighted(0.2, (1..4u32).prop_map(StoreId)));
     let others = prop_oneof![
-        3 => join.prop_map(|(name, store)| Motion::Join { profile: profile(name), store }),
-        2 => node().prop_map(Motion::Died),
-        1 => vec(node(), 1..3).prop_map(Motion::Drain),
-        2 => node().prop_map(Motion::Leave),
+        3 => join.prop_map(|(name, store)| Proposal::Join { profile: profile(name), store }),
+        2 => node().prop_map(Proposal::Died),
+        1 => vec(node(), 1..3).prop_map(Proposal::Drain),
+        2 => node().prop_map(Proposal::Leave),
     ];
     prop::option::weighted(0.35, others)
 }
@@ -34,21 +34,21 @@ struct Pool {
 impl Pool {
     fn started(nodes: u8) -> Self {
         let mut view = View::default();
-        view.apply(Motion::Found { first_id: NodeId(1), expect: nodes.into(), replicas: 1 });
-        (0..nodes).for_each(|name| view.apply(Motion::Join { profile: profile(name), store: None }));
+        view.apply(Proposal::Found { first_id: NodeId(1), expect: nodes.into(), replicas: 1 });
+        (0..nodes).for_each(|name| view.apply(Proposal::Join { profile: profile(name), store: None }));
         let routing = Routing::new(view.clone(), NodeId(0), &Routing::default());
         let slots = (0..16).map(|number| SlotId::wrapping(mix(number) as u32));
         let copies = slots.map(|slot| (slot, routing.followers(slot).into_iter().collect())).collect();
         Self { view, routing, copies }
     }
 
-    fn apply(&mut self, motion: Option<Motion>) {
+    fn apply(&mut self, proposal: Option<Proposal>) {
         // A store has the id of the first node that used it.
-        if matches!(motion, Some(Motion::Join { store: Some(store), .. }) if store.0 >= self.view.next_id.0) {
+        if matches!(proposal, Some(Proposal::Join { store: Some(store), .. }) if store.0 >= self.view.next_id.0) {
             return;
         }
         let before = std::mem::take(&mut self.routing);
-        self.view.apply(motion.clone().unwrap_or(Motion::Advance { since: self.view.since }));
+        self.view.apply(proposal.clone().unwrap_or(Proposal::Advance { since: self.view.since }));
         self.routing = Routing::new(self.view.clone(), NodeId(0), &before);
         let (view, after) = (&self.view, &self.routing);
         assert!(*view == before.view || view.epoch.0 == before.view.epoch.0 + 1);
@@ -57,8 +57,8 @@ impl Pool {
         assert_eq!(BTreeSet::from_iter(view.live().map(|member| member.store)).len(), view.live().count());
         assert_eq!(BTreeSet::from_iter(view.live().map(|member| &member.profile.name)).len(), view.live().count());
         for (slot, copies) in &mut self.copies {
-            if motion.is_none() && before.view.phase == Phase::Moving {
-                copies.extend(before.newcomers(*slot));
+            if proposal.is_none() && before.view.phase == Phase::Moving {
+                copies.extend(before.new_replicas(*slot));
             }
             // A copy stays current only while changes are sent to it.
             let followers = after.followers(*slot);
@@ -75,14 +75,14 @@ proptest! {
     #![proptest_config(crate::seeded())]
 
     #[test]
-    fn no_order_of_motions_loses_a_slot(nodes in 1..6u8, motions in vec(motion(), 0..50)) {
+    fn no_order_of_motions_loses_a_slot(nodes in 1..6u8, motions in vec(proposal(), 0..50)) {
         let mut pool = Pool::started(nodes);
-        motions.into_iter().chain(vec![None; 5]).for_each(|motion| pool.apply(motion));
+        motions.into_iter().chain(vec![None; 5]).for_each(|proposal| pool.apply(proposal));
         prop_assert_eq!(pool.view.phase, Phase::Steady);
         prop_assert_eq!(&pool.view.ring, &pool.view.next_ring());
-        let draining = pool.view.live().filter(|member| member.standing == Standing::Draining);
+        let draining = pool.view.live().filter(|member| member.state == MemberState::Draining);
         for id in draining.map(|member| member.id).collect::<Vec<_>>() {
-            pool.apply(Some(Motion::Leave(id)));
+            pool.apply(Some(Proposal::Leave(id)));
             prop_assert!(pool.view.member(id).is_none());
         }
     }
@@ -92,9 +92,9 @@ proptest! {
         let mut pool = Pool::started(nodes);
         pool.apply(None);
         let (victim, since) = (*victim.get(&pool.view.ring), pool.view.since);
-        pool.apply(Some(Motion::Died(victim)));
+        pool.apply(Some(Proposal::Died(victim)));
         prop_assert!(!pool.view.is_live(victim));
-        pool.apply(Some(Motion::Advance { since }));
+        pool.apply(Some(Proposal::Advance { since }));
         prop_assert_eq!(pool.view.phase, Phase::Quiet, "a late motion advanced the next phase");
     }
 }

@@ -181,7 +181,7 @@ impl Limit {
         loop {
             let view = self.cluster.routing();
             self.lent.lock().retain(|loan, _| view.view.is_live(loan.0));
-            self.cluster.until(|now| now.view.epoch != view.view.epoch).await;
+            self.cluster.wait_for_view(|now| now.view.epoch != view.view.epoch).await;
         }
     }
 }

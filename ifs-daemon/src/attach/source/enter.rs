@@ -96,7 +96,7 @@ impl Source {
         }
         if index.since != Some(routing.view.since) {
             let request = FindLinked { root };
-            let found = self.cluster.under_one_ring(|_| self.cluster.ask_all(&request)).await?;
+            let found = self.cluster.with_stable_ring(|_| self.cluster.ask_all(&request)).await?;
             *index = LinkedFiles { since: Some(routing.view.since), inodes: found.into_iter().flatten().collect() };
         }
         // Of two names of one file in a batch, the second waits for the first to have its inode.
@@ -139,7 +139,7 @@ impl Source {
                 id,
                 Update::Origin(OriginUpdate::Linked(Place { dir, name: arrival.name.clone() })),
             ));
-            self.namespace.transact_aside(steps).await.map(drop)
+            self.namespace.transact_and_invalidate(steps).await.map(drop)
         };
         match if arrival.replaces.is_some() { link().await } else { self.cluster.retry(link).await } {
             Ok(()) | Err(Error::Exists) => Ok(true),
@@ -186,7 +186,7 @@ impl Source {
         let to = self.new_entry(part, inode.as_ref())?;
         steps.push(Step::SetEntry { part, name: place.name, from: Some(old.inode), to });
         steps.extend(to.zip(inode).map(|(entry, inode)| Step::NewInode(entry.inode, Box::new(inode))));
-        self.namespace.transact_aside(steps).await.map(|_| to.unwrap_or(Entry::WHITEOUT).inode)
+        self.namespace.transact_and_invalidate(steps).await.map(|_| to.unwrap_or(Entry::WHITEOUT).inode)
     }
 
     fn new_entry(&self, part: PartId, inode: Option<&Inode>) -> Result<Option<Entry>> {
@@ -209,7 +209,7 @@ impl Source {
                 );
                 let set = Step::Update(id, Update::SetHome { from: None, to: Some(Box::new(home.clone())) });
                 self.namespace
-                    .transact_aside(vec![Step::NewPart { part, record, entries: Vec::new() }, set])
+                    .transact_and_invalidate(vec![Step::NewPart { part, record, entries: Vec::new() }, set])
                     .await
                     .map(|_| home)
             })

@@ -167,7 +167,7 @@ impl Source {
             Err(Error::Os(libc::EACCES)) => return Ok(Some(names)),
             entered => entered?,
         }
-        self.namespace.transact_aside(vec![Step::Update(id, Update::Origin(OriginUpdate::Listed))]).await?;
+        self.namespace.transact_and_invalidate(vec![Step::Update(id, Update::Origin(OriginUpdate::Listed))]).await?;
         directory.history.lock().names = None;
         Ok(Some(Names::default()))
     }

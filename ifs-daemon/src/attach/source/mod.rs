@@ -16,7 +16,7 @@ use rustc_hash::FxHashMap;
 use super::global::Global;
 use crate::cluster::Cluster;
 use crate::namespace::Namespace;
-use crate::runtime::Flights;
+use crate::runtime::SingleFlight;
 use crate::transfer::Transfer;
 pub use enter::Arrival;
 pub use found::Found;
@@ -33,7 +33,7 @@ pub struct Source {
     /// The unlisted directories that this node serves and that were asked about lately.
     directories: Mutex<FxHashMap<InodeId, Arc<import::Directory>>>,
     /// By directory and the name's hash.
-    lookups: Flights<(InodeId, u64), ()>,
+    lookups: SingleFlight<(InodeId, u64), ()>,
     /// By attachment root.
     linked_files: Mutex<FxHashMap<InodeId, Arc<tokio::sync::Mutex<enter::LinkedFiles>>>>,
     open_files: Mutex<FxHashMap<InodeId, Arc<read::OpenSource>>>,
@@ -44,7 +44,7 @@ pub struct Source {
 impl Source {
     pub fn start(transfer: Arc<Transfer>, global: Arc<Global>) -> Arc<Self> {
         let (cluster, namespace) = (transfer.cluster.clone(), transfer.namespace.clone());
-        let lookups = Flights::new(&cluster.runtime.jobs, "attach.look_up");
+        let lookups = SingleFlight::new(&cluster.runtime.jobs, "attach.look_up");
         let (directories, linked_files, open_files, readers) = Default::default();
         let source = Arc::new(Self {
             cluster,

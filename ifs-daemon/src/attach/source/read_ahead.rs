@@ -11,7 +11,7 @@ use rustc_hash::FxHashSet;
 
 use super::Source;
 use crate::runtime::clock::Instant;
-use crate::transfer::Way;
+use crate::transfer::FetchPath;
 
 const SMALL_FILE_BYTES: u64 = 256 << 10;
 const READS_BEFORE_FETCHING: usize = 3;
@@ -59,7 +59,9 @@ impl Source {
             let mut fetches = Vec::new();
             for (id, inode) in &files {
                 fetches.extend(
-                    transfer.missing(*id, inode, 0..u64::MAX).map(|chunk| transfer.chunk(inode, chunk.0, Way::Direct)),
+                    transfer
+                        .missing(*id, inode, 0..u64::MAX)
+                        .map(|chunk| transfer.chunk(inode, chunk.0, FetchPath::Direct)),
                 );
             }
             stream::iter(fetches).buffer_unordered(FETCHES).count().await

@@ -7,7 +7,7 @@ use ifs_proto::{Change, Inode, InodeId, NodeId, Result, SharedInode, rpc};
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::Cluster;
-use crate::namespace::{Namespace, Watcher};
+use crate::namespace::{KernelView, Namespace};
 use crate::vfs::Vfs;
 
 const PAGE_BYTES: usize = 4 << 20;
@@ -38,7 +38,7 @@ impl Collector {
         let this = Arc::new(Self { cluster: namespace.cluster.clone(), namespace, vfs });
         this.cluster.on(&this, |this, _, collect| async move { this.page(collect).await });
         this.cluster.on(&this, |this, _, FindOpen { mut inodes }| async move {
-            inodes.retain(|&id| this.vfs.is_anchored(id));
+            inodes.retain(|&id| this.vfs.is_open_or_special(id));
             Ok(inodes)
         });
         this
@@ -53,11 +53,11 @@ impl Collector {
             return Ok(inodes);
         }
         let request = FindOpen { inodes };
-        Ok(self.cluster.under_one_ring(|_| self.cluster.ask_all(&request)).await?.concat())
+        Ok(self.cluster.with_stable_ring(|_| self.cluster.ask_all(&request)).await?.concat())
     }
 
     async fn page(&self, Collect { root, from, displaced }: Collect) -> Result<Vec<Collected>> {
-        self.namespace.owner.settled().await?;
+        self.namespace.owner.wait_for_intents().await?;
         let (mut page, mut bytes) = (Vec::new(), 0);
         {
             let state = self.namespace.slots.lock();
@@ -73,12 +73,12 @@ impl Collector {
                 }
             }
         }
-        self.namespace.slots.backed_up().await?;
+        self.namespace.slots.wait_for_backup().await?;
         Ok(page)
     }
 
     pub async fn collect(&self, root: InodeId, displaced: bool) -> Result<Vec<Collected>> {
-        let pages = self.cluster.under_one_ring(|routing| {
+        let pages = self.cluster.with_stable_ring(|routing| {
             let members = routing.view.live().map(|member| self.collect_from(member.id, root, displaced));
             try_join_all(members.collect::<Vec<_>>())
         });

@@ -61,7 +61,7 @@ rpc! {
     /// The attachments for which the receiver has work, and how many files it has saved so far.
     UnsavedRoots {} -> (BTreeSet<InodeId>, u64);
     /// Has the receiver publish what its kernel has sent of open files.
-    PublishDrafts {} -> ();
+    PublishBuffers {} -> ();
     /// For the node that serves the root. Only [`Scope::All`] is answered with notes.
     SaveFolder { root: InodeId, scope: Scope, within: Option<Duration> } -> Vec<Unsaved>;
 }
@@ -118,7 +118,7 @@ impl WriteBack {
             Ok(())
         });
         this.cluster.on(&this, |this, _, UnsavedRoots {}| async move {
-            this.namespace.owner.settled().await?;
+            this.namespace.owner.wait_for_intents().await?;
             let mut roots = this.unsaved_roots();
             // A round that is under way marks files as saved before it syncs their directories.
             let has_work =
@@ -129,8 +129,8 @@ impl WriteBack {
             );
             Ok((roots, this.transfer.stats.saved_files.get()))
         });
-        this.cluster.on(&this, |this, _, PublishDrafts {}| async move {
-            this.vfs.publish_drafts(false).await;
+        this.cluster.on(&this, |this, _, PublishBuffers {}| async move {
+            this.vfs.publish_buffers(false).await;
             Ok(())
         });
         this.cluster.on(&this, |this, _, SaveFolder { root, scope, within }| async move {
@@ -190,15 +190,15 @@ impl WriteBack {
     async fn keep_waking(self: Arc<Self>) {
         loop {
             let since = self.cluster.routing().view.since;
-            self.namespace.owner.chores.unsaved.take();
+            self.namespace.owner.queues.unsaved.take();
             let roots = self.unsaved_roots();
             for &root in &roots {
                 let _ = self.namespace.slots.call(root.slot(), &Wake { root }).await;
             }
             if roots.is_empty() {
                 tokio::select! {
-                    () = self.namespace.owner.chores.unsaved.filled() => {}
-                    _ = self.cluster.until(|now| now.view.since != since) => {}
+                    () = self.namespace.owner.queues.unsaved.filled() => {}
+                    _ = self.cluster.wait_for_view(|now| now.view.since != since) => {}
                 }
             } else {
                 sleep(LINGER / 3).await;
@@ -360,7 +360,7 @@ impl WriteBack {
 
     async fn survey(&self) -> Result<(BTreeSet<InodeId>, u64)> {
         let (roots, saves): (Vec<_>, Vec<_>) =
-            self.cluster.under_one_ring(|_| self.cluster.ask_all(&UnsavedRoots {})).await?.into_iter().unzip();
+            self.cluster.with_stable_ring(|_| self.cluster.ask_all(&UnsavedRoots {})).await?.into_iter().unzip();
         Ok((roots.into_iter().flatten().collect(), saves.into_iter().sum()))
     }
 
@@ -391,7 +391,7 @@ impl WriteBack {
 
     pub async fn order(&self, root: InodeId, scope: Scope, within: Option<Duration>) -> Result<Vec<Unsaved>> {
         let request = SaveFolder { root, scope, within };
-        self.cluster.under_one_ring(|_| self.namespace.slots.call(root.slot(), &request)).await
+        self.cluster.with_stable_ring(|_| self.namespace.slots.call(root.slot(), &request)).await
     }
 
     /// Saves open files too, so that the pool may drop its copies. Returns how many saves the pool has made so far.
@@ -400,7 +400,7 @@ impl WriteBack {
         let mut last = self.making_room.lock().await;
         if last.0.is_none_or(|begun| begun < asked) {
             let begun = Instant::now();
-            self.cluster.call_all(&PublishDrafts {}).await;
+            self.cluster.call_all(&PublishBuffers {}).await;
             let (roots, mut saves) = self.survey().await?;
             if !roots.is_empty() {
                 join_all(roots.into_iter().map(|root| self.order(root, Scope::ForRoom, None))).await;

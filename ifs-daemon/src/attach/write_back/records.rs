@@ -16,7 +16,7 @@ pub async fn update_all(namespace: &Namespace, updates: Vec<(InodeId, OriginUpda
         groups.values().flat_map(|group| group.chunks(BATCH)).map(|batch| update_batch(namespace, batch)).collect();
     let mut outcomes = stream::iter(batches).buffer_unordered(BATCHES_AT_ONCE).concat().await;
     outcomes.sort_unstable_by_key(|outcome| outcome.0);
-    let backed_up = namespace.slots.backed_up().await;
+    let backed_up = namespace.slots.wait_for_backup().await;
     outcomes.into_iter().map(|outcome| backed_up.clone().and(outcome.1)).collect()
 }
 

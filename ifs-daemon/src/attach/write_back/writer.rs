@@ -119,7 +119,7 @@ impl Writer {
         let writer =
             Arc::new(Self { cluster: transfer.cluster.clone(), transfer, global, interruptions: Counter::default() });
         writer.cluster.on(&writer, |this, from, WriteFile { job }| async move {
-            this.cluster.leased().await?;
+            this.cluster.wait_for_lease().await?;
             // A node that has taken the attachment over uses the same temporary name.
             if this.cluster.routing().server(job.attachment.root.slot()) != Some(from) {
                 return Err(Error::Conflict);
@@ -138,7 +138,7 @@ impl Writer {
         if let Some(holder) =
             self.holder(&job.inode).filter(|&node| job.bytes() >= LARGE_BYTES && node != self.cluster.me())
         {
-            match self.cluster.attempt(holder, &WriteFile { job: job.clone() }, Bytes::new()).await {
+            match self.cluster.call_once(holder, &WriteFile { job: job.clone() }, Bytes::new()).await {
                 Err(Error::NotMine) => {}
                 written => return written.map(|written| written.0),
             }
@@ -150,7 +150,7 @@ impl Writer {
     pub async fn copy_up(&self, id: InodeId) -> Result<()> {
         let namespace = &self.transfer.namespace;
         self.transfer.copy_up(id, namespace.fresh_inode(id).await?).await?;
-        namespace.slots.backed_up().await
+        namespace.slots.wait_for_backup().await
     }
 
     /// The node with most of the file's bytes.

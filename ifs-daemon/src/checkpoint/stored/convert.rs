@@ -170,9 +170,9 @@ impl<'a> Intake<'a> {
 
     /// An id made by a later node than the manifest knows of would be made again.
     fn id(&self, id: u64) -> Result<InodeId> {
-        let maker = (id >> SERIAL_BITS) % (1 << NODE_BITS);
+        let creator = (id >> SERIAL_BITS) % (1 << NODE_BITS);
         ensure!(
-            id > 0 && id < 1 << 63 && maker < u64::from(self.checkpoint.manifest.next_node),
+            id > 0 && id < 1 << 63 && creator < u64::from(self.checkpoint.manifest.next_node),
             "{id} is no inode number"
         );
         Ok(InodeId(id))

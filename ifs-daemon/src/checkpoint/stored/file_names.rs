@@ -7,7 +7,7 @@ pub enum Kind {
     Pack,
     Records,
     /// A manifest before its rename.
-    Draft,
+    NewManifest,
 }
 
 /// One attempt at a generation, which the names of its files carry.
@@ -22,7 +22,7 @@ impl Tag {
         let extension = match kind {
             Kind::Pack => "pack",
             Kind::Records => "records",
-            Kind::Draft => "draft",
+            Kind::NewManifest => "draft",
         };
         format!("ifs-{:06}-{:016x}-{number}.{extension}", self.generation, self.attempt)
     }
@@ -33,7 +33,7 @@ impl Tag {
         let tag =
             Self { generation: words.next()?.parse().ok()?, attempt: u64::from_str_radix(words.next()?, 16).ok()? };
         let number = words.next()?.parse().ok()?;
-        [Kind::Pack, Kind::Records, Kind::Draft]
+        [Kind::Pack, Kind::Records, Kind::NewManifest]
             .into_iter()
             .find(|&kind| tag.name(number, kind) == name)
             .map(|kind| (tag, kind))

@@ -87,7 +87,7 @@ impl Folder {
         let mut files = manifest.files();
         let seen = files.try_for_each(|(name, len)| check_length(&self.dir.join(name), len));
         seen.context("all nodes must see the same folder")?;
-        let (draft, text) = (self.dir.join(tag.name(0, Kind::Draft)), manifest.encode()?);
+        let (draft, text) = (self.dir.join(tag.name(0, Kind::NewManifest)), manifest.encode()?);
         let write = || {
             let mut file = create_file(&draft)?;
             before_change();

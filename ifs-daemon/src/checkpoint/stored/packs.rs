@@ -32,7 +32,7 @@ pub fn is_damage(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::NotFound | ErrorKind::UnexpectedEof | ErrorKind::InvalidData)
 }
 
-fn naming(path: &OsString, error: io::Error) -> io::Error {
+fn entry_reply(path: &OsString, error: io::Error) -> io::Error {
     let cause = if error.kind() == ErrorKind::UnexpectedEof { "truncated".into() } else { error.to_string() };
     io::Error::new(error.kind(), format!("{path:?}: {cause}"))
 }
@@ -63,13 +63,13 @@ impl PackWriter {
             before_change();
             file.write_all_at(&pieces.concat(), offset)
         };
-        write().map_err(|error| naming(&self.path, error))
+        write().map_err(|error| entry_reply(&self.path, error))
     }
 
     /// Syncs, and returns the length: 0 if nothing was written.
     pub fn seal(&self) -> io::Result<u64> {
         let (Some(file), len) = (self.file.lock().clone(), self.end.load(Relaxed)) else { return Ok(0) };
-        file.set_len(len).and_then(|()| sync(&file)).map(|()| len).map_err(|error| naming(&self.path, error))
+        file.set_len(len).and_then(|()| sync(&file)).map(|()| len).map_err(|error| entry_reply(&self.path, error))
     }
 }
 
@@ -92,6 +92,6 @@ impl PackReader {
             let damaged = || format!("damaged: the checksum at byte {offset} does not match");
             chunk.ok_or_else(|| io::Error::new(ErrorKind::InvalidData, damaged()))
         };
-        read().map_err(|error| naming(&packed.file, error))
+        read().map_err(|error| entry_reply(&packed.file, error))
     }
 }

@@ -1,6 +1,6 @@
 //! What this node holds under leases.
 //!
-//! A reply and a recall travel separately, so the recall can arrive first. Each request notes the [`Tick`] at which it
+//! A reply and a recall travel separately, so the recall can arrive first. Each request notes the [`Sequence`] at which it
 //! began, and whatever was recalled, changed or released since then is used once and not kept.
 
 use std::collections::BTreeMap;
@@ -14,26 +14,26 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::namespace::owner::CACHEABLE_ENTRIES;
 use crate::runtime::clock::Instant;
 
-const STRIPES: usize = 4096;
+const BUCKETS: usize = 4096;
 pub const MAX_RECORDS: usize = 100_000;
 /// How long the times of a split directory are reused, without a lease.
 const HEAD_FOR: Duration = Duration::from_millis(300);
 const SCAN_FOR: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Tick(pub u64);
+pub struct Sequence(pub u64);
 
 /// Stands for an inode with its times, or for a name. Unrelated things may share one, which only costs a lookup.
 #[derive(Clone, Copy)]
-pub struct Stripe(usize);
+pub struct Bucket(usize);
 
-impl Stripe {
+impl Bucket {
     pub fn inode(id: InodeId) -> Self {
-        Self(mix(id.0) as usize % STRIPES)
+        Self(mix(id.0) as usize % BUCKETS)
     }
 
     pub fn name(dir: InodeId, name: &[u8]) -> Self {
-        Self(mix(dir.0 ^ hash_bytes(name)) as usize % STRIPES)
+        Self(mix(dir.0 ^ hash_bytes(name)) as usize % BUCKETS)
     }
 
     pub fn of(key: &Leased) -> Self {
@@ -45,25 +45,25 @@ impl Stripe {
 }
 
 /// When each stripe was last made out of date.
-pub struct Marks(Box<[AtomicU64]>);
+pub struct Invalidations(Box<[AtomicU64]>);
 
-impl Default for Marks {
+impl Default for Invalidations {
     fn default() -> Self {
-        Self((0..STRIPES).map(|_| AtomicU64::new(0)).collect())
+        Self((0..BUCKETS).map(|_| AtomicU64::new(0)).collect())
     }
 }
 
-impl Marks {
-    pub fn set(&self, stripe: Stripe, at: Tick) {
-        self.0[stripe.0].fetch_max(at.0, SeqCst);
+impl Invalidations {
+    pub fn set(&self, bucket: Bucket, at: Sequence) {
+        self.0[bucket.0].fetch_max(at.0, SeqCst);
     }
 
-    pub fn set_all(&self, at: Tick) {
-        (0..STRIPES).for_each(|stripe| self.set(Stripe(stripe), at));
+    pub fn set_all(&self, at: Sequence) {
+        (0..BUCKETS).for_each(|bucket| self.set(Bucket(bucket), at));
     }
 
-    pub fn clear_since(&self, stripe: Stripe, begun: Tick) -> bool {
-        self.0[stripe.0].load(SeqCst) < begun.0
+    pub fn clear_since(&self, bucket: Bucket, begun: Sequence) -> bool {
+        self.0[bucket.0].load(SeqCst) < begun.0
     }
 }
 
@@ -99,7 +99,7 @@ pub struct Cache {
     pub pins: FxHashSet<InodeId>,
     /// An upper bound on what is cached.
     pub records: usize,
-    marks: Marks,
+    invalidations: Invalidations,
 }
 
 impl Cache {
@@ -139,20 +139,20 @@ impl Cache {
         }
     }
 
-    pub fn keep(&mut self, found: &Found, begun: Tick, entries: bool) {
+    pub fn keep(&mut self, found: &Found, begun: Sequence, entries: bool) {
         for (id, inode) in &found.inodes {
-            if self.marks.clear_since(Stripe::inode(*id), begun) {
+            if self.invalidations.clear_since(Bucket::inode(*id), begun) {
                 self.records += usize::from(self.inodes.insert(*id, inode.clone()).is_none());
             }
         }
         for (part, name, entry) in found.entries.iter().filter(|_| entries) {
-            if self.marks.clear_since(Stripe::name(part.dir, name), begun) {
+            if self.invalidations.clear_since(Bucket::name(part.dir, name), begun) {
                 self.records +=
                     usize::from(self.entries.entry(*part).or_default().insert(name.clone(), *entry).is_none());
             }
         }
         for &(id, record, leased) in &found.parts {
-            if leased && self.marks.clear_since(Stripe::inode(id.dir), begun) {
+            if leased && self.invalidations.clear_since(Bucket::inode(id.dir), begun) {
                 self.records += usize::from(!self.parts.contains_key(&id));
                 let fresh = LeasedPart { record, missing: FxHashSet::default(), complete: false };
                 self.parts.entry(id).or_insert(fresh).record = record;
@@ -161,9 +161,9 @@ impl Cache {
     }
 
     /// Notes that `listing`, begun at `begun`, was all of the part.
-    pub fn keep_listing(&mut self, id: PartId, listing: &[(Name, Entry)], begun: Tick) {
+    pub fn keep_listing(&mut self, id: PartId, listing: &[(Name, Entry)], begun: Sequence) {
         let all_cached = listing.iter().all(|(name, entry)| self.entry(id, name) == Some(Some(*entry)));
-        if all_cached && self.marks.clear_since(Stripe::inode(id.dir), begun) {
+        if all_cached && self.invalidations.clear_since(Bucket::inode(id.dir), begun) {
             self.recount(id);
         }
     }
@@ -175,20 +175,22 @@ impl Cache {
         }
     }
 
-    pub fn keep_missing(&mut self, id: PartId, name: &[u8], begun: Tick) {
-        if let Some(part) = self.parts.get_mut(&id).filter(|_| self.marks.clear_since(Stripe::inode(id.dir), begun)) {
+    pub fn keep_missing(&mut self, id: PartId, name: &[u8], begun: Sequence) {
+        if let Some(part) =
+            self.parts.get_mut(&id).filter(|_| self.invalidations.clear_since(Bucket::inode(id.dir), begun))
+        {
             self.records += usize::from(part.missing.insert(name.into()));
         }
     }
 
     /// Takes in the result of this node's own change.
-    pub fn replace(&mut self, outdated: &[Leased], found: &Found, begun: Tick, now: Tick) {
+    pub fn replace(&mut self, outdated: &[Leased], found: &Found, begun: Sequence, now: Sequence) {
         let renewed = |id: &PartId| found.parts.iter().any(|part| part.0 == *id && part.2);
         let was_complete = |id: &PartId| self.parts.get(id).is_some_and(|part| part.complete);
         let complete: Vec<_> = found.parts.iter().map(|part| part.0).filter(was_complete).collect();
         for key in outdated {
             match key {
-                Leased::Part(id) if renewed(id) && self.marks.clear_since(Stripe::inode(id.dir), begun) => {}
+                Leased::Part(id) if renewed(id) && self.invalidations.clear_since(Bucket::inode(id.dir), begun) => {}
                 _ => self.remove(key),
             }
         }
@@ -197,12 +199,12 @@ impl Cache {
         }
         self.keep(found, begun, true);
         complete.into_iter().for_each(|id| self.recount(id));
-        outdated.iter().for_each(|key| self.marks.set(Stripe::of(key), now));
+        outdated.iter().for_each(|key| self.invalidations.set(Bucket::of(key), now));
     }
 
-    pub fn outdate(&mut self, key: &Leased, now: Tick) {
+    pub fn outdate(&mut self, key: &Leased, now: Sequence) {
         self.remove(key);
-        self.marks.set(Stripe::of(key), now);
+        self.invalidations.set(Bucket::of(key), now);
     }
 
     fn remove(&mut self, key: &Leased) {
@@ -225,10 +227,10 @@ impl Cache {
     }
 
     /// Empties the cache, and returns the leases that it stood on.
-    pub fn clear(&mut self, now: Tick) -> Vec<Leased> {
-        let Self { inodes, entries, parts, pins, marks, .. } = std::mem::take(self);
-        marks.set_all(now);
-        (self.pins, self.marks) = (pins, marks);
+    pub fn clear(&mut self, now: Sequence) -> Vec<Leased> {
+        let Self { inodes, entries, parts, pins, invalidations, .. } = std::mem::take(self);
+        invalidations.set_all(now);
+        (self.pins, self.invalidations) = (pins, invalidations);
         let entries = entries.into_iter().flat_map(|(part, names)| {
             names.into_iter().map(move |(name, entry)| Leased::Entry(part, name, entry.inode))
         });
@@ -250,7 +252,7 @@ impl Cache {
         })
     }
 
-    pub fn cool(&mut self) {
+    pub fn expire(&mut self) {
         self.scans.retain(|_, scan| scan.at.elapsed() < SCAN_FOR);
         self.heads.retain(|_, head| head.1.elapsed() < HEAD_FOR);
     }

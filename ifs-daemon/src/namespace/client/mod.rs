@@ -27,24 +27,24 @@ use super::owner::{LocalCache, Owner};
 use crate::cluster::Cluster;
 use crate::runtime::clock::{Instant, sleep_until};
 use crate::slots::Slots;
-use cache::{Cache, Marks};
-pub use cache::{Stripe, Tick};
+pub use cache::{Bucket, Sequence};
+use cache::{Cache, Invalidations};
 pub use names::{RenameMode, Template, check_name, dissolve};
 
 /// The longest that the kernel caches a name or attributes.
 pub const KERNEL_TTL: Duration = Duration::from_secs(1);
 
 /// The layer above, which has files open and a kernel that caches.
-pub trait Watcher: Send + Sync {
+pub trait KernelView: Send + Sync {
     /// Whether the inode is open, or may be about to be.
     fn in_use(&self, inode: InodeId) -> bool;
     /// Whether dropping the inode's name from the kernel would show: it is open, or a directory.
-    fn is_anchored(&self, inode: InodeId) -> bool;
+    fn is_open_or_special(&self, inode: InodeId) -> bool;
     fn open_inodes(&self) -> Vec<InodeId>;
     /// Ends when the kernel no longer trusts what it has of these.
     fn invalidate<'a>(&'a self, keys: &'a [Leased]) -> BoxFuture<'a, ()>;
     /// When all that the kernel has been told runs out.
-    fn trusted_until(&self) -> Instant;
+    fn cached_until(&self) -> Instant;
 }
 
 /// What the layers above use for names, inodes and locks.
@@ -53,11 +53,11 @@ pub struct Namespace {
     pub slots: Arc<Slots>,
     pub owner: Arc<Owner>,
     this: Weak<Self>,
-    watcher: OnceLock<Weak<dyn Watcher>>,
-    ticks: AtomicU64,
+    kernel_view: OnceLock<Weak<dyn KernelView>>,
+    sequence: AtomicU64,
     cache: Mutex<Cache>,
     /// Changes by other nodes only. The kernel orders this node's own changes itself.
-    recalled: Marks,
+    recalled: Invalidations,
     pending: Mutex<BTreeSet<RequestId>>,
 }
 
@@ -68,10 +68,10 @@ impl Namespace {
             owner: Owner::start(slots.clone(), this.clone()),
             slots,
             this: this.clone(),
-            watcher: OnceLock::new(),
-            ticks: AtomicU64::new(1),
+            kernel_view: OnceLock::new(),
+            sequence: AtomicU64::new(1),
             cache: Mutex::default(),
-            recalled: Marks::default(),
+            recalled: Invalidations::default(),
             pending: Mutex::default(),
         });
         let (cluster, ns) = (&namespace.cluster, &namespace);
@@ -79,27 +79,27 @@ impl Namespace {
             ns,
             |ns, _, Recall { changed, unchanged }| async move { Ok(ns.invalidate(&changed, &unchanged).await) },
         );
-        cluster.runtime.jobs.spawn("namespace.watch_cache", ns.clone().keep_releasing());
+        cluster.runtime.jobs.spawn("namespace.watch_cache", ns.clone().release_loop());
         cluster.runtime.jobs.spawn("namespace.split_directories", ns.clone().split_crowded());
         cluster.runtime.jobs.spawn("namespace.forward_times", ns.clone().forward_times());
         namespace
     }
 
-    pub fn set_watcher(&self, watcher: Weak<dyn Watcher>) {
-        self.watcher.get_or_init(|| watcher);
+    pub fn set_kernel_view(&self, kernel_view: Weak<dyn KernelView>) {
+        self.kernel_view.get_or_init(|| kernel_view);
     }
 
-    fn watcher(&self) -> Option<Arc<dyn Watcher>> {
-        self.watcher.get()?.upgrade()
+    fn kernel_view(&self) -> Option<Arc<dyn KernelView>> {
+        self.kernel_view.get()?.upgrade()
     }
 
-    pub fn tick(&self) -> Tick {
-        Tick(self.ticks.fetch_add(1, SeqCst))
+    pub fn next_sequence(&self) -> Sequence {
+        Sequence(self.sequence.fetch_add(1, SeqCst))
     }
 
     /// Whether no other node has changed the thing since `begun`, as far as this one has been told.
-    pub fn unchanged_since(&self, stripe: Stripe, begun: Tick) -> bool {
-        self.recalled.clear_since(stripe, begun)
+    pub fn unchanged_since(&self, bucket: Bucket, begun: Sequence) -> bool {
+        self.recalled.clear_since(bucket, begun)
     }
 
     /// Whether a reply about `slot`, asked for under `earlier`, came with leases that still hold.
@@ -121,19 +121,21 @@ impl Namespace {
 
     /// Drops things from this node's cache and kernel. Returns the inodes whose leases it keeps.
     async fn invalidate(&self, changed: &[Leased], unchanged: &[Leased]) -> Vec<InodeId> {
-        let (watcher, routing) = (self.watcher(), self.cluster.routing());
+        let (kernel_view, routing) = (self.kernel_view(), self.cluster.routing());
         let (mut kept, mut dropped) = (Vec::new(), changed.to_vec());
         {
-            let (mut cache, now) = (self.cache.lock(), self.tick());
+            let (mut cache, now) = (self.cache.lock(), self.next_sequence());
             for key in unchanged {
-                match key.inode().filter(|&inode| watcher.as_ref().is_some_and(|watcher| watcher.is_anchored(inode))) {
+                match key.inode().filter(|&inode| {
+                    kernel_view.as_ref().is_some_and(|kernel_view| kernel_view.is_open_or_special(inode))
+                }) {
                     Some(anchored) => kept.push(anchored),
                     None => dropped.push(key.clone()),
                 }
             }
             for key in &dropped {
                 cache.outdate(key, now);
-                self.recalled.set(Stripe::of(key), now);
+                self.recalled.set(Bucket::of(key), now);
             }
             // Checked after the cache has dropped them, so an open that this misses asks the owner.
             for key in changed {
@@ -146,26 +148,26 @@ impl Namespace {
                 }
             }
         }
-        if let Some(watcher) = watcher {
-            watcher.invalidate(&dropped).await;
+        if let Some(kernel_view) = kernel_view {
+            kernel_view.invalidate(&dropped).await;
         }
         kept
     }
 
     /// This layer's work in the phase.
-    pub async fn work(&self, routing: &Routing) -> Result<()> {
+    pub async fn run_phase(&self, routing: &Routing) -> Result<()> {
         self.owner.follow_view();
-        match (routing.view.phase, self.watcher()) {
-            (Phase::Quiet, watcher) => {
+        match (routing.view.phase, self.kernel_view()) {
+            (Phase::Quiet, kernel_view) => {
                 {
-                    let (mut cache, now) = (self.cache.lock(), self.tick());
+                    let (mut cache, now) = (self.cache.lock(), self.next_sequence());
                     cache.clear(now);
                     self.recalled.set_all(now);
                 }
-                sleep_until(watcher.map_or_else(Instant::now, |watcher| watcher.trusted_until())).await;
+                sleep_until(kernel_view.map_or_else(Instant::now, |kernel_view| kernel_view.cached_until())).await;
             }
-            (Phase::Reassert, Some(watcher)) => {
-                let open = watcher.open_inodes().into_iter().filter(|inode| !routing.serves(inode.slot()));
+            (Phase::Reassert, Some(kernel_view)) => {
+                let open = kernel_view.open_inodes().into_iter().filter(|inode| !routing.serves(inode.slot()));
                 let pins: Vec<_> = open.map(|inode| self.fresh_inode(inode)).collect();
                 let pinned: Vec<_> = stream::iter(pins).buffer_unordered(64).collect().await;
                 pinned.into_iter().filter_map(Result::err).find(|error| *error != Error::Stale).map_or(Ok(()), Err)?;
@@ -178,7 +180,7 @@ impl Namespace {
 
 impl LocalCache for Namespace {
     fn in_use(&self, inode: InodeId) -> bool {
-        self.watcher().is_some_and(|watcher| watcher.in_use(inode))
+        self.kernel_view().is_some_and(|kernel_view| kernel_view.in_use(inode))
     }
 
     fn drop_changed<'a>(&'a self, changed: &'a [Leased]) -> BoxFuture<'a, Vec<InodeId>> {

@@ -29,13 +29,13 @@ pub struct Template {
 }
 
 /// A name in a directory that may be changed.
-struct Site {
+struct NameInDir {
     place: Place,
     dir: SharedInode,
     has_whiteout: bool,
 }
 
-impl Site {
+impl NameInDir {
     fn set(&self, part: PartId, from: Option<Entry>, to: Option<Entry>) -> Step {
         let from = from.or(self.has_whiteout.then_some(Entry::WHITEOUT)).map(|entry| entry.inode);
         // Without a whiteout, the next lookup would find the name at the source again.
@@ -44,8 +44,8 @@ impl Site {
     }
 }
 
-fn relink(inode: InodeId, from: Option<&Site>, to: Option<&Site>) -> Step {
-    let place = |site: &Site| site.place.clone();
+fn relink(inode: InodeId, from: Option<&NameInDir>, to: Option<&NameInDir>) -> Step {
+    let place = |at_name: &NameInDir| at_name.place.clone();
     Step::Update(
         inode,
         Update::Relink { from: from.map(place), to: to.map(place), into: to.and_then(|to| to.dir.attachment()) },
@@ -65,21 +65,21 @@ fn check_changeable(dir: &Inode) -> Result<()> {
 }
 
 impl Namespace {
-    async fn site(&self, dir: InodeId, name: &[u8]) -> Result<Site> {
+    async fn at_name(&self, dir: InodeId, name: &[u8]) -> Result<NameInDir> {
         check_name(name)?;
         let (place, dir) = (Place { dir, name: name.into() }, self.directory(dir, name).await?);
         check_changeable(&dir)?;
         let has_whiteout = dir.origin().is_some_and(|origin| origin.imported)
             && self.entry_or_whiteout(&dir, name).await?.0.is_some_and(|entry| entry.is_whiteout());
-        Ok(Site { place, dir, has_whiteout })
+        Ok(NameInDir { place, dir, has_whiteout })
     }
 
     /// The part for the site's name. A directory's first entry also gives it a home, on this node.
-    fn part_at(&self, site: &Site, steps: &mut Vec<Step>) -> Result<PartId> {
-        if let Some(home) = site.dir.home()? {
-            return Ok(home.part_for(&site.place.name));
+    fn part_at(&self, at_name: &NameInDir, steps: &mut Vec<Step>) -> Result<PartId> {
+        if let Some(home) = at_name.dir.home()? {
+            return Ok(home.part_for(&at_name.place.name));
         }
-        let (routing, usage, dir) = (self.cluster.routing(), *self.cluster.usage.lock(), site.place.dir);
+        let (routing, usage, dir) = (self.cluster.routing(), *self.cluster.usage.lock(), at_name.place.dir);
         let crowded = usage.own.inodes > CROWDED_INODES.max(4 * usage.others.inodes / routing.up.len().max(1) as u64);
         let slot = if crowded { self.slots.any_slot() } else { self.slots.slot_of(routing.me) };
         let part = PartId { number: self.slots.new_number(slot), dir };
@@ -91,15 +91,15 @@ impl Namespace {
         Ok(part)
     }
 
-    /// The directory may have been moved into a write-back folder, and listed by write-back, since `site` was read.
-    async fn follow_adoption(&self, site: &Site, id: InodeId) {
-        if site.dir.attachment().is_none()
-            && let Ok(dir) = self.inode(site.place.dir).await
+    /// The directory may have been moved into a write-back folder, and listed by write-back, since `at_name` was read.
+    async fn follow_adoption(&self, at_name: &NameInDir, id: InodeId) {
+        if at_name.dir.attachment().is_none()
+            && let Ok(dir) = self.inode(at_name.place.dir).await
             && let (Some(attachment), Ok(Some(home))) = (dir.attachment(), dir.home())
         {
-            let name = site.place.name.clone();
+            let name = at_name.place.name.clone();
             let still_there = Step::ExpectEntry { part: home.part_for(&name), name, inode: id };
-            let adopt = Update::Origin(OriginUpdate::Adopt { attachment, name: site.place.clone() });
+            let adopt = Update::Origin(OriginUpdate::Adopt { attachment, name: at_name.place.clone() });
             // Whoever has changed the name since has seen the attachment.
             let _ = Box::pin(self.transact(vec![still_there, Step::Update(id, adopt)])).await;
         }
@@ -115,20 +115,20 @@ impl Namespace {
     ) -> Result<(InodeId, SharedInode, T)> {
         self.cluster
             .retry(|| async {
-                let (site, mut steps) = (self.site(dir, name).await?, Vec::with_capacity(2));
-                let part = self.part_at(&site, &mut steps)?;
-                let (id, mut inode) = (self.slots.new_number(part.slot()), inherit(template, &site.dir));
-                if let Some(attachment) = site.dir.attachment() {
+                let (at_name, mut steps) = (self.at_name(dir, name).await?, Vec::with_capacity(2));
+                let part = self.part_at(&at_name, &mut steps)?;
+                let (id, mut inode) = (self.slots.new_number(part.slot()), inherit(template, &at_name.dir));
+                if let Some(attachment) = at_name.dir.attachment() {
                     let (names, edits) =
-                        (vec![site.place.clone()], Edits { overwrites: !template.appends, ..Edits::default() });
+                        (vec![at_name.place.clone()], Edits { overwrites: !template.appends, ..Edits::default() });
                     inode.extra_mut().origin =
                         Some(Origin { attachment, names, edits, writer: template.writer, ..Origin::default() });
                 }
-                steps.push(site.set(part, None, Some(Entry { inode: id, kind: inode.mode & libc::S_IFMT })));
+                steps.push(at_name.set(part, None, Some(Entry { inode: id, kind: inode.mode & libc::S_IFMT })));
                 steps.push(Step::NewInode(id, Box::new(inode)));
                 let announced = announce(id);
                 let made = self.transact(steps).await?.inode(id).cloned();
-                self.follow_adoption(&site, id).await;
+                self.follow_adoption(&at_name, id).await;
                 Ok((id, if let Some(made) = made { made } else { self.inode(id).await? }, announced))
             })
             .await
@@ -145,15 +145,15 @@ impl Namespace {
     pub async fn link(&self, id: InodeId, dir: InodeId, name: &[u8]) -> Result<()> {
         self.cluster
             .retry(|| async {
-                let (site, inode, mut steps) = (self.site(dir, name).await?, self.inode(id).await?, Vec::new());
+                let (at_name, inode, mut steps) = (self.at_name(dir, name).await?, self.inode(id).await?, Vec::new());
                 if inode.is_dir() {
                     return Err(Error::NotPermitted);
                 }
-                let part = self.part_at(&site, &mut steps)?;
-                steps.push(site.set(part, None, Some(Entry { inode: id, kind: inode.mode & libc::S_IFMT })));
-                steps.push(relink(id, None, Some(&site)));
+                let part = self.part_at(&at_name, &mut steps)?;
+                steps.push(at_name.set(part, None, Some(Entry { inode: id, kind: inode.mode & libc::S_IFMT })));
+                steps.push(relink(id, None, Some(&at_name)));
                 self.transact(steps).await?;
-                self.follow_adoption(&site, id).await;
+                self.follow_adoption(&at_name, id).await;
                 Ok(())
             })
             .await
@@ -162,24 +162,25 @@ impl Namespace {
     pub async fn remove(&self, dir: InodeId, name: &[u8], is_dir: bool) -> Result<()> {
         self.cluster
             .retry(|| async {
-                let (site, mut steps) = (self.site(dir, name).await?, Vec::with_capacity(2));
-                let entry = self.entry(&site.dir, name).await?.0.ok_or(Error::NotFound)?;
-                let part = self.part_at(&site, &mut steps)?;
-                steps.push(site.set(part, Some(entry), None));
-                self.unname(&site, entry, is_dir, &mut steps).await?;
+                let (at_name, mut steps) = (self.at_name(dir, name).await?, Vec::with_capacity(2));
+                let entry = self.entry(&at_name.dir, name).await?.0.ok_or(Error::NotFound)?;
+                let part = self.part_at(&at_name, &mut steps)?;
+                steps.push(at_name.set(part, Some(entry), None));
+                self.remove_name(&at_name, entry, is_dir, &mut steps).await?;
                 self.transact(steps).await.map(drop).map_err(outdated_entry)
             })
             .await
     }
 
-    async fn unname(&self, site: &Site, entry: Entry, as_dir: bool, steps: &mut Vec<Step>) -> Result<()> {
+    async fn remove_name(&self, at_name: &NameInDir, entry: Entry, as_dir: bool, steps: &mut Vec<Step>) -> Result<()> {
         match (entry.is_dir(), as_dir) {
             (true, false) => return Err(Error::IsDirectory),
             (false, true) => return Err(Error::NotDirectory),
             (false, false) => {}
             (true, true) => {
                 let dir = self.inode(entry.inode).await.map_err(outdated_entry)?;
-                if dir.is_attachment_root() || dir.attachment().is_some_and(|own| site.dir.attachment() != Some(own)) {
+                if dir.is_attachment_root() || dir.attachment().is_some_and(|own| at_name.dir.attachment() != Some(own))
+                {
                     return Err(Error::Attached);
                 }
                 if dir.is_unlisted() && !Box::pin(self.list(entry.inode)).await?.is_empty() {
@@ -188,7 +189,7 @@ impl Namespace {
                 steps.extend(dissolve(entry.inode, &dir)?);
             }
         }
-        steps.push(relink(entry.inode, Some(site), None));
+        steps.push(relink(entry.inode, Some(at_name), None));
         Ok(())
     }
 
@@ -196,7 +197,7 @@ impl Namespace {
         self.cluster
             .retry(|| async {
                 let (old, new, mut steps) =
-                    (self.site(from.0, from.1).await?, self.site(to.0, to.1).await?, Vec::new());
+                    (self.at_name(from.0, from.1).await?, self.at_name(to.0, to.1).await?, Vec::new());
                 let moved = self.entry(&old.dir, from.1).await?.0.ok_or(Error::NotFound)?;
                 let target = self.entry(&new.dir, to.1).await?.0;
                 match (target, mode) {
@@ -215,7 +216,7 @@ impl Namespace {
                     self.forbid_cycle(exchanged, &new, &old, &mut steps).await?;
                     steps.push(relink(exchanged.inode, Some(&new), Some(&old)));
                 } else if let Some(replaced) = target {
-                    self.unname(&new, replaced, moved.is_dir(), &mut steps).await?;
+                    self.remove_name(&new, replaced, moved.is_dir(), &mut steps).await?;
                 }
                 self.transact(steps)
                     .await
@@ -230,7 +231,7 @@ impl Namespace {
     }
 
     /// Pins the chain from the new parent to the root, so that two moves cannot put each directory below the other.
-    async fn forbid_cycle(&self, moved: Entry, old: &Site, new: &Site, steps: &mut Vec<Step>) -> Result<()> {
+    async fn forbid_cycle(&self, moved: Entry, old: &NameInDir, new: &NameInDir, steps: &mut Vec<Step>) -> Result<()> {
         if !moved.is_dir() || old.place.dir == new.place.dir {
             return Ok(());
         }

@@ -1,27 +1,27 @@
 //! Reading records: from this node's own table, else from its cache, else from the owner under a lease.
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use ifs_proto::messages::{Found, Holdings, Query, Read, Whereabouts};
+use ifs_proto::messages::{FileCopies, Found, Locate, Query, Read};
 use ifs_proto::{Entry, Error, Guard, Inode, InodeId, Leased, Name, Part, PartId, Result, Role, SharedInode};
 
 use super::Namespace;
-use super::cache::{Cache, Prefetch, Tick};
+use super::cache::{Cache, Prefetch, Sequence};
 use crate::slots::Table;
 
 const BATCH: usize = 512;
 
 /// A value, and whether this node will hear when it changes.
-pub type Seen<T> = (T, bool);
+pub type WithLease<T> = (T, bool);
 
 impl Namespace {
     /// Answers without the network, if that is possible now.
-    async fn near<T>(
+    async fn read_locally<T>(
         &self,
         guard: Guard,
         own: impl FnOnce(&Table) -> Result<T>,
         cached: impl FnOnce(&Cache) -> Option<T>,
     ) -> Result<Option<T>> {
-        self.cluster.leased().await?;
+        self.cluster.wait_for_lease().await?;
         let state = self.slots.lock();
         if state.serves(guard.slot()) {
             return if state.table.is_guarded(guard) { Ok(None) } else { own(&state.table).map(Some) };
@@ -31,8 +31,8 @@ impl Namespace {
         Ok(usable.then(|| cached(&self.cache.lock())).flatten())
     }
 
-    async fn ask(&self, query: Query) -> Result<(Found, Tick)> {
-        let (begun, slot) = (self.tick(), query.guard().slot());
+    async fn read_from_owner(&self, query: Query) -> Result<(Found, Sequence)> {
+        let (begun, slot) = (self.next_sequence(), query.guard().slot());
         let leases_entries = !matches!(query, Query::List { with_inodes: false, .. });
         let earlier = self.cluster.routing();
         let found = self.slots.call(slot, &Read { serial: begun.0, query }).await?;
@@ -45,12 +45,12 @@ impl Namespace {
     }
 
     pub async fn inode(&self, id: InodeId) -> Result<SharedInode> {
-        Ok(self.see_inode(id).await?.0)
+        Ok(self.inode_and_lease(id).await?.0)
     }
 
-    pub async fn see_inode(&self, id: InodeId) -> Result<Seen<SharedInode>> {
+    pub async fn inode_and_lease(&self, id: InodeId) -> Result<WithLease<SharedInode>> {
         let own = |table: &Table| table.inodes.get(&id).cloned().ok_or(Error::Stale);
-        match self.near(Guard::Inode(id), own, |cache| cache.inodes.get(&id).cloned()).await? {
+        match self.read_locally(Guard::Inode(id), own, |cache| cache.inodes.get(&id).cloned()).await? {
             Some(inode) => Ok((inode, true)),
             None => Ok((Box::pin(self.fresh_inode(id)).await?, self.cache.lock().holds(&Leased::Inode(id)))),
         }
@@ -58,7 +58,7 @@ impl Namespace {
 
     /// From the owner, for a reader whose cached extents led nowhere.
     pub async fn fresh_inode(&self, id: InodeId) -> Result<SharedInode> {
-        self.ask(Query::Inode(id)).await?.0.inode(id).cloned().ok_or(Error::Stale)
+        self.read_from_owner(Query::Inode(id)).await?.0.inode(id).cloned().ok_or(Error::Stale)
     }
 
     /// The cached inodes that were made after this one in the same slot: most likely its directory's next files.
@@ -72,13 +72,13 @@ impl Namespace {
     }
 
     /// The record that has a directory's times.
-    pub async fn head(&self, id: PartId, split: bool) -> Result<Seen<Part>> {
+    pub async fn head(&self, id: PartId, split: bool) -> Result<WithLease<Part>> {
         let own = |table: &Table| table.parts.get(&id).copied().ok_or(Error::Conflict);
         let cached = |cache: &Cache| if split { cache.head(id) } else { cache.part(id) };
-        if let Some(part) = self.near(Guard::Part(id), own, cached).await? {
+        if let Some(part) = self.read_locally(Guard::Part(id), own, cached).await? {
             return Ok((part, !split));
         }
-        let (found, _) = Box::pin(self.ask(Query::Part { part: id, lease: !split })).await?;
+        let (found, _) = Box::pin(self.read_from_owner(Query::Part { part: id, lease: !split })).await?;
         let (_, part, _) = *found.parts.first().ok_or(Error::Conflict)?;
         let mut cache = self.cache.lock();
         if part.role == Role::Head {
@@ -89,22 +89,22 @@ impl Namespace {
 
     /// `Conflict` says that the directory has been split or removed since it was read. The directory must come from
     /// [`Self::directory`], for the same name.
-    pub async fn entry(&self, dir: &Inode, name: &[u8]) -> Result<Seen<Option<Entry>>> {
-        let (entry, watched) = self.entry_or_whiteout(dir, name).await?;
-        Ok((entry.filter(|entry| !entry.is_whiteout()), watched))
+    pub async fn entry(&self, dir: &Inode, name: &[u8]) -> Result<WithLease<Option<Entry>>> {
+        let (entry, leased) = self.entry_or_whiteout(dir, name).await?;
+        Ok((entry.filter(|entry| !entry.is_whiteout()), leased))
     }
 
-    pub async fn entry_or_whiteout(&self, dir: &Inode, name: &[u8]) -> Result<Seen<Option<Entry>>> {
+    pub async fn entry_or_whiteout(&self, dir: &Inode, name: &[u8]) -> Result<WithLease<Option<Entry>>> {
         let Some(part) = dir.home()?.map(|home| home.part_for(name)) else { return Ok((None, false)) };
         let own = |table: &Table| holds_entries(table, part).map(|()| table.entry(part, name));
-        match self.near(Guard::Part(part), own, |cache| cache.entry(part, name)).await? {
+        match self.read_locally(Guard::Part(part), own, |cache| cache.entry(part, name)).await? {
             Some(entry) => Ok((entry, true)),
             None => Box::pin(self.ask_entry(part, name)).await,
         }
     }
 
-    async fn ask_entry(&self, part: PartId, name: &[u8]) -> Result<Seen<Option<Entry>>> {
-        let (found, begun) = self.ask(Query::Entry(part, name.into())).await?;
+    async fn ask_entry(&self, part: PartId, name: &[u8]) -> Result<WithLease<Option<Entry>>> {
+        let (found, begun) = self.read_from_owner(Query::Entry(part, name.into())).await?;
         let entry = found.entries.first().map(|found| found.2);
         let (_, record, leased) = *found.parts.first().ok_or(Error::Conflict)?;
         if leased {
@@ -123,7 +123,7 @@ impl Namespace {
         self.read_ahead(part, name, record.entries, true).await
     }
 
-    pub fn is_near(&self, id: InodeId) -> bool {
+    pub fn is_local(&self, id: InodeId) -> bool {
         self.cluster.routing().serves(id.slot()) || self.cache.lock().inodes.contains_key(&id)
     }
 
@@ -132,7 +132,7 @@ impl Namespace {
         match prefetch.filter(|_| self.cluster.routing().may_cache()) {
             Some(Prefetch::WholePart) => self.ask_listing(part, with_inodes).await.map(drop),
             Some(Prefetch::NextPage) if with_inodes => {
-                self.ask(Query::List { part, after: Some(name.into()), with_inodes }).await.map(drop)
+                self.read_from_owner(Query::List { part, after: Some(name.into()), with_inodes }).await.map(drop)
             }
             _ => Ok(()),
         }
@@ -161,7 +161,7 @@ impl Namespace {
                 holds_entries(table, part)?;
                 Ok(table.entries_after(part, None).map(|(name, entry)| (name.clone(), *entry)).collect())
             };
-            match self.near(Guard::Part(part), own, |cache| cache.listing(part)).await? {
+            match self.read_locally(Guard::Part(part), own, |cache| cache.listing(part)).await? {
                 Some(listing) => Ok(listing),
                 None => self.ask_listing(part, false).await,
             }
@@ -170,10 +170,10 @@ impl Namespace {
     }
 
     async fn ask_listing(&self, part: PartId, with_inodes: bool) -> Result<Vec<(Name, Entry)>> {
-        let (mut listing, begun, mut leased) = (Vec::<(Name, Entry)>::new(), self.tick(), true);
+        let (mut listing, begun, mut leased) = (Vec::<(Name, Entry)>::new(), self.next_sequence(), true);
         loop {
             let after = listing.last().map(|last| last.0.clone());
-            let (found, _) = self.ask(Query::List { part, after, with_inodes }).await?;
+            let (found, _) = self.read_from_owner(Query::List { part, after, with_inodes }).await?;
             leased &= found.parts.iter().all(|part| part.2);
             listing.extend(found.entries.into_iter().map(|(_, name, entry)| (name, entry)));
             if !found.more {
@@ -186,7 +186,7 @@ impl Namespace {
     }
 
     /// Inodes with their cached copies, fresh from their owners, in order. Takes no leases.
-    pub async fn whereabouts(&self, inodes: &[InodeId]) -> Result<Vec<Option<Holdings>>> {
+    pub async fn locate_copies(&self, inodes: &[InodeId]) -> Result<Vec<Option<FileCopies>>> {
         let answers = self.cluster.retry(|| async {
             let groups = self.slots.by_server(inodes.iter().copied().enumerate(), |asked| asked.1.slot());
             let batches = groups
@@ -194,7 +194,7 @@ impl Namespace {
                 .flat_map(|(node, asked)| asked.chunks(BATCH).map(|batch| (node, batch.to_vec())).collect::<Vec<_>>());
             let asks = stream::iter(batches.collect::<Vec<_>>()).map(|(node, batch)| async move {
                 let (places, inodes): (Vec<_>, _) = batch.into_iter().unzip();
-                match self.cluster.call(node, &Whereabouts { inodes }).await {
+                match self.cluster.call(node, &Locate { inodes }).await {
                     Err(Error::NotMine | Error::Unreachable) => Err(Error::Conflict),
                     answer => Ok(places.into_iter().zip(answer?).collect::<Vec<_>>()),
                 }

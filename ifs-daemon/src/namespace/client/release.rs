@@ -16,18 +16,18 @@ use crate::runtime::clock::sleep;
 const RELEASE_EVERY: Duration = Duration::from_millis(500);
 
 impl Namespace {
-    pub(super) async fn keep_releasing(self: Arc<Self>) {
+    pub(super) async fn release_loop(self: Arc<Self>) {
         loop {
             self.cluster.runtime.tick(RELEASE_EVERY).await;
-            self.give_back();
+            self.release_unused();
         }
     }
 
     /// Releases the inodes that are no longer in use, and everything if the cache has outgrown its bound.
-    pub fn give_back(self: &Arc<Self>) -> Job<()> {
+    pub fn release_unused(self: &Arc<Self>) -> Job<()> {
         let mut cache = self.cache.lock();
-        cache.cool();
-        let (unused, now) = (cache.pins.extract_if(|&id| !self.in_use(id)).collect::<Vec<_>>(), self.tick());
+        cache.expire();
+        let (unused, now) = (cache.pins.extract_if(|&id| !self.in_use(id)).collect::<Vec<_>>(), self.next_sequence());
         for &id in &unused {
             if cache.inodes.get(&id).is_some_and(|inode| inode.links == 0) {
                 cache.outdate(&Leased::Inode(id), now);
@@ -49,7 +49,7 @@ impl Namespace {
 
     async fn release(&self, mut keys: Vec<Leased>) {
         let serial = {
-            let (mut cache, now) = (self.cache.lock(), self.tick());
+            let (mut cache, now) = (self.cache.lock(), self.next_sequence());
             keys.retain(|key| match *key {
                 _ if cache.holds(key) => false,
                 Leased::Inode(id) if self.in_use(id) => {

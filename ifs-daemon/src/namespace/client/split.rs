@@ -16,8 +16,8 @@ const TIMES_EVERY: Duration = Duration::from_millis(600);
 impl Namespace {
     pub(super) async fn split_crowded(self: Arc<Self>) {
         loop {
-            self.owner.chores.crowded.filled().await;
-            for part in self.owner.chores.crowded.take() {
+            self.owner.queues.crowded.filled().await;
+            for part in self.owner.queues.crowded.take() {
                 if let Err(error) = self.split(part).await {
                     tracing::debug!(%error, ?part, "cannot split");
                 }
@@ -76,13 +76,13 @@ impl Namespace {
 
     pub(super) async fn forward_times(self: Arc<Self>) {
         loop {
-            self.owner.chores.touched.filled().await;
+            self.owner.queues.touched.filled().await;
             let forward = async |shard: PartId| {
                 let mtime = self.slots.lock().table.parts.get(&shard)?.mtime;
                 let head = self.inode(shard.dir).await.ok()?.home().ok()??.head;
                 self.transact(vec![Step::TouchPart { part: head, mtime, by_hand: false }]).await.ok()
             };
-            let forwards: Vec<_> = self.owner.chores.touched.take().into_iter().map(forward).collect();
+            let forwards: Vec<_> = self.owner.queues.touched.take().into_iter().map(forward).collect();
             stream::iter(forwards).buffer_unordered(16).count().await;
             sleep(TIMES_EVERY).await;
         }

@@ -11,8 +11,8 @@ use ifs_proto::messages::{Action, Found, Resolve, Transact};
 use ifs_proto::{Error, InodeId, Leased, RequestId, Result, SharedInode, SlotId, Step, Update};
 
 use super::Namespace;
-use super::cache::Tick;
-use crate::cluster::PATIENCE;
+use super::cache::Sequence;
+use crate::cluster::FAILOVER_TIMEOUT;
 use crate::runtime::clock::{Instant, sleep, timeout};
 
 /// A request id that may still be retried, which keeps its outcome records from being forgotten.
@@ -54,9 +54,9 @@ impl Namespace {
             };
             match outcome {
                 Err(Error::Abandoned | Error::NotMine)
-                    if begun.get_or_insert_with(Instant::now).elapsed() < PATIENCE =>
+                    if begun.get_or_insert_with(Instant::now).elapsed() < FAILOVER_TIMEOUT =>
                 {
-                    Box::pin(self.cluster.pause(&routing)).await;
+                    Box::pin(self.cluster.back_off(&routing)).await;
                 }
                 outcome => return outcome,
             }
@@ -64,7 +64,7 @@ impl Namespace {
     }
 
     /// For changes that this node's kernel knows nothing of.
-    pub async fn transact_aside(&self, steps: Vec<Step>) -> Result<Found> {
+    pub async fn transact_and_invalidate(&self, steps: Vec<Step>) -> Result<Found> {
         let outdated: Vec<_> = steps.iter().flat_map(Step::outdates).collect();
         let found = self.transact(steps).await?;
         self.invalidate(&outdated, &[]).await;
@@ -81,7 +81,7 @@ impl Namespace {
 
     pub(super) fn begin(&self) -> Pending<'_> {
         let mut pending = self.pending.lock();
-        let id = RequestId { node: self.cluster.me(), serial: self.tick().0 };
+        let id = RequestId { node: self.cluster.me(), serial: self.next_sequence().0 };
         pending.insert(id);
         Pending { namespace: self, id, prepared: Vec::new() }
     }
@@ -99,7 +99,7 @@ impl Namespace {
             }
             pending.decide(last).await
         });
-        match timeout(PATIENCE, task).await {
+        match timeout(FAILOVER_TIMEOUT, task).await {
             Ok(outcome) => outcome?,
             Err(_) => Err(Error::Unreachable),
         }
@@ -124,15 +124,15 @@ impl Pending<'_> {
         let sent = async {
             // After the floor was read: outcomes below it are forgotten, so the ends of their intents must be safe.
             if !earlier.serves(slot) {
-                namespace.slots.backed_up().await?;
+                namespace.slots.wait_for_backup().await?;
             }
             namespace.slots.call(slot, &Transact { id: self.id, floor, action }).await
         };
-        let outcome = self.in_doubt(sent.await).await;
-        let (mut cache, now) = (namespace.cache.lock(), namespace.tick());
+        let outcome = self.mark_retryable(sent.await).await;
+        let (mut cache, now) = (namespace.cache.lock(), namespace.next_sequence());
         match &outcome {
             Ok(found) if namespace.may_keep(&earlier, slot) => {
-                cache.replace(&outdated, found, Tick(self.id.serial), now)
+                cache.replace(&outdated, found, Sequence(self.id.serial), now)
             }
             _ => outdated.iter().for_each(|key| cache.outdate(key, now)),
         }
@@ -140,7 +140,7 @@ impl Pending<'_> {
     }
 
     /// Gives `Unreachable` where an attempt may have got through, and a later one may get an answer.
-    async fn in_doubt<T>(&self, outcome: Result<T>) -> Result<T> {
+    async fn mark_retryable<T>(&self, outcome: Result<T>) -> Result<T> {
         match outcome {
             Err(Error::NotMine) => Err(Error::Unreachable),
             // The node is stranded, but may get its lease back, and must then finish what it has prepared.
@@ -169,7 +169,7 @@ impl Pending<'_> {
         let resolve = Resolve { id: self.id, decider: action.slot() };
         let mut outcome = self.send(action).await;
         while outcome.as_ref().is_err_and(|error| *error == Error::Unreachable) {
-            outcome = match self.in_doubt(self.namespace.slots.call(resolve.decider, &resolve).await).await {
+            outcome = match self.mark_retryable(self.namespace.slots.call(resolve.decider, &resolve).await).await {
                 Ok(true) => Ok(Found::default()),
                 Ok(false) => Err(Error::Abandoned),
                 Err(error) => Err(error),

@@ -54,7 +54,7 @@ struct Activity {
 
 /// What to take back from one node, with the serial of each lease.
 #[derive(Default)]
-pub struct Claim {
+pub struct RecallSet {
     pub changed: Vec<(Leased, u64)>,
     pub unchanged: Vec<(Leased, u64)>,
 }
@@ -103,8 +103,13 @@ impl Leases {
     }
 
     /// The leases on `outdated` that nodes other than `changer` hold.
-    pub fn claims(&mut self, outdated: &[Leased], changer: NodeId, routing: &Routing) -> FxHashMap<NodeId, Claim> {
-        let mut claims: FxHashMap<NodeId, Claim> = FxHashMap::default();
+    pub fn recall_sets(
+        &mut self,
+        outdated: &[Leased],
+        changer: NodeId,
+        routing: &Routing,
+    ) -> FxHashMap<NodeId, RecallSet> {
+        let mut recall_sets: FxHashMap<NodeId, RecallSet> = FxHashMap::default();
         for key in outdated {
             let Some(leases) = self.held.get_mut(key) else { continue };
             leases.retain(|lease| routing.view.is_live(lease.node));
@@ -116,18 +121,18 @@ impl Leases {
                 self.activity.entry(*part).or_default().recalls.extend();
             }
             for lease in others {
-                let claim = claims.entry(lease.node).or_default();
-                claim.changed.push((key.clone(), lease.serial));
+                let set = recall_sets.entry(lease.node).or_default();
+                set.changed.push((key.clone(), lease.serial));
                 if let Leased::Entry(part, ..) = key
                     && self.removals.entry((*part, lease.node)).or_default().extend() == SWEEP_AFTER
                 {
                     self.removals.remove(&(*part, lease.node));
-                    claim.unchanged =
+                    set.unchanged =
                         self.in_part(*part, lease.node).filter(|other| !outdated.contains(&other.0)).collect();
                 }
             }
         }
-        claims
+        recall_sets
     }
 
     fn in_part(&self, part: PartId, node: NodeId) -> impl Iterator<Item = (Leased, u64)> {
@@ -144,9 +149,9 @@ impl Leases {
     }
 
     /// Takes in the answer to a recall. `in_use` is sorted.
-    pub fn settle(&mut self, node: NodeId, claim: &Claim, in_use: &[InodeId]) {
+    pub fn finish_recall(&mut self, node: NodeId, set: &RecallSet, in_use: &[InodeId]) {
         let used = |inode: &InodeId| in_use.binary_search(inode).is_ok();
-        for (key, serial) in &claim.changed {
+        for (key, serial) in &set.changed {
             if matches!(key, Leased::Inode(inode) if used(inode)) {
                 let leases = self.held.get_mut(key).into_iter().flatten();
                 leases
@@ -156,7 +161,7 @@ impl Leases {
                 self.release(key, node, *serial);
             }
         }
-        for (key, serial) in claim.unchanged.iter().filter(|(key, _)| !key.inode().as_ref().is_some_and(used)) {
+        for (key, serial) in set.unchanged.iter().filter(|(key, _)| !key.inode().as_ref().is_some_and(used)) {
             self.release(key, node, *serial);
         }
     }
@@ -194,7 +199,7 @@ impl Leases {
         self.activity.get(&part).is_some_and(Activity::is_young)
     }
 
-    pub fn cool(&mut self) {
+    pub fn expire(&mut self) {
         self.activity.retain(|_, part| part.recalls.is_running() || part.changes.is_running() || part.is_young());
         self.removals.retain(|_, streak| streak.is_running());
         self.activity.shrink_to(1024);

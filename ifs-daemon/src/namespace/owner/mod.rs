@@ -1,22 +1,22 @@
 //! The owner's side of the namespace, which serves the records in this node's slots.
 //!
-//! `server` takes each read or change under the table's lock, `machine` works out what a change does, and `recall` takes
+//! `server` takes each read or change under the table's lock, `state_machine` works out what a change does, and `recall` takes
 //! back other nodes' leases on what changed before the change is acknowledged.
 
-mod chores;
+mod cleanup;
 mod leases;
-mod machine;
 mod origin;
+mod queues;
 mod recall;
 mod server;
+mod state_machine;
 mod update;
-mod upkeep;
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use ifs_proto::messages::{Blocker, Read, Release, Resolve, Transact, Whereabouts};
+use ifs_proto::messages::{Blocker, Locate, Read, Release, Resolve, Transact};
 use ifs_proto::{Error, InodeId, Leased, NodeId, RequestId, Result};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -25,8 +25,8 @@ use tokio::sync::Notify;
 use crate::cluster::Cluster;
 use crate::runtime::clock::Pause;
 use crate::slots::Slots;
-pub use chores::{Chores, file_needs_repair, needs_repair, wanted_copies};
 use leases::Leases;
+pub use queues::{WorkQueues, file_needs_repair, needs_repair, wanted_copies};
 pub use server::CACHEABLE_ENTRIES;
 
 /// This node's own cache and kernel. They hold no leases, so the owner tells them of every change by another node.
@@ -38,7 +38,7 @@ pub trait LocalCache: Send + Sync {
 }
 
 pub struct Owner {
-    pub chores: Chores,
+    pub queues: WorkQueues,
     /// Holds back new changes. Those that are prepared already run to their end.
     pub changes_paused: Pause,
     cluster: Arc<Cluster>,
@@ -56,10 +56,10 @@ pub struct Owner {
 
 impl Owner {
     pub fn start(slots: Arc<Slots>, local: Weak<dyn LocalCache>) -> Arc<Self> {
-        let (cluster, (chores, changes_paused, leases, recalling, floors, unblocked)) =
+        let (cluster, (queues, changes_paused, leases, recalling, floors, unblocked)) =
             (slots.cluster.clone(), Default::default());
         let owner = Arc::new_cyclic(|this| Self {
-            chores,
+            queues,
             changes_paused,
             cluster,
             slots,
@@ -73,7 +73,7 @@ impl Owner {
         owner.answer_peers();
         let jobs = &owner.cluster.runtime.jobs;
         jobs.spawn("namespace.reap_orphans", owner.clone().reap_orphans());
-        jobs.spawn("namespace.maintain", owner.clone().tidy());
+        jobs.spawn("namespace.maintain", owner.clone().maintain());
         owner
     }
 
@@ -89,15 +89,15 @@ impl Owner {
         cluster.on(self, |this, node, Release { serial, leases }| async move {
             let mut held = this.leases.lock();
             leases.iter().for_each(|key| held.release(key, node, serial));
-            this.chores.orphaned.push(());
+            this.queues.orphaned.push(());
             Ok(())
         });
         cluster.on(self, |this, _, Blocker { inode, wanted, wait_ms }| async move {
             this.blocker(inode, wanted, Duration::from_millis(wait_ms)).await
         });
-        cluster.on(self, |this, _, Whereabouts { inodes }| async move {
-            let holdings = this.holdings(&inodes).await?;
-            this.slots.backed_up().await.map(|()| holdings)
+        cluster.on(self, |this, _, Locate { inodes }| async move {
+            let copies = this.file_copies(&inodes).await?;
+            this.slots.wait_for_backup().await.map(|()| copies)
         });
     }
 
@@ -116,7 +116,7 @@ impl Owner {
     }
 
     /// Waits until the changes across nodes that are prepared here now have been decided.
-    pub async fn settled(&self) -> Result<()> {
+    pub async fn wait_for_intents(&self) -> Result<()> {
         let served = || {
             let state = self.slots.lock();
             state.table.intents.keys().copied().filter(|key| state.routing.serves(key.1)).collect::<Vec<_>>()

@@ -8,7 +8,7 @@ use ifs_proto::messages::{Action, Recall};
 use ifs_proto::{Entry, Leased, NodeId, Result, Step};
 
 use super::Owner;
-use super::leases::Claim;
+use super::leases::RecallSet;
 use crate::runtime::clock::sleep;
 
 const RETRY: Duration = Duration::from_millis(100);
@@ -84,15 +84,15 @@ impl Owner {
         if outdated.is_empty() {
             return Ok(());
         }
-        let claims = self.leases.lock().claims(outdated, changer, &self.cluster.routing());
-        if claims.is_empty() {
+        let recall_sets = self.leases.lock().recall_sets(outdated, changer, &self.cluster.routing());
+        if recall_sets.is_empty() {
             return Ok(());
         }
         let me = self.cluster.me();
-        let recalls = claims.into_iter().map(|(node, claim)| async move {
-            let outcome = self.recall_from(node, &claim).await;
+        let recalls = recall_sets.into_iter().map(|(node, set)| async move {
+            let outcome = self.recall_from(node, &set).await;
             if let (Err(_), Some(owner)) = (&outcome, self.this.upgrade()) {
-                self.cluster.runtime.jobs.spawn("namespace.repeat_recall", owner.keep_recalling(me, node, claim));
+                self.cluster.runtime.jobs.spawn("namespace.repeat_recall", owner.repeat_recall(me, node, set));
             }
             outcome
         });
@@ -100,22 +100,22 @@ impl Owner {
     }
 
     /// The change stands though its caller got an error, and both nodes may outlast the outage.
-    async fn keep_recalling(self: Arc<Self>, me: NodeId, node: NodeId, claim: Claim) {
-        while self.cluster.me() == me && self.recall_from(node, &claim).await.is_err() {
+    async fn repeat_recall(self: Arc<Self>, me: NodeId, node: NodeId, set: RecallSet) {
+        while self.cluster.me() == me && self.recall_from(node, &set).await.is_err() {
             sleep(RETRY).await;
         }
     }
 
-    async fn recall_from(&self, node: NodeId, claim: &Claim) -> Result<()> {
+    async fn recall_from(&self, node: NodeId, set: &RecallSet) -> Result<()> {
         let keys = |leases: &[(Leased, u64)]| leases.iter().map(|lease| lease.0.clone()).collect();
-        let recall = Recall { changed: keys(&claim.changed), unchanged: keys(&claim.unchanged) };
+        let recall = Recall { changed: keys(&set.changed), unchanged: keys(&set.unchanged) };
         let mut in_use = match self.cluster.call(node, &recall).await {
             // A node is declared dead only after it has stopped using its cache.
             Err(_) if !self.cluster.routing().view.is_live(node) => Vec::new(),
             answer => answer?,
         };
         in_use.sort_unstable();
-        self.leases.lock().settle(node, claim, &in_use);
+        self.leases.lock().finish_recall(node, set, &in_use);
         Ok(())
     }
 }

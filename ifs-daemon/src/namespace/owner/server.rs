@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ifs_proto::messages::{Action, Found, Holdings, Query};
+use ifs_proto::messages::{Action, FileCopies, Found, Query};
 use ifs_proto::{
     Change, Error, Guard, InodeId, Intent, Leased, Lock, NodeId, PartId, RequestId, Result, Role, SlotId, Step,
 };
@@ -14,7 +14,7 @@ use parking_lot::MutexGuard;
 
 use super::leases::Leases;
 use super::recall::gaining_names;
-use super::{Owner, machine};
+use super::{Owner, state_machine};
 use crate::runtime::clock::{Instant, timeout};
 use crate::slots::{State, Table};
 
@@ -40,7 +40,7 @@ impl Owner {
     async fn serve<T>(&self, slot: SlotId, mut attempt: impl FnMut(&mut State) -> Result<Option<T>>) -> Result<T> {
         let mut begun = None;
         loop {
-            self.cluster.leased().await?;
+            self.cluster.wait_for_lease().await?;
             let unblocked = self.unblocked.notified();
             {
                 let mut state = self.slots.lock();
@@ -61,16 +61,16 @@ impl Owner {
     pub(super) async fn answer(&self, from: RequestId, query: &Query) -> Result<Found> {
         let guard = query.guard();
         let found = self.serve(guard.slot(), |state| {
-            if state.table.is_guarded(guard) { Ok(None) } else { self.look(state, from, query).map(Some) }
+            if state.table.is_guarded(guard) { Ok(None) } else { self.read_records(state, from, query).map(Some) }
         });
         let found = found.await;
         if from.node != self.cluster.me() {
-            self.slots.backed_up().await?;
+            self.slots.wait_for_backup().await?;
         }
         found
     }
 
-    fn look(&self, state: &State, from: RequestId, query: &Query) -> Result<Found> {
+    fn read_records(&self, state: &State, from: RequestId, query: &Query) -> Result<Found> {
         let (table, mut leases, mut found) = (&state.table, self.leases(state), Found::default());
         let part_of =
             |id: PartId| table.parts.get(&id).filter(|part| part.role != Role::Head).copied().ok_or(Error::Conflict);
@@ -122,21 +122,27 @@ impl Owner {
             self.recall_from_peers(&gaining_names(steps), id.node).await?;
         }
         let act = |state: &mut State| {
-            Ok(self.act(state, id, floor, action)?.map(|(found, keys)| (found, self.outdated(action, keys))))
+            Ok(self.try_action(state, id, floor, action)?.map(|(found, keys)| (found, self.outdated(action, keys))))
         };
         let done = self.serve(action.slot(), act).await;
         let outdated = done.as_ref().map_or(&[][..], |done| &done.1.keys);
         if id.node == self.cluster.me() {
             self.recall(outdated, id.node).await?;
         } else {
-            let both = async { tokio::join!(self.recall(outdated, id.node), self.slots.backed_up()) };
+            let both = async { tokio::join!(self.recall(outdated, id.node), self.slots.wait_for_backup()) };
             let (recalled, backed_up) = Box::pin(both).await;
             recalled.and(backed_up)?;
         }
         Ok(done?.0)
     }
 
-    fn act(&self, state: &mut State, id: RequestId, floor: Option<u64>, action: &Action) -> Result<Option<Done>> {
+    fn try_action(
+        &self,
+        state: &mut State,
+        id: RequestId,
+        floor: Option<u64>,
+        action: &Action,
+    ) -> Result<Option<Done>> {
         let slot = action.slot();
         let (steps, opens) = match action {
             Action::Finish { commit, outdated, .. } => {
@@ -156,7 +162,7 @@ impl Owner {
                 Some(true) => return Ok(Some((Found::default(), outdated()))),
                 Some(false) => return Err(Error::Abandoned),
                 None if id.serial < self.raise_floor(id.node, floor) => return Err(Error::Abandoned),
-                None => record = forgettable(state, id.node, floor),
+                None => record = expired_outcomes(state, id.node, floor),
             }
             if matches!(action, Action::Prepare { .. }) && state.table.intents.contains_key(&(id, slot)) {
                 return Ok(Some((Found::default(), gaining_names(steps))));
@@ -167,8 +173,11 @@ impl Owner {
             return Ok(None);
         }
         let now = self.cluster.net.clock.now();
-        let checked =
-            if all_here { machine::run(&state.table, &state.routing.view, now, steps) } else { Err(Error::Abandoned) };
+        let checked = if all_here {
+            state_machine::run(&state.table, &state.routing.view, now, steps)
+        } else {
+            Err(Error::Abandoned)
+        };
         let done = match (checked, action) {
             (Ok(changes), Action::Prepare { decider, .. }) => {
                 let intent = Intent { changes, guards: steps.iter().map(Step::guard).collect(), decider: *decider };
@@ -179,8 +188,8 @@ impl Owner {
             (Ok(changes), _) => {
                 record.extend(changes);
                 record.extend(floor.map(|_| Change::Outcome(id, slot, Some(true))));
-                self.chores.note_dead_copies(state, steps);
-                (self.take_effect(state, id, record), outdated())
+                self.queues.note_dead_copies(state, steps);
+                (self.commit_and_grant(state, id, record), outdated())
             }
             (Err(error), _) => {
                 // A delayed duplicate must not succeed after the sender was told of the failure.
@@ -208,17 +217,17 @@ impl Owner {
         let intent = state.table.intents.get(&(id, slot)).filter(|_| commit);
         let mut changes = intent.map(|intent| intent.changes.clone()).unwrap_or_default();
         changes.extend([Change::Intent(id, slot, None), Change::Outcome(id, slot, Some(commit))]);
-        self.take_effect(state, by, changes)
+        self.commit_and_grant(state, by, changes)
     }
 
     /// Commits, and leases the new records to the node that asked for them.
-    fn take_effect(&self, state: &mut State, by: RequestId, changes: Vec<Change>) -> Found {
+    fn commit_and_grant(&self, state: &mut State, by: RequestId, changes: Vec<Change>) -> Found {
         let (mut leases, mut found, mut unblocks) = (self.leases(state), Found::default(), false);
         let remote = by.node != state.routing.me;
         for change in &changes {
             match change {
                 Change::Inode(id, Some(inode)) => {
-                    self.chores.note_inode(state, *id, Some(inode));
+                    self.queues.note_inode(state, *id, Some(inode));
                     found.inodes.push((*id, inode.clone()));
                     found.earlier_version = state.table.inodes.get(id).map(|before| before.version);
                 }
@@ -232,7 +241,7 @@ impl Owner {
                     if part.role == Role::Shard && !state.table.parts.contains_key(id) {
                         leases.was_split_off(*id);
                     }
-                    self.chores.note_part(*id, part, leases.changed(*id, by.node));
+                    self.queues.note_part(*id, part, leases.changed(*id, by.node));
                     let leased = remote && leases.holders(&Leased::Part(*id)).any(|node| node == by.node);
                     found.parts.push((*id, *part, leased));
                 }
@@ -265,12 +274,12 @@ impl Owner {
             Ok(Some(outcome.unwrap_or(false)))
         });
         let outcome = outcome.await?;
-        self.slots.backed_up().await?;
+        self.slots.wait_for_backup().await?;
         Ok(outcome)
     }
 
-    pub(super) async fn holdings(&self, inodes: &[InodeId]) -> Result<Vec<Option<Holdings>>> {
-        self.cluster.leased().await?;
+    pub(super) async fn file_copies(&self, inodes: &[InodeId]) -> Result<Vec<Option<FileCopies>>> {
+        self.cluster.wait_for_lease().await?;
         let state = self.slots.lock();
         let of = |&id: &InodeId| {
             if !state.serves(id.slot()) {
@@ -286,7 +295,7 @@ impl Owner {
         let begun = Instant::now();
         let blocker = self.serve(inode.slot(), |state| {
             let blocker =
-                machine::live_locks(&state.table, &state.routing.view, inode).find(|held| held.blocks(&wanted));
+                state_machine::live_locks(&state.table, &state.routing.view, inode).find(|held| held.blocks(&wanted));
             Ok((blocker.is_none() || begun.elapsed() >= wait.min(WAIT / 2)).then_some(blocker))
         });
         blocker.await
@@ -305,7 +314,7 @@ fn grant(leases: &mut Leases, found: &Found, to: RequestId, entries: bool) {
 }
 
 /// Deletions of the outcome records that `node` will not ask about again.
-pub(super) fn forgettable(state: &State, node: NodeId, floor: u64) -> Vec<Change> {
+pub(super) fn expired_outcomes(state: &State, node: NodeId, floor: u64) -> Vec<Change> {
     let Table { outcomes, .. } = &state.table;
     let below =
         outcomes.range((RequestId { node, serial: 0 }, SlotId(0))..(RequestId { node, serial: floor }, SlotId(0)));

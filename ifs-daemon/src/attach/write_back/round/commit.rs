@@ -272,7 +272,7 @@ impl Round<'_> {
         let source = self.examine(&save.place).await?;
         source.layout().map_err(|_| Error::Conflict)?;
         let reload = OriginUpdate::Reload { ctime: save.inode.ctime, source: Box::new(source), bytes: true };
-        self.tools.namespace.transact_aside(vec![Step::Update(save.id, Update::Origin(reload))]).await?;
+        self.tools.namespace.transact_and_invalidate(vec![Step::Update(save.id, Update::Origin(reload))]).await?;
         self.look_again(save.id).await
     }
 }

@@ -338,7 +338,7 @@ impl Tools {
     /// Another node may have taken the attachment over.
     async fn check_in_charge(&self, root: InodeId) -> Result<()> {
         let cluster = &self.namespace.cluster;
-        cluster.leased().await?;
+        cluster.wait_for_lease().await?;
         if cluster.routing().serves(root.slot()) { Ok(()) } else { Err(Error::NotMine) }
     }
 

@@ -12,7 +12,7 @@ const PAGE_BYTES: u64 = 4096;
 
 /// Why a chunk is here, from the first to give way to the last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Keep {
+pub enum Retention {
     Cached,
     /// A copy that the `pin` hint keeps from eviction.
     Pinned,
@@ -23,23 +23,23 @@ pub enum Keep {
 
 /// A cell in use.
 #[derive(Clone, Copy, Debug)]
-pub struct Spot {
+pub struct CellRef {
     pub tier: u8,
     pub cell: u32,
     pub len: u32,
-    pub keep: Keep,
+    pub retention: Retention,
     /// Read since eviction last passed it.
     pub recent: bool,
 }
 
-impl Spot {
+impl CellRef {
     fn bytes(&self) -> u64 {
         u64::from(self.len).next_multiple_of(PAGE_BYTES)
     }
 }
 
 #[derive(Default)]
-pub struct TierLedger {
+pub struct TierUsage {
     pub space: TierSpace,
     pub next_cell: u32,
     pub free_cells: Vec<u32>,
@@ -47,7 +47,7 @@ pub struct TierLedger {
     queue: LinkedHashSet<ChunkId, FxBuildHasher>,
 }
 
-impl TierLedger {
+impl TierUsage {
     pub fn new(size_bytes: u64) -> Self {
         Self { space: TierSpace { size_bytes, ..TierSpace::default() }, ..Self::default() }
     }
@@ -64,24 +64,30 @@ impl TierLedger {
         is_empty
     }
 
-    fn total_of(&mut self, keep: Keep) -> &mut u64 {
-        if keep == Keep::Cached { &mut self.space.cached_bytes } else { &mut self.space.used_bytes }
+    fn total_of(&mut self, retention: Retention) -> &mut u64 {
+        if retention == Retention::Cached { &mut self.space.cached_bytes } else { &mut self.space.used_bytes }
     }
 }
 
 #[derive(Default)]
-pub struct Ledger {
-    pub tiers: Vec<TierLedger>,
-    pub chunks: BTreeMap<ChunkId, Spot>,
+pub struct CellMap {
+    pub tiers: Vec<TierUsage>,
+    pub chunks: BTreeMap<ChunkId, CellRef>,
 }
 
-impl Ledger {
+impl CellMap {
     /// Takes a cell and counts it as used. Cached chunks that must give way are added to `evicted`.
-    pub fn allot(&mut self, tier: u8, len: u32, keep: Keep, evicted: &mut Vec<(ChunkId, Spot)>) -> Option<Spot> {
-        let mut spot = Spot { tier, cell: 0, len, keep, recent: false };
+    pub fn allocate(
+        &mut self,
+        tier: u8,
+        len: u32,
+        retention: Retention,
+        evicted: &mut Vec<(ChunkId, CellRef)>,
+    ) -> Option<CellRef> {
+        let mut place = CellRef { tier, cell: 0, len, retention, recent: false };
         let tier = usize::from(tier);
         let space = self.tiers[tier].space;
-        let room = space.size_bytes.checked_sub(space.used_bytes + spot.bytes())?;
+        let room = space.size_bytes.checked_sub(space.used_bytes + place.bytes())?;
         while self.tiers[tier].space.cached_bytes > room {
             let chunk = self.tiers[tier].queue.pop_front()?;
             match self.chunks.get_mut(&chunk) {
@@ -89,51 +95,51 @@ impl Ledger {
                     other.recent = false;
                     self.tiers[tier].queue.insert(chunk);
                 }
-                _ => evicted.extend(self.remove(chunk).map(|spot| (chunk, spot))),
+                _ => evicted.extend(self.remove(chunk).map(|place| (chunk, place))),
             }
         }
         let tier = &mut self.tiers[tier];
-        spot.cell = tier.free_cells.pop().unwrap_or(tier.next_cell);
-        tier.next_cell = tier.next_cell.max(spot.cell.checked_add(1)?);
-        self.count(&spot);
-        Some(spot)
+        place.cell = tier.free_cells.pop().unwrap_or(tier.next_cell);
+        tier.next_cell = tier.next_cell.max(place.cell.checked_add(1)?);
+        self.count(&place);
+        Some(place)
     }
 
     /// Returns the chunk's entry, if it is still in the cell where it was `seen`.
-    pub fn find_at(&self, chunk: ChunkId, seen: &Spot) -> Option<Spot> {
-        let place = |spot: &Spot| (spot.tier, spot.cell, spot.len);
-        self.chunks.get(&chunk).copied().filter(|now| place(now) == place(seen) && now.keep != Keep::Reserved)
+    pub fn find_at(&self, chunk: ChunkId, seen: &CellRef) -> Option<CellRef> {
+        let key = |place: &CellRef| (place.tier, place.cell, place.len);
+        self.chunks.get(&chunk).copied().filter(|now| key(now) == key(seen) && now.retention != Retention::Reserved)
     }
 
-    pub fn count(&mut self, spot: &Spot) {
-        *self.tiers[usize::from(spot.tier)].total_of(spot.keep) += spot.bytes();
+    pub fn count(&mut self, place: &CellRef) {
+        *self.tiers[usize::from(place.tier)].total_of(place.retention) += place.bytes();
     }
 
-    pub fn uncount(&mut self, spot: &Spot) {
-        *self.tiers[usize::from(spot.tier)].total_of(spot.keep) -= spot.bytes();
+    pub fn uncount(&mut self, place: &CellRef) {
+        *self.tiers[usize::from(place.tier)].total_of(place.retention) -= place.bytes();
     }
 
     /// Names a spot that is counted already. Returns the one that it replaces.
-    pub fn insert(&mut self, chunk: ChunkId, spot: Spot) -> Option<Spot> {
-        let replaced = self.chunks.insert(chunk, spot).inspect(|replaced| self.forget(chunk, replaced));
-        if spot.keep == Keep::Cached {
-            self.tiers[usize::from(spot.tier)].queue.insert(chunk);
+    pub fn insert(&mut self, chunk: ChunkId, place: CellRef) -> Option<CellRef> {
+        let replaced = self.chunks.insert(chunk, place).inspect(|replaced| self.forget(chunk, replaced));
+        if place.retention == Retention::Cached {
+            self.tiers[usize::from(place.tier)].queue.insert(chunk);
         }
         replaced
     }
 
-    pub fn remove(&mut self, chunk: ChunkId) -> Option<Spot> {
-        self.chunks.remove(&chunk).inspect(|spot| self.forget(chunk, spot))
+    pub fn remove(&mut self, chunk: ChunkId) -> Option<CellRef> {
+        self.chunks.remove(&chunk).inspect(|place| self.forget(chunk, place))
     }
 
-    fn forget(&mut self, chunk: ChunkId, spot: &Spot) {
-        self.uncount(spot);
-        if spot.keep == Keep::Cached {
-            self.tiers[usize::from(spot.tier)].queue.remove(&chunk);
+    fn forget(&mut self, chunk: ChunkId, place: &CellRef) {
+        self.uncount(place);
+        if place.retention == Retention::Cached {
+            self.tiers[usize::from(place.tier)].queue.remove(&chunk);
         }
     }
 
-    pub fn remove_range(&mut self, range: RangeInclusive<ChunkId>, removed: &mut Vec<Spot>) {
+    pub fn remove_range(&mut self, range: RangeInclusive<ChunkId>, removed: &mut Vec<CellRef>) {
         let chunks: Vec<_> = self.chunks.range(range).map(|(&chunk, _)| chunk).collect();
         removed.extend(chunks.into_iter().filter_map(|chunk| self.remove(chunk)));
     }

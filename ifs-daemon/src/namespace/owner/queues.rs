@@ -10,7 +10,7 @@ use crate::slots::State;
 const SPLIT_ENTRIES: std::ops::Range<u64> = 2048..200_000;
 
 #[derive(Default)]
-pub struct Chores {
+pub struct WorkQueues {
     /// Bytes that no extent names any more, each with who this node was when it found so. `None` is all of the inode's.
     pub garbage: Queue<(NodeId, StoreId, InodeId, Option<SegmentId>)>,
     /// Files that may lack copies.
@@ -41,7 +41,7 @@ pub fn file_needs_repair(inode: &Inode, routing: &Routing) -> bool {
     inode.layout().is_ok_and(|layout| layout.segments.iter().any(|segment| needs_repair(segment, wanted, routing)))
 }
 
-impl Chores {
+impl WorkQueues {
     /// Called before the table takes the change.
     pub(super) fn note_inode(&self, state: &State, id: InodeId, after: Option<&Inode>) {
         let before = state.table.inodes.get(&id).and_then(|inode| inode.layout().ok());

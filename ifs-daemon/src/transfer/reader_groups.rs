@@ -15,22 +15,22 @@ const IDLE: Duration = Duration::from_secs(3);
 const SUSPECT_FOR: Duration = Duration::from_secs(10);
 
 /// The first chunk of the stretch, at most a segment long, that `chunk` lies in.
-pub fn stripe(chunk: ChunkId) -> ChunkId {
+pub fn span_start(chunk: ChunkId) -> ChunkId {
     ChunkId { index: chunk.index - chunk.index % (SEGMENT_BYTES / CHUNK_BYTES) as u32, ..chunk }
 }
 
 #[derive(Default)]
-pub struct Swarms {
+pub struct ReaderGroups {
     served: Mutex<FxHashMap<ChunkId, (Vec<NodeId>, Instant)>>,
     joined: Mutex<FxHashMap<ChunkId, (Vec<NodeId>, Instant)>>,
     stalled: Mutex<FxHashMap<NodeId, Instant>>,
 }
 
-impl Swarms {
+impl ReaderGroups {
     /// As the holder. Returns the readers, if they are enough for a tree and more than this one knows of.
-    pub fn enrol(&self, chunk: ChunkId, reader: NodeId, known: u32) -> Option<Vec<NodeId>> {
+    pub fn add_reader(&self, chunk: ChunkId, reader: NodeId, known: u32) -> Option<Vec<NodeId>> {
         let mut served = self.served.lock();
-        let (readers, at) = served.entry(stripe(chunk)).or_insert_with(|| (Vec::new(), Instant::now()));
+        let (readers, at) = served.entry(span_start(chunk)).or_insert_with(|| (Vec::new(), Instant::now()));
         *at = Instant::now();
         if let Err(place) = readers.binary_search(&reader) {
             readers.insert(place, reader);
@@ -40,14 +40,14 @@ impl Swarms {
 
     pub fn learn(&self, chunk: ChunkId, readers: Vec<NodeId>) {
         let mut joined = self.joined.lock();
-        if joined.get(&stripe(chunk)).is_none_or(|known| known.0.len() <= readers.len()) {
-            joined.insert(stripe(chunk), (readers, Instant::now()));
+        if joined.get(&span_start(chunk)).is_none_or(|known| known.0.len() <= readers.len()) {
+            joined.insert(span_start(chunk), (readers, Instant::now()));
         }
     }
 
     pub fn readers(&self, chunk: ChunkId) -> Vec<NodeId> {
         let mut joined = self.joined.lock();
-        let Some((readers, at)) = joined.get_mut(&stripe(chunk)) else { return Vec::new() };
+        let Some((readers, at)) = joined.get_mut(&span_start(chunk)) else { return Vec::new() };
         *at = Instant::now();
         readers.clone()
     }

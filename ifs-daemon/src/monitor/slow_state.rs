@@ -12,21 +12,21 @@ const HISTORY: usize = 63;
 const NOISE_SECONDS: f64 = 0.010;
 
 #[derive(Debug, Default)]
-pub struct Verdict {
+pub struct SlowState {
     /// Good periods only, so that a node never gets used to being slow.
     history: VecDeque<f64>,
     /// Periods in a row that speak against the verdict.
-    doubts: u32,
+    contrary_periods: u32,
     slow: bool,
 }
 
-impl Verdict {
+impl SlowState {
     pub fn is_slow(&self) -> bool {
         self.slow
     }
 
     /// Takes one period's service times.
-    pub fn judge(&mut self, own_seconds: f64, peers_seconds: &[f64], rule: &SlowRule) {
+    pub fn observe(&mut self, own_seconds: f64, peers_seconds: &[f64], rule: &SlowRule) {
         let is_worse = |than: Option<f64>| {
             than.is_some_and(|than| own_seconds > than * (1.0 + rule.share) && own_seconds > than + NOISE_SECONDS)
         };
@@ -36,9 +36,9 @@ impl Verdict {
             self.history.truncate(HISTORY - 1);
             self.history.push_front(own_seconds);
         }
-        self.doubts = if violated == self.slow { 0 } else { self.doubts + 1 };
-        if self.doubts >= rule.periods {
-            (self.slow, self.doubts) = (violated, 0);
+        self.contrary_periods = if violated == self.slow { 0 } else { self.contrary_periods + 1 };
+        if self.contrary_periods >= rule.periods {
+            (self.slow, self.contrary_periods) = (violated, 0);
         }
     }
 }
@@ -48,30 +48,30 @@ mod tests {
     use super::*;
 
     /// Each run is (periods, own ms, peers' ms); returns the verdict after each.
-    fn verdicts<const N: usize>(runs: [(usize, f64, f64); N]) -> [bool; N] {
-        let (mut verdict, rule) = (Verdict::default(), SlowRule { share: 0.5, periods: 3, ..SlowRule::default() });
+    fn outcomes<const N: usize>(runs: [(usize, f64, f64); N]) -> [bool; N] {
+        let (mut slow_state, rule) = (SlowState::default(), SlowRule { share: 0.5, periods: 3, ..SlowRule::default() });
         runs.map(|(periods, own, peers)| {
-            (0..periods).for_each(|_| verdict.judge(own / 1e3, &[peers / 1e3, peers / 1e3, 9.0], &rule));
-            verdict.is_slow()
+            (0..periods).for_each(|_| slow_state.observe(own / 1e3, &[peers / 1e3, peers / 1e3, 9.0], &rule));
+            slow_state.is_slow()
         })
     }
 
     #[test]
     fn becomes_slow_stays_slow_and_recovers() {
         let runs = [(9, 1., 1.), (2, 50., 1.), (1, 50., 1.), (500, 50., 1.), (2, 1., 1.), (1, 1., 1.)];
-        assert_eq!(verdicts(runs), [false, false, true, true, true, false]);
+        assert_eq!(outcomes(runs), [false, false, true, true, true, false]);
     }
 
     #[test]
     fn one_good_period_restarts_the_count() {
-        assert_eq!(verdicts([(9, 1., 1.), (2, 50., 1.), (1, 1., 1.), (2, 50., 1.)]), [false; 4]);
+        assert_eq!(outcomes([(9, 1., 1.), (2, 50., 1.), (1, 1., 1.), (2, 50., 1.)]), [false; 4]);
     }
 
     #[test]
     fn history_peers_share_and_noise_each_acquit() {
-        assert_eq!(verdicts([(20, 50., 1.)]), [false]);
-        assert_eq!(verdicts([(9, 1., 1.), (5, 50., 50.)]), [false; 2]);
-        assert_eq!(verdicts([(9, 100., 100.), (5, 149., 100.), (3, 151., 100.)]), [false, false, true]);
-        assert_eq!(verdicts([(9, 0.1, 0.1), (5, 5., 0.1)]), [false; 2]);
+        assert_eq!(outcomes([(20, 50., 1.)]), [false]);
+        assert_eq!(outcomes([(9, 1., 1.), (5, 50., 50.)]), [false; 2]);
+        assert_eq!(outcomes([(9, 100., 100.), (5, 149., 100.), (3, 151., 100.)]), [false, false, true]);
+        assert_eq!(outcomes([(9, 0.1, 0.1), (5, 5., 0.1)]), [false; 2]);
     }
 }

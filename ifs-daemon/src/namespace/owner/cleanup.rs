@@ -7,7 +7,7 @@ use ifs_proto::messages::Resolve;
 use ifs_proto::{Change, Guard, InodeId, Leased, NodeId, Phase, RequestId, Result, SlotId};
 
 use super::Owner;
-use super::server::forgettable;
+use super::server::expired_outcomes;
 use crate::runtime::clock::{Instant, sleep};
 
 const TICK: Duration = Duration::from_millis(500);
@@ -21,10 +21,10 @@ impl Owner {
     pub(super) async fn reap_orphans(self: Arc<Self>) {
         loop {
             tokio::select! {
-                () = self.chores.orphaned.filled() => sleep(Duration::from_millis(50)).await,
+                () = self.queues.orphaned.filled() => sleep(Duration::from_millis(50)).await,
                 () = self.cluster.runtime.tick(TICK) => {}
             }
-            self.chores.orphaned.take();
+            self.queues.orphaned.take();
             self.reap().await;
         }
     }
@@ -54,7 +54,7 @@ impl Owner {
             if leased || table.unsaved.contains(&id) || table.is_guarded(Guard::Inode(id)) || self.in_local_use(id) {
                 continue;
             }
-            self.chores.note_inode(&state, id, None);
+            self.queues.note_inode(&state, id, None);
             changes.push(Change::Inode(id, None));
             changes.extend(table.cached_of(id).map(|(store, _)| Change::Cached(id, store, None)));
             changes.extend(table.locks.contains_key(&id).then_some(Change::Locks(id, None)));
@@ -65,11 +65,11 @@ impl Owner {
         batch.last().map(|&last| (last, reaped))
     }
 
-    pub(super) async fn tidy(self: Arc<Self>) {
+    pub(super) async fn maintain(self: Arc<Self>) {
         let (mut intents, mut steady_since) = (Vec::<((RequestId, SlotId), u32)>::new(), Instant::now());
         loop {
             self.cluster.runtime.tick(TICK).await;
-            self.leases.lock().cool();
+            self.leases.lock().expire();
             let mut state = self.slots.lock();
             let served = state.table.intents.keys().filter(|key| state.serves(key.1));
             intents = served
@@ -77,7 +77,7 @@ impl Owner {
                 .collect();
             for &((id, slot), ticks) in &intents {
                 if ticks > 0 && (ticks % INTENT_TICKS == 0 || !state.routing.view.is_live(id.node)) {
-                    self.cluster.runtime.jobs.spawn("namespace.resolve_intent", self.clone().decide_for(id, slot));
+                    self.cluster.runtime.jobs.spawn("namespace.resolve_intent", self.clone().resolve_intent(id, slot));
                 }
             }
             if state.routing.view.phase != Phase::Steady {
@@ -89,13 +89,13 @@ impl Owner {
                 let mut dead: Vec<_> =
                     state.table.outcomes.keys().map(|key| key.0.node).filter(|&node| !view.is_live(node)).collect();
                 dead.dedup();
-                let changes = dead.into_iter().flat_map(|node| forgettable(&state, node, u64::MAX)).collect();
+                let changes = dead.into_iter().flat_map(|node| expired_outcomes(&state, node, u64::MAX)).collect();
                 self.slots.commit(&mut state, changes);
             }
         }
     }
 
-    async fn decide_for(self: Arc<Self>, id: RequestId, slot: SlotId) -> Result<()> {
+    async fn resolve_intent(self: Arc<Self>, id: RequestId, slot: SlotId) -> Result<()> {
         let Some(intent) = self.slots.lock().table.intents.get(&(id, slot)).cloned() else { return Ok(()) };
         let commit = self.slots.call(intent.decider, &Resolve { id, decider: intent.decider }).await?;
         let outdated: Vec<_> = {

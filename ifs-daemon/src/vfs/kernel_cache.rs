@@ -14,7 +14,7 @@ use rustc_hash::FxHashMap;
 
 use super::Vfs;
 use super::open_file::{OpenFile, Pages};
-use crate::namespace::{KERNEL_TTL, Stripe, Tick, Watcher};
+use crate::namespace::{Bucket, KERNEL_TTL, KernelView, Sequence};
 use crate::runtime::clock::{Instant, sleep, timeout_at};
 
 /// A directory in which taking back a name had to wait gets no cached names for this long.
@@ -34,24 +34,24 @@ pub trait Kernel: Send + Sync {
 }
 
 /// Kept small: the kernel may know millions of inodes.
-struct Known {
+struct KernelInode {
     pages: Pages,
     /// Hundredths of a second since the start.
-    trusted_until: u32,
+    cached_until: u32,
     lookups: u32,
 }
 
 #[derive(Default)]
-pub struct Told {
-    known: FxHashMap<InodeId, Known>,
+pub struct KernelCache {
+    known: FxHashMap<InodeId, KernelInode>,
     /// Known inodes that can be in use without being open here: directories, FIFOs and the like.
     special: rustc_hash::FxHashSet<InodeId>,
     pub open: FxHashMap<InodeId, (Arc<OpenFile>, u32)>,
     contended: FxHashMap<InodeId, Instant>,
-    trusted_until: u32,
+    cached_until: u32,
 }
 
-impl Told {
+impl KernelCache {
     pub fn pages(&self, id: InodeId) -> Pages {
         self.known.get(&id).map_or(Pages::NONE, |known| known.pages)
     }
@@ -70,11 +70,11 @@ impl Told {
 }
 
 /// A name that a reply gives the kernel.
-pub struct Naming<'a> {
+pub struct EntryReply<'a> {
     pub dir: InodeId,
     pub name: &'a [u8],
     /// Whether this node will hear when it changes.
-    pub watched: bool,
+    pub leased: bool,
 }
 
 impl Vfs {
@@ -84,7 +84,7 @@ impl Vfs {
 
     /// Notes what the kernel is about to be told, and sets how long it may keep that. A recall that came after `begun`
     /// may have missed this reply, which then must not be kept at all.
-    pub(super) fn vouch(&self, begun: Tick, attr: &mut super::Attr, naming: Option<Naming>) {
+    pub(super) fn record_reply(&self, begun: Sequence, attr: &mut super::Attr, entry_reply: Option<EntryReply>) {
         let (routing, now) = (self.cluster.routing(), self.started.elapsed());
         let ttl = if routing.may_cache() {
             KERNEL_TTL.min(self.cluster.lease_left().saturating_sub(SLACK))
@@ -92,46 +92,54 @@ impl Vfs {
             Duration::ZERO
         };
         let until = ((now + ttl + SLACK).as_millis() / 10) as u32;
-        let unchanged = |stripe| self.namespace.unchanged_since(stripe, begun);
-        let mut told = self.told.lock();
-        attr.ttl = if attr.watched && unchanged(Stripe::inode(attr.id)) { ttl } else { Duration::ZERO };
-        if let Some(Naming { dir, name, watched }) = naming {
-            let keeps = watched && unchanged(Stripe::name(dir, name)) && !told.contended.contains_key(&dir);
+        let unchanged = |bucket| self.namespace.unchanged_since(bucket, begun);
+        let mut kernel_cache = self.kernel_cache.lock();
+        attr.ttl = if attr.leased && unchanged(Bucket::inode(attr.id)) { ttl } else { Duration::ZERO };
+        if let Some(EntryReply { dir, name, leased }) = entry_reply {
+            let keeps = leased && unchanged(Bucket::name(dir, name)) && !kernel_cache.contended.contains_key(&dir);
             attr.name_ttl = if keeps { ttl } else { Duration::ZERO };
-            let known = told.known.entry(attr.id).or_insert(Known { pages: Pages::NONE, trusted_until: 0, lookups: 0 });
+            let known = kernel_cache.known.entry(attr.id).or_insert(KernelInode {
+                pages: Pages::NONE,
+                cached_until: 0,
+                lookups: 0,
+            });
             known.lookups = known.lookups.wrapping_add(1);
             if attr.mode & libc::S_IFMT != libc::S_IFREG {
-                told.special.insert(attr.id);
+                kernel_cache.special.insert(attr.id);
             }
         }
-        told.known.get_mut(&attr.id).into_iter().for_each(|known| known.trusted_until = known.trusted_until.max(until));
-        told.trusted_until = told.trusted_until.max(until);
+        kernel_cache
+            .known
+            .get_mut(&attr.id)
+            .into_iter()
+            .for_each(|known| known.cached_until = known.cached_until.max(until));
+        kernel_cache.cached_until = kernel_cache.cached_until.max(until);
     }
 
     pub fn forget(&self, id: InodeId, lookups: u64) {
-        let mut told = self.told.lock();
-        let Some(known) = told.known.get_mut(&id) else { return };
+        let mut kernel_cache = self.kernel_cache.lock();
+        let Some(known) = kernel_cache.known.get_mut(&id) else { return };
         known.lookups = known.lookups.wrapping_sub(lookups as u32);
         if known.lookups == 0 {
-            told.known.remove(&id);
-            told.special.remove(&id);
+            kernel_cache.known.remove(&id);
+            kernel_cache.special.remove(&id);
         }
     }
 
     /// Until when the kernel trusts what it has of the inode, if it has any.
-    fn trusted(&self, id: InodeId) -> Option<Instant> {
-        let told = self.told.lock();
+    fn inode_cached_until(&self, id: InodeId) -> Option<Instant> {
+        let kernel_cache = self.kernel_cache.lock();
         let until = if id == InodeId::ROOT {
-            Some(told.trusted_until)
+            Some(kernel_cache.cached_until)
         } else {
-            told.known.get(&id).map(|known| known.trusted_until)
+            kernel_cache.known.get(&id).map(|known| known.cached_until)
         };
         until.map(|until| self.instant(until))
     }
 
     /// A reply may be on its way to becoming an inode; a notification that overtakes it would be lost.
     async fn drop_attributes(&self, kernel: &dyn Kernel, id: InodeId) {
-        while self.trusted(id).is_some_and(|until| Instant::now() < until) && !kernel.drop_attributes(id) {
+        while self.inode_cached_until(id).is_some_and(|until| Instant::now() < until) && !kernel.drop_attributes(id) {
             sleep(Duration::from_millis(1)).await;
         }
     }
@@ -147,7 +155,7 @@ impl Vfs {
             .blocking("vfs.drop_names", move || names.iter().for_each(|(dir, name)| kernel.drop_name(*dir, name)));
         let stalled = until.min(Instant::now() + STALLED_AFTER);
         if timeout_at(stalled, &mut dropped).await.is_err() && stalled < until {
-            self.told.lock().contended.extend(dirs.into_iter().map(|dir| (dir, Instant::now())));
+            self.kernel_cache.lock().contended.extend(dirs.into_iter().map(|dir| (dir, Instant::now())));
             let _ = timeout_at(until, dropped).await;
         }
     }
@@ -163,19 +171,20 @@ impl Vfs {
     }
 }
 
-impl Watcher for Vfs {
+impl KernelView for Vfs {
     /// A path that has just been looked up may be opened next, after the file has been replaced.
     fn in_use(&self, inode: InodeId) -> bool {
-        self.is_anchored(inode) || self.trusted(inode).is_some_and(|until| Instant::now() < until + KERNEL_TTL)
+        self.is_open_or_special(inode)
+            || self.inode_cached_until(inode).is_some_and(|until| Instant::now() < until + KERNEL_TTL)
     }
 
-    fn is_anchored(&self, inode: InodeId) -> bool {
-        let told = self.told.lock();
-        told.open.contains_key(&inode) || told.special.contains(&inode)
+    fn is_open_or_special(&self, inode: InodeId) -> bool {
+        let kernel_cache = self.kernel_cache.lock();
+        kernel_cache.open.contains_key(&inode) || kernel_cache.special.contains(&inode)
     }
 
     fn open_inodes(&self) -> Vec<InodeId> {
-        self.told.lock().open.keys().copied().collect()
+        self.kernel_cache.lock().open.keys().copied().collect()
     }
 
     fn invalidate<'a>(&'a self, keys: &'a [Leased]) -> BoxFuture<'a, ()> {
@@ -187,7 +196,7 @@ impl Watcher for Vfs {
                     Leased::Inode(id) => self.drop_attributes(&**kernel, *id).await,
                     Leased::Part(part) => self.drop_attributes(&**kernel, part.dir).await,
                     Leased::Entry(part, name, id) => {
-                        let Some(trusted) = self.trusted(*id) else { continue };
+                        let Some(trusted) = self.inode_cached_until(*id) else { continue };
                         until = until.max(trusted);
                         names.push((part.dir, name.clone()));
                     }
@@ -200,7 +209,7 @@ impl Watcher for Vfs {
         .boxed()
     }
 
-    fn trusted_until(&self) -> Instant {
-        self.instant(self.told.lock().trusted_until)
+    fn cached_until(&self) -> Instant {
+        self.instant(self.kernel_cache.lock().cached_until)
     }
 }

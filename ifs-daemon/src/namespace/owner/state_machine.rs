@@ -10,7 +10,7 @@ use super::{expect, update};
 use crate::slots::Table;
 
 /// The steps' effect so far, laid over the table.
-struct Draft<'a> {
+struct Staged<'a> {
     table: &'a Table,
     now: Nanos,
     inodes: Vec<(InodeId, Inode)>,
@@ -20,13 +20,13 @@ struct Draft<'a> {
 
 /// No two steps may change the same name.
 pub fn run(table: &Table, view: &View, now: Nanos, steps: &[Step]) -> Result<Vec<Change>> {
-    let mut draft = Draft { table, now, inodes: Vec::new(), parts: Vec::new(), others: Vec::new() };
+    let mut staged = Staged { table, now, inodes: Vec::new(), parts: Vec::new(), others: Vec::new() };
     for step in steps {
-        draft.step(step, view)?;
+        staged.step(step, view)?;
     }
-    let mut changes = draft.others;
-    changes.extend(draft.inodes.into_iter().map(|(id, inode)| Change::Inode(id, Some(SharedInode::new(inode)))));
-    changes.extend(draft.parts.into_iter().map(|(id, part)| Change::Part(id, part)));
+    let mut changes = staged.others;
+    changes.extend(staged.inodes.into_iter().map(|(id, inode)| Change::Inode(id, Some(SharedInode::new(inode)))));
+    changes.extend(staged.parts.into_iter().map(|(id, part)| Change::Part(id, part)));
     Ok(changes)
 }
 
@@ -35,7 +35,7 @@ pub fn live_locks(table: &Table, view: &View, inode: InodeId) -> impl Iterator<I
     table.locks.get(&inode).into_iter().flatten().copied().filter(|lock| view.is_live(lock.node))
 }
 
-impl Draft<'_> {
+impl Staged<'_> {
     fn step(&mut self, step: &Step, view: &View) -> Result<()> {
         let now = self.now;
         match step {
@@ -87,7 +87,7 @@ impl Draft<'_> {
     }
 
     fn inode(&mut self, id: InodeId) -> Result<&mut Inode> {
-        let at = self.inodes.iter().position(|drafted| drafted.0 == id).unwrap_or(self.inodes.len());
+        let at = self.inodes.iter().position(|staged| staged.0 == id).unwrap_or(self.inodes.len());
         if at == self.inodes.len() {
             self.inodes.push((id, Inode::clone(self.table.inodes.get(&id).ok_or(Error::Stale)?)));
         }
@@ -95,7 +95,7 @@ impl Draft<'_> {
     }
 
     fn part(&mut self, id: PartId) -> Result<&mut Option<Part>> {
-        let at = self.parts.iter().position(|drafted| drafted.0 == id).unwrap_or(self.parts.len());
+        let at = self.parts.iter().position(|staged| staged.0 == id).unwrap_or(self.parts.len());
         if at == self.parts.len() {
             self.parts.push((id, Some(*self.table.parts.get(&id).ok_or(Error::Conflict)?)));
         }

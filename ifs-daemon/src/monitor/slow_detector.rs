@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use super::forecast::Forecaster;
-use super::verdict::Verdict;
+use super::slow_state::SlowState;
 use crate::cluster::Cluster;
 use crate::runtime::clock::{Instant, sleep, timeout};
 use crate::stats::Stats;
@@ -31,19 +31,19 @@ rpc! {
     Probe { rule: DatedRule } -> (DatedRule, Option<f64>), cancellable;
 }
 
-pub struct Contract {
+pub struct SlowDetector {
     /// Notified in each period in which this node is slow and the rule says to drain it.
     pub wants_drain: Notify,
     cluster: Arc<Cluster>,
     rule: watch::Sender<DatedRule>,
-    record: Mutex<Record>,
+    record: Mutex<History>,
 }
 
 #[derive(Default)]
-struct Record {
+struct History {
     last_seconds: Option<f64>,
     service_seconds: Forecaster,
-    verdict: Verdict,
+    slow_state: SlowState,
 }
 
 struct Counts {
@@ -64,26 +64,26 @@ impl Counts {
     }
 }
 
-impl Contract {
+impl SlowDetector {
     pub fn start(cluster: &Arc<Cluster>, stats: &Arc<Stats>, rule: SlowRule) -> Arc<Self> {
-        let contract = Arc::new(Self {
+        let slow_detector = Arc::new(Self {
             wants_drain: Notify::new(),
             cluster: cluster.clone(),
             rule: watch::Sender::new((Nanos::default(), rule)),
             record: Mutex::default(),
         });
-        cluster.on(&contract, |contract, _, Probe { rule }| async move {
-            contract.adopt(rule);
-            Ok((*contract.rule.borrow(), contract.record.lock().last_seconds))
+        cluster.on(&slow_detector, |slow_detector, _, Probe { rule }| async move {
+            slow_detector.adopt(rule);
+            Ok((*slow_detector.rule.borrow(), slow_detector.record.lock().last_seconds))
         });
-        cluster.runtime.jobs.spawn("monitor.probe_peers", contract.clone().watch(stats.clone()));
-        contract
+        cluster.runtime.jobs.spawn("monitor.probe_peers", slow_detector.clone().watch(stats.clone()));
+        slow_detector
     }
 
     /// The forecast service time, and whether the node is slow.
-    pub fn standing(&self) -> (Option<f64>, bool) {
+    pub fn state(&self) -> (Option<f64>, bool) {
         let record = self.record.lock();
-        (record.service_seconds.forecast(), record.verdict.is_slow())
+        (record.service_seconds.forecast(), record.slow_state.is_slow())
     }
 
     /// Returns the rule once every node that answers has it.
@@ -130,16 +130,16 @@ impl Contract {
             let mut record = self.record.lock();
             record.last_seconds = Some(seconds);
             record.service_seconds.observe(seconds);
-            let was_slow = record.verdict.is_slow();
+            let was_slow = record.slow_state.is_slow();
             if rate < BUSY_BYTES_PER_SECOND.max(peak_rate / 2.0) {
-                record.verdict.judge(seconds, &peers_seconds, &rule);
+                record.slow_state.observe(seconds, &peers_seconds, &rule);
             }
-            match (was_slow, record.verdict.is_slow()) {
+            match (was_slow, record.slow_state.is_slow()) {
                 (false, true) => tracing::warn!(seconds, ?peers_seconds, "this node is slow, and gets no tasks"),
                 (true, false) => tracing::warn!("this node is no longer slow"),
                 _ => {}
             }
-            if rule.drain && record.verdict.is_slow() {
+            if rule.drain && record.slow_state.is_slow() {
                 self.wants_drain.notify_waiters();
             }
         }
@@ -157,7 +157,7 @@ impl Contract {
 
     async fn probe(&self, peer: NodeId) -> (Duration, Option<f64>) {
         let (request, begun) = (Probe { rule: *self.rule.borrow() }, Instant::now());
-        match timeout(PROBE_TIMEOUT, self.cluster.attempt(peer, &request, Default::default())).await {
+        match timeout(PROBE_TIMEOUT, self.cluster.call_once(peer, &request, Default::default())).await {
             Ok(Ok(((rule, seconds), _))) => {
                 self.adopt(rule);
                 (begun.elapsed(), seconds)

@@ -17,13 +17,13 @@ use ifs_proto::{
 };
 
 use super::Transfer;
-use super::fetch::Way;
-use crate::store::{Keep, sum_of};
+use super::fetch::FetchPath;
+use crate::store::{Retention, sum_of};
 
 const CHUNK: usize = CHUNK_BYTES as usize;
 const STRIPE_BYTES: u64 = 1 << 20;
 
-pub struct Draft {
+pub struct WriteBuffer {
     transfer: Arc<Transfer>,
     inode: InodeId,
     hints: Hints,
@@ -38,7 +38,7 @@ pub struct Draft {
     patch: Option<(ChunkId, Vec<u8>)>,
 }
 
-impl Draft {
+impl WriteBuffer {
     pub fn new(transfer: Arc<Transfer>, inode: InodeId, hints: Hints) -> Self {
         Self {
             transfer,
@@ -259,7 +259,7 @@ impl Draft {
     async fn load(&self, chunk: ChunkId) -> Result<Bytes> {
         let found = match self.peer(self.holder_of(chunk)?)? {
             None => self.transfer.store.get(chunk).ok_or(Error::Lost)?,
-            Some(peer) => Box::pin(self.transfer.fetch_via(peer, chunk, Way::Direct)).await?,
+            Some(peer) => Box::pin(self.transfer.fetch_via(peer, chunk, FetchPath::Direct)).await?,
         };
         Ok(found.bytes)
     }
@@ -268,7 +268,7 @@ impl Draft {
     async fn put(&self, store: StoreId, chunk: ChunkId, bytes: Option<&[u8]>, tier: Option<Tier>) -> Result<()> {
         match (self.peer(store)?, bytes) {
             (None, None) => self.transfer.store.reserve(chunk, tier),
-            (None, Some(bytes)) => self.transfer.store.put(chunk, bytes, sum_of(bytes), Keep::Held, tier),
+            (None, Some(bytes)) => self.transfer.store.put(chunk, bytes, sum_of(bytes), Retention::Held, tier),
             (Some(peer), _) => {
                 let (put, bulk) =
                     (Put { chunk, sum: bytes.map(sum_of), tier }, Bytes::copy_from_slice(bytes.unwrap_or_default()));
@@ -279,7 +279,7 @@ impl Draft {
     }
 }
 
-impl Drop for Draft {
+impl Drop for WriteBuffer {
     fn drop(&mut self) {
         self.transfer.free_unpublished(self.inode, &self.segments);
     }
@@ -308,7 +308,7 @@ impl Transfer {
             if routing.store_of(routing.me) == Some(store) {
                 self.store.free(&[(inode, Some(segment))]);
             } else {
-                self.namespace.owner.chores.garbage.push((routing.me, store, inode, Some(segment)));
+                self.namespace.owner.queues.garbage.push((routing.me, store, inode, Some(segment)));
             }
         }
     }
