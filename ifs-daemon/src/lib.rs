@@ -1,6 +1,7 @@
 //! One node of a pool. Internal to ifs: nothing here is stable.
 //!
-//! The modules are listed from the bottom layer up, and each uses only those before it.
+//! The modules are listed from the bottom layer up. Each uses only those before it, which `tests/layers.rs` at the top
+//! of the repository checks.
 #![doc(hidden)]
 
 pub mod runtime;

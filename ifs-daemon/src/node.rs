@@ -1,4 +1,5 @@
-//! Starts the layers in order, does each phase's work, and stops.
+//! One node: starts the layers in order, joins the pool, has each layer do its part in every phase of a membership
+//! change, and stops.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -74,7 +75,7 @@ impl Node {
         Ok(Arc::new(Self { runtime, vfs, control, config, founder: found.founder, transfer, attachments, checkpoints }))
     }
 
-    /// Returns when the pool serves files.
+    /// Joins the pool, or founds it, and returns when it serves files.
     pub async fn join(self: &Arc<Self>) -> anyhow::Result<()> {
         tokio::select! {
             entered = self.enter() => entered,
@@ -127,7 +128,7 @@ impl Node {
         }
     }
 
-    /// This node's share of the records that the pool starts with. Returns whether they come from a checkpoint.
+    /// Loads this node's share of the records that the pool starts with. Returns whether they come from a checkpoint.
     async fn load(&self, routing: &Routing) -> anyhow::Result<bool> {
         let was_restored = self.checkpoints.restore(routing).await?;
         if !was_restored && routing.view.ring.first() == Some(&routing.me) {
@@ -143,6 +144,7 @@ impl Node {
         Ok(was_restored)
     }
 
+    /// Does the work of each phase, and drops it as soon as the leader begins another.
     async fn follow_phases(self: Arc<Self>) {
         let cluster = &self.transfer.cluster;
         loop {
@@ -180,7 +182,7 @@ impl Node {
         self.transfer.cluster.exit_reason().await
     }
 
-    /// Removes the store. To the rest of the pool, this is a death unless the node was drained.
+    /// Stops all jobs and removes the store. To the rest of the pool, this is a death unless the node was drained.
     pub async fn stop(&self) {
         let cluster = &self.transfer.cluster;
         let _ = timeout(STOP_TIMEOUT, self.control.finish()).await;

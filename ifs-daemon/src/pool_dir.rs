@@ -21,13 +21,13 @@ use crate::runtime::Runtime;
 use crate::runtime::clock::sleep;
 
 pub const BEAT: Duration = Duration::from_secs(2);
-/// Longer than a beat and an election together.
+/// A pool whose contacts have not changed for this long has ended. It is longer than a beat and an election together.
 pub const ENDED_AFTER: Duration = Duration::from_secs(6);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Contacts {
     pub protocol: u32,
-    /// Random; tells this pool from earlier ones in the same folder.
+    /// A random number that tells this pool from earlier ones in the same folder.
     pub pool: u64,
     pub beat: u64,
     pub addresses: Vec<SocketAddr>,
@@ -38,7 +38,7 @@ impl Contacts {
         Self { protocol: PROTOCOL_VERSION, pool, beat: runtime.random().u64(..1 << 48), addresses }
     }
 
-    /// Whether all the addresses are this host's and nothing listens on them.
+    /// Tells whether all the addresses are this host's and nothing listens on them, so that the pool must have ended.
     pub fn are_vacant(&self) -> bool {
         self.addresses.iter().all(|address| UdpSocket::bind(address).is_ok())
     }
@@ -62,7 +62,7 @@ impl PoolDir {
         Ok(Self(path.to_owned()))
     }
 
-    /// The first daemon to come makes the key.
+    /// Reads the pool's key, which the first daemon to come makes.
     pub fn key<K: Serialize + DeserializeOwned>(&self, generate: impl Fn() -> Result<K>) -> Result<K> {
         if !self.0.join("key").exists() {
             self.create_file("key", &generate()?)?;

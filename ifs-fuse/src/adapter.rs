@@ -1,4 +1,4 @@
-//! One vfs call per kernel request.
+//! Makes one `vfs` call for each kernel request, and sends its answer.
 //!
 //! Each call is polled once on the thread that read the request, which finishes it unless it needs another node. Only
 //! then does it become a background job.

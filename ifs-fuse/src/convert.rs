@@ -1,4 +1,4 @@
-//! Between fuser's types and the vfs's.
+//! Converts between fuser's types and those of `vfs`.
 
 use std::time::{Duration, SystemTime};
 

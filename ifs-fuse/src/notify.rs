@@ -30,7 +30,7 @@ impl Kernel for Notifier {
         ifs_client::Mount::all().is_ok_and(|mounts| mounts.iter().any(|mount| mount.socket() == self.socket))
     }
 
-    /// Written by hand, since fuser does not pass on whether the kernel had the inode.
+    /// The message is built here, since fuser does not pass on whether the kernel had the inode.
     fn drop_attributes(&self, inode: InodeId) -> bool {
         let mut message = [0; 40];
         message[..4].copy_from_slice(&40u32.to_ne_bytes());

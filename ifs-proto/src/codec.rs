@@ -50,14 +50,15 @@ pub(crate) fn small_list<'de, D: Deserializer<'de>, A: Array<Item: Deserialize<'
     Vec::deserialize(input).map(snug)
 }
 
-/// With no spare room, and inline if the items fit.
+/// Makes a list with no spare room, which is inline if the items fit.
 pub(crate) fn snug<A: Array>(items: Vec<A::Item>) -> SmallVec<A> {
     let mut list = SmallVec::from_vec(items);
     list.shrink_to_fit();
     list
 }
 
-/// For a field whose type can hold the field again, which no real record does and which would overflow the stack.
+/// Decodes a field whose type can hold the field again. No real record nests so, and a forged one would overflow the
+/// stack.
 pub(crate) fn unnested<'de, D: Deserializer<'de>, T: Deserialize<'de>>(input: D) -> Result<T, D::Error> {
     thread_local!(static INSIDE: Cell<bool> = const { Cell::new(false) });
     if INSIDE.replace(true) {

@@ -28,9 +28,9 @@ pub enum Command {
     Jobs,
     /// `Vec<Option<Location>>`, in order; `None` for an inode that is gone. Directories are not walked.
     Locate { inodes: Vec<u64> },
-    /// [`BookingList`](crate::load::Ledger), with no network.
+    /// [`BookingList`](crate::load::BookingList), with no network.
     Bookings,
-    /// `bool`. Adds the bookings, unless the ledger's version has moved on from `seen`.
+    /// `bool`. Adds the bookings, unless the list's version has moved on from `seen`.
     Book { seen: Option<u64>, bookings: Vec<Booking> },
     /// [`SlowRule`](crate::load::SlowRule), as it stands after the change, which reaches every node.
     Slow(SlowChange),

@@ -1,4 +1,5 @@
-//! Ids. Each holds the id of the node that made it, so making one needs no agreement and none is ever reused.
+//! The ids of nodes, slots, inodes and segments. An inode's or segment's id holds that of the node that made it, so
+//! making one needs no agreement and none is ever reused.
 
 use serde::{Deserialize, Serialize};
 
@@ -19,11 +20,12 @@ macro_rules! id {
 }
 
 id!(
-    /// One stay of a daemon in the pool. A daemon that rejoins gets a new one; 0 is a daemon that has not joined.
+    /// One membership of a daemon in the pool. A daemon that rejoins gets a new id, and 0 is a daemon that has not
+    /// joined.
     NodeId(u32)
 );
 id!(
-    /// A node's bytes, which outlive its stay: the first [`NodeId`] that used the store.
+    /// Names a node's store, which outlives a membership. It is the first [`NodeId`] that used the store.
     StoreId(u32)
 );
 id!(SlotId(u32));
@@ -32,7 +34,7 @@ id!(
     Epoch(u64)
 );
 id!(
-    /// From the top: a zero bit, the slot, the node that made it, and that node's count within the slot.
+    /// Its bits are, from the top: a zero, the slot, the node that made it, and that node's count within the slot.
     InodeId(u64)
 );
 id!(

@@ -60,7 +60,7 @@ impl Home {
     }
 }
 
-/// What most inodes lack.
+/// The fields that most inodes lack, which are boxed to keep those small.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Extra {
     pub xattrs: BTreeMap<Name, Box<[u8]>>,

@@ -47,7 +47,7 @@ impl Extent {
         continues
     }
 
-    /// The chunks that it covers, each with the bytes wanted from it.
+    /// Lists the chunks that it covers, each with the bytes wanted from it.
     pub fn chunks(self, inode: InodeId) -> impl Iterator<Item = (ChunkId, Range<usize>)> {
         let end = self.at + self.len;
         (self.at / CHUNK_BYTES..end.div_ceil(CHUNK_BYTES)).map(move |index| {
@@ -100,7 +100,7 @@ impl Segment {
         matches!(self.backing.as_deref(), Some(Backing::Source))
     }
 
-    /// Whether it belongs in stores, as opposed to the inode or an attached folder.
+    /// Tells whether it belongs in stores, as opposed to the inode or an attached folder.
     pub fn needs_holders(&self) -> bool {
         matches!(self.backing.as_deref(), None | Some(Backing::Pack(_)))
     }
@@ -116,7 +116,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// From sorted, disjoint extents. Joins neighbours, and drops the segments that none names.
+    /// Makes a layout from sorted, disjoint extents. It joins neighbours, and drops the segments that none names.
     pub fn new(mut extents: Vec<Extent>, mut segments: Vec<Segment>) -> Self {
         extents.dedup_by(|next, kept| kept.absorb(next));
         let mut used: Vec<_> = extents.iter().map(|extent| extent.segment).collect();
@@ -179,7 +179,7 @@ impl Layout {
         self.extents[first..].iter().map_while(move |extent| extent.clip(&range))
     }
 
-    /// With `newer` laid over it, moved up by `shift`.
+    /// Returns this layout with `newer` laid over it, moved up by `shift`.
     pub fn overlay(&self, newer: &Self, shift: u64) -> Self {
         let (mut extents, mut from) = (Vec::new(), 0);
         for extent in &newer.extents {

@@ -1,4 +1,4 @@
-//! The flock and fcntl locks on one file. The two kinds never meet.
+//! The flock and fcntl locks on one file. A lock of one kind never blocks one of the other.
 
 use serde::{Deserialize, Serialize};
 
@@ -38,7 +38,7 @@ impl Lock {
         wanted.mode != LockMode::Unlock && exclusive && self.overlaps(wanted) && !self.same_owner(wanted)
     }
 
-    /// `held` once this lock has replaced its owner's earlier ones in its range.
+    /// Returns the locks `held`, with this one in place of its owner's earlier ones in its range.
     pub fn applied_to(mut self, held: impl Iterator<Item = Self>) -> Vec<Self> {
         let mut kept = Vec::new();
         for lock in held {

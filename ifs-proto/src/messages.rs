@@ -7,7 +7,7 @@ use crate::*;
 
 pub trait Rpc: Serialize + DeserializeOwned + Send + Sync + 'static {
     type Reply: Serialize + DeserializeOwned + Send + 'static;
-    /// Unique among requests.
+    /// A hash of the request's name, by which the receiver finds its handler.
     const KIND: u32;
     /// Whether the receiver stops work when the sender gives up. Changes must run to their end.
     const CANCELLABLE: bool;
@@ -29,7 +29,7 @@ macro_rules! rpc {
     )*};
 }
 
-/// Leads every request and reply.
+/// This comes first in every request and reply.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Header {
     pub kind: u32,
@@ -41,7 +41,8 @@ pub struct Header {
 // The member list.
 rpc! {
     Join { profile: Profile, store: Option<StoreId> } -> FromLeader<Admission>;
-    /// Held until the view changes or the period ends. `done` is the last phase whose work the sender has finished.
+    /// Renews the sender's lease. With `hold`, the leader answers only when the view changes or the period ends. `done`
+    /// is the last phase whose work the sender has finished.
     Heartbeat { known: Epoch, done: Epoch, usage: Usage, hold: bool } -> FromLeader<Option<Renewal>>, cancellable;
     Propose { proposal: Proposal } -> FromLeader<View>;
 }
@@ -79,10 +80,10 @@ impl std::ops::Add for Usage {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Renewal {
-    /// Counts from when the heartbeat was sent.
+    /// The lease's length, counted from when the heartbeat was sent.
     pub lease_ms: u64,
     pub view: Option<View>,
-    /// All other members together.
+    /// The usage of all other members together.
     pub others: Usage,
 }
 
@@ -94,16 +95,18 @@ rpc! {
     Load { changes: Vec<Change> } -> ();
 
     Read { serial: u64, query: Query } -> Found, cancellable;
-    /// The sender has stopped retrying all its requests below `floor`.
+    /// Asks for a change. The sender has stopped retrying all its requests below `floor`, so their outcomes can be
+    /// forgotten.
     Transact { id: RequestId, floor: u64, action: Action } -> Found;
-    /// Whether the request took effect; if it has not yet, it never will.
+    /// Asks whether the request took effect. If it has not yet, it never will.
     Resolve { id: RequestId, decider: SlotId } -> bool;
-    /// Answered with those inodes that are still in use. `unchanged` leases are taken back ahead of need.
+    /// Takes leases back, and is answered with those inodes that are still in use. The `unchanged` ones are taken back
+    /// ahead of need.
     Recall { changed: Vec<Leased>, unchanged: Vec<Leased> } -> Vec<InodeId>;
     Release { serial: u64, leases: Vec<Leased> } -> ();
-    /// The lock that stands in the way, after waiting up to `wait_ms` for it to go.
+    /// Asks for the lock that stands in the way, after waiting up to `wait_ms` for it to go.
     Blocker { inode: InodeId, wanted: Lock, wait_ms: u64 } -> Option<Lock>, cancellable;
-    /// Each inode with what every store has cached of it.
+    /// Asks for each inode with what every store has cached of it.
     Locate { inodes: Vec<InodeId> } -> Vec<Option<FileCopies>>;
 }
 
@@ -172,7 +175,7 @@ impl Action {
 pub struct Found {
     pub inodes: Vec<(InodeId, SharedInode)>,
     pub entries: Vec<(PartId, Name, Entry)>,
-    /// Each with whether it is leased too.
+    /// The parts, each with whether it is leased too.
     pub parts: Vec<(PartId, Part, bool)>,
     /// A listing goes on after the last entry.
     pub more: bool,
@@ -188,16 +191,16 @@ impl Found {
 
 // Bytes. Chunks travel after the message, outside the codec.
 rpc! {
-    /// With a `route`, the receiver is a relay and gets the chunk that way. `known` is how many readers of the stripe
-    /// the sender knows of; `None` keeps it out of the trees.
+    /// With a `route`, the receiver is a relay and gets the chunk that way. `known` is how many readers of the chunk's
+    /// span the sender knows of; `None` keeps it out of the trees.
     Fetch { chunk: ChunkId, route: Option<Vec<NodeId>>, known: Option<u32> } -> Fetched;
-    /// Small chunks in one go: the length and sum of each that the receiver holds.
+    /// Fetches small chunks in one go. The reply has the length and sum of each that the receiver holds.
     FetchMany { chunks: Vec<ChunkId> } -> Vec<Option<(u32, Sum)>>;
-    /// Announces a reader of the chunk's stripe, and is told the others.
+    /// Announces a reader of the chunk's span, and is told the others.
     JoinReaders { chunk: ChunkId } -> Vec<NodeId>;
     /// Stores a chunk that is being written. Without a sum, only sets room aside for it.
     Put { chunk: ChunkId, sum: Option<Sum>, tier: Option<Tier> } -> ();
-    /// `None` frees all the inode's segments.
+    /// Frees segments in the receiver's store. `None` stands for all of the inode's segments.
     Free { segments: Vec<(InodeId, Option<SegmentId>)> } -> ();
     /// Fetches the segment and keeps it for good.
     Hold { inode: InodeId, segment: Segment, tier: Option<Tier> } -> ();

@@ -7,7 +7,7 @@
 
 use crate::{ChunkId, NodeId, mix};
 
-/// The relays between `me` and the chunk's holder, nearest first.
+/// Lists the relays between `me` and the chunk's holder, nearest first.
 pub fn route(chunk: ChunkId, readers: &[NodeId], me: NodeId) -> Vec<NodeId> {
     let seed = mix(mix(mix(chunk.inode.0) ^ chunk.segment.0) ^ u64::from(chunk.index / 2));
     let reversal = if chunk.index.is_multiple_of(2) { 0 } else { u64::MAX };

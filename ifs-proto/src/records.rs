@@ -1,4 +1,5 @@
-//! What slots hold. A [`Change`] replaces one record whole, so the same changes serve the log, hand-over and restore.
+//! The records that slots hold. A [`Change`] replaces one record whole, so the same changes serve the log, hand-over
+//! and restore.
 
 use std::sync::Arc;
 
@@ -58,7 +59,7 @@ pub struct Intent {
     pub decider: SlotId,
 }
 
-/// An inode with its locks and copies, or a part with its entries.
+/// What an intent can keep others from: an inode with its locks and copies, or a part with its entries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Guard {
     Inode(InodeId),
@@ -74,7 +75,7 @@ impl Guard {
     }
 }
 
-/// `None` deletes the record.
+/// A new value for one record. `None` deletes the record.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Change {
     Inode(InodeId, Option<SharedInode>),
@@ -96,7 +97,7 @@ impl Change {
         }
     }
 
-    /// Roughly its size on the wire, to bound batches.
+    /// Estimates its size on the wire, to bound batches.
     pub fn weight(&self) -> usize {
         64 + match self {
             Self::Inode(_, Some(inode)) => {

@@ -6,7 +6,7 @@ const POINTS_PER_NODE: u64 = 64;
 
 #[derive(Debug, Default)]
 pub struct Ring {
-    /// Ascending.
+    /// The nodes, in ascending order.
     nodes: Vec<NodeId>,
     points: Vec<(u32, NodeId)>,
 }
@@ -32,13 +32,13 @@ impl Ring {
         self.points.get(next).or(self.points.first()).map(|point| point.1)
     }
 
-    /// The one node that copies all of `owner`'s slots, so that its log stays in order.
+    /// Returns the one node that backs up all of `owner`'s slots, so that its log stays in order.
     pub fn backup(&self, owner: NodeId) -> Option<NodeId> {
         let next = self.nodes.partition_point(|&node| node <= owner);
         self.nodes.get(next).or(self.nodes.first()).copied().filter(|&node| node != owner)
     }
 
-    /// The owner, then its backup.
+    /// Lists the slot's owner and then its backup.
     pub fn replicas(&self, slot: SlotId) -> impl Iterator<Item = NodeId> + use<> {
         let owner = self.owner(slot);
         owner.into_iter().chain(owner.and_then(|owner| self.backup(owner)))

@@ -19,7 +19,7 @@ pub struct Routing {
 }
 
 impl Routing {
-    /// Shares the rings of `earlier` where they are the same.
+    /// Works out the routing for a view. It shares the rings of `earlier` where they are the same.
     pub fn new(view: View, me: NodeId, earlier: &Self) -> Self {
         let ring_of = |nodes: &[NodeId]| {
             let known = [Some(&earlier.ring), earlier.next_ring.as_ref()];
@@ -37,6 +37,7 @@ impl Routing {
         }
     }
 
+    /// Returns the node that answers for the slot: its owner, or the backup of an owner that has died.
     pub fn server(&self, slot: SlotId) -> Option<NodeId> {
         let owner = self.ring.owner(slot)?;
         if self.view.replaced.contains(&owner) { self.ring.backup(owner) } else { Some(owner) }
@@ -46,18 +47,18 @@ impl Routing {
         self.server(slot) == Some(self.me)
     }
 
-    /// Whether this node is the slot's owner or backup, whatever a move under way comes to.
+    /// Tells whether this node is the slot's owner or backup in the present ring.
     pub fn is_replica_of(&self, slot: SlotId) -> bool {
         self.ring.replicas(slot).any(|node| node == self.me)
     }
 
-    /// The live nodes, other than this one, that need each change to the slot.
+    /// Lists the live nodes, other than this one, that need each change to the slot.
     pub fn followers(&self, slot: SlotId) -> SmallVec<[NodeId; 4]> {
         let backup = self.ring.replicas(slot).filter(|&node| node != self.me && self.view.is_live(node));
         backup.chain(self.new_replicas(slot)).collect()
     }
 
-    /// The next ring's owner and backup, if they lack the slot's records.
+    /// Lists the slot's owner and backup in the next ring, if they lack its records.
     pub fn new_replicas(&self, slot: SlotId) -> impl Iterator<Item = NodeId> {
         let next = self.next_ring.iter().flat_map(move |ring| ring.replicas(slot));
         next.filter(move |&node| self.ring.replicas(slot).all(|replica| replica != node))
@@ -71,7 +72,7 @@ impl Routing {
         matches!(self.view.phase, Phase::Reassert | Phase::Steady)
     }
 
-    /// The live member that has this store.
+    /// Returns the live member that has this store.
     pub fn holder(&self, store: StoreId) -> Option<&Member> {
         self.view.member(*self.stores.get(&store)?)
     }
@@ -84,7 +85,7 @@ impl Routing {
         self.view.member(node).map(|member| member.store)
     }
 
-    /// The member that all nodes choose for `number`.
+    /// Picks a member by a number, in the same way on every node.
     pub fn pick(&self, number: u64) -> Option<&Member> {
         self.view.member(self.up[number.checked_rem(self.up.len() as u64)? as usize])
     }

@@ -78,7 +78,7 @@ pub enum Update {
     },
     Grow(u64),
     Punch(Range<u64>),
-    /// The same bytes in other segments.
+    /// Moves the same bytes to other segments.
     Swap {
         originals: Vec<Extent>,
         copy: Layout,
@@ -90,7 +90,7 @@ pub enum Update {
     },
     /// Notes where a committed checkpoint holds segments.
     Packed(Vec<(SegmentId, Packed)>),
-    /// `flags` as for `setxattr`.
+    /// Sets or removes an extended attribute. `flags` are those of `setxattr`.
     Xattr {
         name: Name,
         value: Option<Box<[u8]>>,
@@ -183,7 +183,7 @@ impl Step {
         }
     }
 
-    /// What caches must drop once the step has taken effect.
+    /// Lists what caches must drop once the step has taken effect.
     pub fn outdates(&self) -> impl Iterator<Item = Leased> + use<> {
         let (record, entry) = match self {
             Self::Update(inode, _) => (Some(Leased::Inode(*inode)), None),

@@ -19,15 +19,15 @@ pub enum Phase {
     Forming,
     /// Members load the root or a checkpoint.
     Loading,
-    /// Members stop caching, and wait out their kernels' timeouts.
+    /// Members stop caching, and wait until what their kernels have cached has expired.
     Quiet,
     /// Backups serve dead owners' slots. Records are copied to the next ring's owners and backups.
     Moving,
-    /// Nothing is served; logs run empty.
+    /// Nothing is served, so that every node's log runs empty.
     Sealed,
     /// The next ring serves. Members tell the new owners which files they have open.
     Reassert,
-    /// The only phase in which unlinked files are freed.
+    /// Nothing is changing. This is the only phase in which unlinked files are freed.
     Steady,
 }
 
@@ -69,7 +69,7 @@ pub struct View {
     pub phase: Phase,
     /// The epoch in which the phase began.
     pub since: Epoch,
-    /// By ascending id.
+    /// The members, dead ones included, by ascending id.
     pub members: Vec<Member>,
     /// The nodes that own slots, ascending.
     pub ring: Vec<NodeId>,
@@ -83,7 +83,7 @@ pub struct View {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Proposal {
-    /// Ids start at `first_id`, above every id in a restored checkpoint.
+    /// Founds the pool. Ids start at `first_id`, above every id in a restored checkpoint.
     Found {
         first_id: NodeId,
         expect: u32,
@@ -95,8 +95,9 @@ pub enum Proposal {
     },
     Died(NodeId),
     Drain(Vec<NodeId>),
-    /// A drained node that holds nothing any more.
+    /// Removes a drained node that holds nothing any more.
     Leave(NodeId),
+    /// Ends the phase that began at `since`.
     Advance {
         since: Epoch,
     },
@@ -124,7 +125,7 @@ impl View {
         self.live().find(|member| member.profile.name == name)
     }
 
-    /// The ring that the pool is heading for.
+    /// Returns the ring that the pool is heading for.
     pub fn next_ring(&self) -> Vec<NodeId> {
         self.up().map(|member| member.id).collect()
     }
@@ -133,7 +134,8 @@ impl View {
         self.live().count() < MAX_NODES && self.next_id.0 < 1 << NODE_BITS
     }
 
-    /// Whether every record still has a live copy without `id`. If not, waiting for the node is the only hope.
+    /// Tells whether every record would still have a live copy without `id`. If not, waiting for the node is the only
+    /// hope.
     pub fn survives(&self, id: NodeId) -> bool {
         let others_up = self.up().any(|member| member.id != id);
         let Ok(at) = self.ring.binary_search(&id) else { return others_up };
@@ -142,7 +144,7 @@ impl View {
         others_up && self.phase != Phase::Loading && neighbours.iter().all(|&node| node != id && self.is_live(node))
     }
 
-    /// A motion that no longer fits changes nothing.
+    /// Applies a proposal. One that no longer fits changes nothing.
     pub fn apply(&mut self, proposal: Proposal) {
         let mut next = self.clone();
         next.epoch.0 += 1;

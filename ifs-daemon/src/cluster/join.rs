@@ -23,12 +23,12 @@ use crate::pool_dir::{Contacts, ENDED_AFTER, PoolDir};
 use crate::runtime::clock::{Instant, sleep, timeout};
 
 pub(super) const ASK_TIMEOUT: Duration = Duration::from_millis(1500);
-/// Looks in a row that find the pool gone from its folder.
+/// After this many looks in a row that find the pool gone from its folder, it is taken to have ended.
 const ENDED_AFTER_MISSES: u32 = 5;
 const RETRY: Duration = Duration::from_millis(25);
 
 rpc! {
-    /// Answered by every daemon, with its pool's id.
+    /// Every daemon answers this, with its pool's id.
     Ping {} -> u64;
 }
 
@@ -99,7 +99,8 @@ impl Cluster {
         Ok(())
     }
 
-    /// `store` is the id that this node's store had in this pool before, if any.
+    /// Becomes a member and starts the heartbeats. `store` is the id that this node's store had in this pool before, if
+    /// any. Returns the id that it has now.
     pub async fn join(self: &Arc<Self>, profile: Profile, store: Option<StoreId>) -> anyhow::Result<StoreId> {
         let store = self.enter(&profile, store).await?;
         self.runtime.jobs.spawn("cluster.heartbeat", self.clone().send_heartbeats(profile, store));
@@ -141,6 +142,7 @@ impl Cluster {
         }
     }
 
+    /// Renews the lease for as long as the node runs. Each answer also brings the newest view, if it has changed.
     async fn send_heartbeats(self: Arc<Self>, profile: Profile, store: StoreId) {
         let mut done = self.done.subscribe();
         loop {
@@ -174,7 +176,7 @@ impl Cluster {
         }
     }
 
-    /// One attempt. A failure moves on to the next node that might lead.
+    /// Asks the presumed leader once. After a failure, the next call asks another node that might lead.
     pub(super) async fn ask_leader<T, R: Rpc<Reply = FromLeader<T>>>(&self, request: &R) -> Result<T> {
         let asked = *self.presumed_leader.lock();
         let hint = match timeout(ASK_TIMEOUT, self.net.exchange(asked, request, Bytes::new())).await {

@@ -1,8 +1,8 @@
 //! The leader's work: admitting nodes, renewing their leases, declaring deaths, keeping five voters, advancing phases.
 //!
 //! A lease ends at most [`LEASE`] after the leader last confirmed its quorum. A node is declared dead only when this
-//! leader has gone longer than that without hearing from it, counted from the start of its reign, so a dead node has
-//! stopped serving, whichever leader gave it its last lease.
+//! leader has gone longer than that without hearing from it, counted from when it began to lead. So a node that is
+//! declared dead has stopped serving, whichever leader gave it its last lease.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -25,9 +25,9 @@ use crate::runtime::{Job, Runtime};
 pub const LEASE: Duration = Duration::from_millis(4500);
 pub const HEARTBEAT: Duration = Duration::from_millis(500);
 const CONFIRM_EVERY: Duration = Duration::from_millis(400);
-/// A leader that goes this long without a quorum may itself have been paused, and starts its reign again.
+/// A leader that goes this long without a quorum may itself have been paused, and counts every member's silence anew.
 const CONFIRMED_FOR: Duration = Duration::from_secs(2);
-/// Covers clocks that run at different rates.
+/// This is added to the lease before a death is declared, for clocks that run at different rates.
 const DEATH_MARGIN: Duration = Duration::from_millis(100);
 pub const VOTERS: usize = 5;
 
@@ -39,18 +39,19 @@ pub struct Leader {
     voter_set: Notify,
 }
 
+/// What this node has learnt since it began to lead. None of it is replicated.
 struct Leadership {
     term: u64,
     confirmed: Instant,
     members: FxHashMap<NodeId, LastHeartbeat>,
-    /// Their deaths have been proposed, so they get no more leases.
+    /// The members whose deaths have been proposed. They get no more leases.
     proposed_dead: FxHashSet<NodeId>,
     total: Usage,
 }
 
 struct LastHeartbeat {
     at: Instant,
-    /// `None` until its first heartbeat of this reign.
+    /// The last phase that it has finished, or `None` until its first heartbeat to this leader.
     done: Option<Epoch>,
     usage: Usage,
 }
@@ -79,13 +80,13 @@ impl Leader {
         self.voter_set.notify_one();
     }
 
-    /// A member that this node, as the leader, has not heard from for so long.
+    /// Returns a member that this node, as the leader, has not heard from for so long.
     pub fn silent_for(&self, long: Duration) -> Option<NodeId> {
         let leadership = self.leadership.lock();
         leadership.as_ref()?.members.iter().find(|member| member.1.at.elapsed() > long).map(|member| *member.0)
     }
 
-    /// This node's voter, if it leads.
+    /// Returns this node's voter if it leads, and has confirmed its quorum lately.
     pub fn leading(&self) -> Option<Voter> {
         let confirmed = self.leadership.lock().as_ref()?.confirmed;
         self.voter.lock().clone().filter(|_| confirmed.elapsed() < CONFIRMED_FOR)
@@ -137,7 +138,7 @@ impl Leader {
         admitted(&view).map(|id| Admission::Admitted(id, View::clone(&view))).ok_or(Error::Unreachable)
     }
 
-    /// `None` tells a node that it is no longer a member.
+    /// Answers a heartbeat with a new lease. `None` tells the node that it is no longer a member.
     async fn renew(&self, mut voter: Voter, from: NodeId, beat: Heartbeat) -> Result<Option<Renewal>> {
         let view = voter.view();
         if view.epoch < beat.known {
@@ -176,6 +177,7 @@ impl Leader {
         Ok(Some(Renewal { lease_ms: lease.as_millis() as u64, view, others }))
     }
 
+    /// Checks again and again that a majority still follows this node, if it leads.
     async fn confirm_quorum(self: Arc<Self>) {
         loop {
             let voter = self.voter.lock().clone();
@@ -222,6 +224,7 @@ impl Leader {
         self.progress.notify_one();
     }
 
+    /// Proposes deaths, voters and the next phase, whenever a heartbeat or a confirmed quorum may call for one.
     async fn manage_members(self: Arc<Self>) {
         let mut election: Option<Job<()>> = None;
         loop {
@@ -297,6 +300,7 @@ impl Leader {
         if voters.is_empty() { view.voters.clone() } else { voters }
     }
 
+    /// Keeps the contacts in the pool folder fresh, for nodes that want to join.
     async fn advertise(self: Arc<Self>, pool_dir: PoolDir, pool: u64) {
         let mut written: (Option<Instant>, Vec<_>) = (None, Vec::new());
         loop {
@@ -317,7 +321,7 @@ impl Leader {
     }
 }
 
-/// Where the leader is, or is known.
+/// Lists the addresses at which a node finds the leader, or learns where it is.
 pub fn contacts(view: &View) -> Vec<std::net::SocketAddr> {
     let voters = view.voters.iter().filter_map(|&id| view.member(id)).filter(|member| member.is_live());
     // A leader that retires itself cannot record its successors, who are the first members that are up.

@@ -1,7 +1,7 @@
 //! The member list as this node knows it, its membership lease, and requests to other members.
 //!
-//! A node serves nothing without a lease, and takes requests only from members that are live in a view at least as new
-//! as the sender's.
+//! A node serves no records without its lease. It takes a request only from a live member, and first waits for its own
+//! view to be as new as the sender's.
 
 mod join;
 mod leader;
@@ -33,7 +33,7 @@ pub const FAILOVER_TIMEOUT: Duration = Duration::from_secs(20);
 const CUT_OFF_AFTER: Duration = Duration::from_secs(12);
 const FAN_OUT: usize = 128;
 
-/// Why the daemon must end.
+/// The reason why the daemon must end.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ExitReason {
     Stopped,
@@ -44,7 +44,7 @@ pub enum ExitReason {
 #[derive(Clone, Copy, Default)]
 pub struct PoolUsage {
     pub own: Usage,
-    /// As of the last heartbeat.
+    /// The other members' usage, as the leader gave it at the last heartbeat.
     pub others: Usage,
 }
 
@@ -54,19 +54,23 @@ pub struct Cluster {
     pub pool_dir: PoolDir,
     pub pool: u64,
     pub usage: Mutex<PoolUsage>,
-    /// Also announces, unchanged, that the lease has come back or has been gone too long.
+    /// The newest view. Its watchers are also woken when the lease has come back or has been gone too long.
     routing: watch::Sender<Arc<Routing>>,
     started: Instant,
     lease_end_nanos: AtomicU64,
     /// The time spent asking for a lease since the last ran out, and when that was last counted.
     without_lease: Mutex<(Duration, Instant)>,
+    /// The epoch at which the last phase began whose work this node has finished. Heartbeats carry it.
     done: watch::Sender<Epoch>,
     exit_reason: watch::Sender<Option<ExitReason>>,
-    /// Set once nothing depends on this node. Until then, one that is off the member list was taken for dead.
+    /// This is set once nothing depends on this node. Until then, finding itself off the member list means that it was
+    /// taken for dead.
     leaving: AtomicBool,
     leader: Arc<Leader>,
     presumed_leader: Mutex<SocketAddr>,
+    /// The last presumed leader that gave no answer, and when.
     silent_leader: Mutex<Option<(SocketAddr, Instant)>>,
+    /// The addresses that the pool folder gave at the last look.
     advertised: Mutex<Vec<SocketAddr>>,
 }
 
@@ -106,7 +110,7 @@ impl Cluster {
         self.leader.leading().is_some()
     }
 
-    /// Fails, on the leader, if a member has long been silent and yet cannot be declared dead.
+    /// On the leader, fails if a member has long been silent and yet cannot be declared dead.
     pub fn check_members(&self) -> Result<()> {
         self.leader
             .silent_for(FAILOVER_TIMEOUT)
@@ -153,7 +157,8 @@ impl Cluster {
         self.lease_left().is_zero() && self.lease_end() > self.started && self.without_lease.lock().0 > CUT_OFF_AFTER
     }
 
-    /// Call it after each attempt. Time in which the whole job was suspended does not count.
+    /// Call it after each attempt to get a lease. Each adds no more than an attempt can take, so that time in which the
+    /// whole job was suspended does not count.
     fn count_time_without_lease(&self) {
         {
             let (mut without_lease, now) = (self.without_lease.lock(), Instant::now());
@@ -165,7 +170,7 @@ impl Cluster {
         }
     }
 
-    /// Returns once this node holds its membership lease.
+    /// Returns once this node holds its membership lease, or fails if it has been cut off for too long.
     pub async fn wait_for_lease(&self) -> Result<()> {
         if self.lease_left().is_zero() {
             Box::pin(self.wait_for_view(|_| !self.lease_left().is_zero() || self.is_cut_off())).await;
@@ -228,7 +233,7 @@ impl Cluster {
             .unwrap_or(ExitReason::Stopped)
     }
 
-    /// Returns the view after the motion, which may have been refused.
+    /// Has the leader put a change to the vote. Returns the view afterwards, in which the change may have been refused.
     pub async fn propose(&self, proposal: Proposal) -> Result<View> {
         let (request, begun) = (Propose { proposal }, Instant::now());
         loop {
@@ -239,7 +244,7 @@ impl Cluster {
         }
     }
 
-    /// Handles a request from members, with `layer` passed to each call.
+    /// Registers a handler for requests from members. It is passed `layer`, the sender and the request.
     pub fn on<L: Send + Sync + 'static, R: Rpc, F>(self: &Arc<Self>, layer: &Arc<L>, handle: fn(Arc<L>, NodeId, R) -> F)
     where
         F: Future<Output = Result<R::Reply>> + Send + 'static,
@@ -249,6 +254,7 @@ impl Cluster {
         });
     }
 
+    /// Does what [`Self::on`] does, for requests or replies that carry file data.
     pub fn on_bulk<L: Send + Sync + 'static, R: Rpc, F>(
         self: &Arc<Self>,
         layer: &Arc<L>,
@@ -275,7 +281,7 @@ impl Cluster {
         if routing.view.is_live(header.from) { Ok(()) } else { Err(Error::Fenced) }
     }
 
-    /// One attempt, which ends early if either side leaves the pool.
+    /// Sends a request once. The wait ends early if either side leaves the pool.
     pub async fn call_once<R: Rpc>(&self, node: NodeId, request: &R, bulk: Bytes) -> Result<(R::Reply, Bytes)> {
         let routing = self.routing();
         let member = routing.view.member(node).filter(|member| member.is_live()).ok_or(Error::Unreachable)?;
@@ -288,7 +294,8 @@ impl Cluster {
         }
     }
 
-    /// Retries while the node is a member, so the request must be safe to repeat. It may take any time to answer.
+    /// Sends a request, and sends it again while the node is a member but cannot be reached, so it must be safe to
+    /// repeat. There is no limit on how long the node may take to answer.
     pub async fn exchange<R: Rpc>(&self, node: NodeId, request: &R, bulk: Bytes) -> Result<(R::Reply, Bytes)> {
         let begun = Instant::now();
         loop {
@@ -306,14 +313,15 @@ impl Cluster {
         Ok(self.exchange(node, request, Bytes::new()).await?.0)
     }
 
-    /// Asks every live member, this one included. For commands, never for file calls.
+    /// Asks every live member, this one included. The cost grows with the pool, so the only file call that comes to
+    /// this is a write that has found every store full.
     pub async fn call_all<R: Rpc>(&self, request: &R) -> Vec<(NodeId, Result<R::Reply>)> {
         let nodes: Vec<_> = self.routing().view.live().map(|member| member.id).collect();
         let calls = stream::iter(nodes).map(|node| async move { (node, self.call(node, request).await) });
         calls.buffered(FAN_OUT).collect().await
     }
 
-    /// As [`Self::call_all`], but fails, naming the node, if any does.
+    /// Does what [`Self::call_all`] does, but fails if any node does, and names that node.
     pub async fn ask_all<R: Rpc>(&self, request: &R) -> Result<Vec<R::Reply>> {
         self.call_all(request)
             .await

@@ -8,9 +8,10 @@ use parking_lot::Mutex;
 
 use crate::runtime::clock::Instant;
 
-/// Time for a task to start, and for the next forecast to show it.
+/// A booking without a process lasts this long, which is time for its task to start and for the next forecast to show
+/// it.
 const UNOWNED_LIFE: Duration = Duration::from_secs(3);
-/// Past this, the oldest give way.
+/// Past this many bookings, the oldest are dropped.
 const MAX_BOOKINGS: usize = 16_384;
 
 #[derive(Debug, Default)]
@@ -26,7 +27,7 @@ struct State {
 struct Entry {
     booking: Booking,
     made: Instant,
-    /// Tells the process from a later one with its id.
+    /// This tells the process from a later one with the same id.
     owner_start_time: Option<u64>,
 }
 
@@ -41,7 +42,7 @@ impl Bookings {
         BookingList { version: state.version, bookings: state.entries.iter().map(aged).collect() }
     }
 
-    /// Refuses if others have booked since the ledger that the caller has `seen`.
+    /// Adds the bookings, unless others have booked since the version that the caller has `seen`.
     pub fn book(&self, seen: Option<u64>, bookings: Vec<Booking>, now: Instant) -> bool {
         let mut state = self.0.lock();
         if seen.is_some_and(|seen| seen != state.version) {
@@ -56,7 +57,7 @@ impl Bookings {
     }
 }
 
-/// The start time of a process that has not ended.
+/// Returns the start time of a process, unless it has ended.
 fn start_time(pid: u32) -> Option<u64> {
     let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
     let after_name = stat.rsplit(|&byte| byte == b')').next()?;
@@ -74,7 +75,7 @@ mod tests {
     }
 
     #[test]
-    fn a_booking_made_on_an_old_ledger_is_refused() {
+    fn a_booking_made_on_an_old_list_is_refused() {
         let (bookings, now) = (Bookings::default(), Instant::now());
         let seen = Some(bookings.list(now).version);
         assert!(bookings.book(seen, booking("a", None), now));

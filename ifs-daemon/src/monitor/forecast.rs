@@ -1,5 +1,5 @@
-//! Forecasts a series as the Network Weather Service does: several cheap predictors run side by side, and the one
-//! with the least recent error speaks.
+//! Forecasts a series as the Network Weather Service does: several cheap predictors run side by side, and the one with
+//! the least recent error gives the forecast.
 
 use std::collections::VecDeque;
 
@@ -9,7 +9,7 @@ const ERROR_MEMORY: f64 = 0.9;
 
 #[derive(Clone, Copy)]
 enum Predictor {
-    /// Of the newest samples.
+    /// The mean of this many of the newest samples.
     Mean(usize),
     Median(usize),
     /// Exponential smoothing, with this gain.
@@ -58,7 +58,7 @@ impl Forecaster {
     }
 }
 
-/// Of an even count, the higher of the middle two.
+/// Returns the median. Of an even count, that is the higher of the middle two.
 pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     let mut values: Vec<f64> = values.into_iter().collect();
     values.sort_by(f64::total_cmp);

@@ -13,7 +13,7 @@ const SATURATED: f64 = 0.9;
 
 #[derive(Debug)]
 pub struct Machine {
-    /// Equal for daemons on the same cores of the same kernel.
+    /// This is equal for daemons on the same cores of the same kernel.
     pub id: u64,
     pub cores: u32,
     cpus: CpuSet,
@@ -40,7 +40,7 @@ impl Machine {
         }
     }
 
-    /// Since the last call.
+    /// Returns the mean number of busy cores since the last call.
     pub fn busy_cores(&mut self) -> f64 {
         let before = std::mem::replace(&mut self.before, cpu_times(&read("/proc/stat"), &self.cpus));
         busy_share(&before, &self.before, self.cpus.count()) * f64::from(self.cores)
@@ -73,7 +73,7 @@ fn cpu_times(stat: &str, cpus: &CpuSet) -> CpuTimes {
     times
 }
 
-/// Bytes in all and free, within every cgroup limit above this process.
+/// Returns the total and the free memory in bytes, within every cgroup limit above this process.
 pub fn memory() -> (u64, u64) {
     let info = read("/proc/meminfo");
     let bytes = |key| field(&info, key).unwrap_or(0) << 10;

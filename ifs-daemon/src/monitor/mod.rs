@@ -1,5 +1,5 @@
 //! What this node can tell a scheduler: forecasts of its load and bandwidth, whether it is slow, and the tasks that
-//! commands here have just placed. It only reads counters, so file calls never wait for it.
+//! commands here have just placed. It reads counters and probes a few peers, and no file call waits for it.
 
 mod bookings;
 mod forecast;
@@ -23,7 +23,7 @@ pub use machine::memory;
 use slow_detector::SlowDetector;
 
 const SAMPLE_EVERY: Duration = Duration::from_secs(1);
-/// Less than this shows latency rather than bandwidth.
+/// A sample with fewer bytes than this would show latency rather than bandwidth.
 const MIN_FETCH_SAMPLE_BYTES: u64 = 4 << 20;
 
 pub struct Monitor {

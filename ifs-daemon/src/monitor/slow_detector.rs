@@ -1,4 +1,4 @@
-//! Measures this node's service time once a period, and has it judged.
+//! Measures this node's service time once a period, and decides from it whether the node is slow.
 //!
 //! The node probes the next few members. The quickest round trip is slow only if the fault is at this end, and the
 //! replies bring the peers' own service times, so no node needs to hear from all.
@@ -23,7 +23,7 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 /// Traffic above this, and near the most that the link has carried, explains a long round trip.
 const BUSY_BYTES_PER_SECOND: f64 = 1e6;
 
-/// With the time at which it was set. The newest spreads, so nodes that join later get it too.
+/// A rule with the time at which it was set. Probes spread the newest, so nodes that join later get it too.
 type DatedRule = (Nanos, SlowRule);
 
 rpc! {
@@ -80,13 +80,13 @@ impl SlowDetector {
         slow_detector
     }
 
-    /// The forecast service time, and whether the node is slow.
+    /// Returns the forecast service time, and whether the node is slow.
     pub fn state(&self) -> (Option<f64>, bool) {
         let record = self.record.lock();
         (record.service_seconds.forecast(), record.slow_state.is_slow())
     }
 
-    /// Returns the rule once every node that answers has it.
+    /// Changes the rule, and returns it once every node that answers has it.
     pub async fn change(&self, change: SlowChange) -> Result<SlowRule> {
         let rule = change.applied_to(self.rule.borrow().1);
         rule.check().map_err(Error::failed)?;
@@ -145,7 +145,8 @@ impl SlowDetector {
         }
     }
 
-    /// The quickest round trip, which is zero for a node alone, and the service times of the peers that answered.
+    /// Returns the quickest round trip, which is zero for a node alone, and the service times of the peers that
+    /// answered.
     async fn probe_peers(&self) -> (Duration, Vec<f64>) {
         let routing = self.cluster.routing();
         let others = || routing.view.up().map(|member| member.id);

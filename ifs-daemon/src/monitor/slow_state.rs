@@ -13,9 +13,9 @@ const NOISE_SECONDS: f64 = 0.010;
 
 #[derive(Debug, Default)]
 pub struct SlowState {
-    /// Good periods only, so that a node never gets used to being slow.
+    /// The service times of good periods only, so that a node never gets used to being slow.
     history: VecDeque<f64>,
-    /// Periods in a row that speak against the verdict.
+    /// The number of periods in a row that speak against `slow` as it is.
     contrary_periods: u32,
     slow: bool,
 }
@@ -47,7 +47,7 @@ impl SlowState {
 mod tests {
     use super::*;
 
-    /// Each run is (periods, own ms, peers' ms); returns the verdict after each.
+    /// Each run is (periods, own ms, peers' ms); returns whether the node is slow after each.
     fn outcomes<const N: usize>(runs: [(usize, f64, f64); N]) -> [bool; N] {
         let (mut slow_state, rule) = (SlowState::default(), SlowRule { share: 0.5, periods: 3, ..SlowRule::default() });
         runs.map(|(periods, own, peers)| {

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 const SERVER_NAME: &str = "pool.ifs";
 /// quinn sends ten packets at a time, and a batch over 64 KiB loses segmentation offload.
 const MAX_PACKET_BYTES: u16 = 6500;
-/// What QUIC asks of every path.
+/// QUIC requires every path to carry packets of this size.
 const MIN_PACKET_BYTES: u16 = 1200;
 const IDLE_TIMEOUT_MS: u32 = 10_000;
 /// The kernel grants less where the site allows less.
@@ -97,7 +97,7 @@ fn tls(key: &Key) -> Result<(quinn::ServerConfig, quinn::ClientConfig)> {
     ))
 }
 
-/// The largest payload that the kernel's route to `peer` takes. Asking sends nothing.
+/// Returns the largest payload that the kernel's route to `peer` takes. Asking sends no packet.
 fn route_payload(peer: SocketAddr) -> std::io::Result<u32> {
     let family = if peer.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let socket = rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
@@ -110,7 +110,7 @@ fn transport(peer: SocketAddr) -> Arc<quinn::TransportConfig> {
     let mut discovery = quinn::MtuDiscoveryConfig::default();
     discovery.upper_bound(MAX_PACKET_BYTES).black_hole_cooldown(Duration::from_secs(2));
     if let Ok(payload) = route_payload(peer) {
-        // One probe of the right size, where a search takes eight that are parsed a byte at a time.
+        // The route's size is tried at once. A search for it would take eight probes, each costly to parse.
         let bytes = payload.clamp(MIN_PACKET_BYTES.into(), MAX_PACKET_BYTES.into()) as u16;
         discovery.upper_bound(bytes).minimum_change((bytes - MIN_PACKET_BYTES) / 2 + 1);
     }

@@ -1,6 +1,6 @@
-//! Requests between daemons: one QUIC stream each, on connections that open on demand and close when unused.
+//! Requests between daemons. Each takes one QUIC stream, on a connection that opens on demand and closes when unused.
 //!
-//! A frame is a header, a message, and then raw bulk bytes that the codec never copies.
+//! A frame is a header, a message, and then raw bulk bytes, which do not pass through the codec.
 
 mod busy_poll;
 mod clock;
@@ -49,7 +49,7 @@ pub struct Net {
     handlers: RwLock<FxHashMap<u32, (Handler, bool)>>,
 }
 
-/// Whoever holds one is using the connection.
+/// The connection to one peer. It counts as in use while anyone holds a reference to this.
 #[derive(Default)]
 struct Link {
     connection: tokio::sync::Mutex<Option<Connection>>,
@@ -74,17 +74,18 @@ impl Net {
         Ok(net)
     }
 
-    /// What this node's messages say of their sender.
+    /// Sets the node id and epoch that this node's messages carry.
     pub fn identify(&self, node: NodeId, epoch: Epoch) {
         *self.identity.lock() = (node, epoch);
     }
 
-    /// Drops the handlers too, which hold the layers above.
+    /// Closes every connection. It also drops the handlers, whose references would keep the layers above alive.
     pub fn close(&self) {
         self.endpoint.quic.close(0u32.into(), b"");
         self.handlers.write().clear();
     }
 
+    /// Registers the one handler for requests of type `R`.
     pub fn on<R: Rpc, F>(&self, handle: impl Fn(Header, R, Bytes) -> F + Send + Sync + 'static)
     where
         F: Future<Output = Result<(R::Reply, Bytes)>> + Send + 'static,
@@ -102,7 +103,7 @@ impl Net {
         assert!(earlier.is_none(), "two handlers for {}", std::any::type_name::<R>());
     }
 
-    /// One attempt. `Unreachable` leaves open whether the request was handled.
+    /// Sends a request once, and waits for its reply. After `Unreachable`, it may or may not have been handled.
     pub async fn exchange<R: Rpc>(
         self: &Arc<Self>,
         to: SocketAddr,
@@ -234,7 +235,7 @@ impl Net {
 
 async fn write(send: &mut SendStream, mut frame: Frame) -> Option<()> {
     if !frame[1].is_empty() {
-        // Bulk yields to requests that a file call or a lease waits for.
+        // File data gives way to the small messages that a file call or a lease waits for.
         send.set_priority(-1).ok()?;
     }
     send.write_all_chunks(&mut frame).await.ok()?;

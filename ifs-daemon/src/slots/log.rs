@@ -1,4 +1,5 @@
-//! The node's one log, and the pump that sends it to the backup and, during a move, to the next ring's keepers.
+//! The node's one log of changes, and the job that sends it to the node's followers: its backup and, during a move, the
+//! next ring's owners and backups.
 //!
 //! One batch is in flight at a time and holds whole transactions, so a follower always has a prefix of the log. A move
 //! copies the table a page per batch, between the changes, so calls keep running meanwhile.
@@ -20,7 +21,7 @@ use crate::runtime::clock::timeout;
 const LINGER: Duration = Duration::from_millis(10);
 const BATCH_BYTES: usize = 1 << 20;
 const PAGE_RECORDS: usize = 8192;
-/// Past this, changes wait for the backup.
+/// Past this much unsent log, new changes wait for the backup.
 const MAX_BACKLOG_BYTES: usize = 32 << 20;
 
 #[derive(Default)]
@@ -29,14 +30,14 @@ pub struct Log {
     pub end: u64,
     pending: VecDeque<(Vec<Change>, usize)>,
     pending_bytes: usize,
-    /// The copy that this phase calls for: the last record looked at.
+    /// This is `Some` while a move is copying the table, and then holds the last record looked at, if any.
     copy: Option<Option<Change>>,
     /// The last batch taken from each sender.
     received: FxHashMap<NodeId, u64>,
 }
 
 impl Log {
-    /// Returns whether the log was empty.
+    /// Adds a transaction, and returns whether the log was empty before.
     pub fn push(&mut self, changes: Vec<Change>) -> bool {
         let weight = changes.iter().map(Change::weight).sum();
         self.end += 1;
@@ -63,7 +64,7 @@ impl Log {
 #[derive(Clone, Copy, Default)]
 pub struct Acknowledged {
     pub through: u64,
-    /// The phase whose copy is complete.
+    /// The epoch at which the last move began whose copy is complete.
     pub copied: Epoch,
 }
 

@@ -1,4 +1,4 @@
-//! Slots: routing requests to whoever serves them, keeping a backup, and handing them over.
+//! Routes requests to whoever serves a slot, keeps a backup of this node's slots, and hands them over.
 //!
 //! The table, the log and the view in force change under one lock. Nothing that depends on a change may leave the node
 //! before [`Slots::backed_up`] has returned.
@@ -24,7 +24,9 @@ pub use table::Table;
 pub struct Slots {
     pub cluster: Arc<Cluster>,
     state: Mutex<State>,
+    /// Notified when the log stops being empty.
     logged: Notify,
+    /// Notified when someone waits for the backup, so that the next batch goes at once.
     awaited: Notify,
     acknowledged: watch::Sender<Acknowledged>,
     /// The last serial that this node used in each slot.
@@ -39,7 +41,7 @@ pub struct State {
 }
 
 impl State {
-    /// Whether this node may read and change the slot now.
+    /// Tells whether this node may read and change the slot now.
     pub fn serves(&self, slot: SlotId) -> bool {
         self.routing.view.phase != Phase::Sealed && self.routing.serves(slot)
     }
@@ -55,7 +57,8 @@ impl State {
             self.log.discard();
         }
         if earlier.view.since != self.routing.view.since {
-            // A move has been completed or given up: what it left over is kept up to date no longer.
+            // A move has been completed or given up. Records that it left on this node would go out of date, so they
+            // are dropped.
             if matches!(earlier.view.phase, Phase::Moving | Phase::Sealed) && self.routing.view.phase != Phase::Sealed {
                 self.table.retain(|slot| self.routing.is_replica_of(slot));
             }
@@ -83,7 +86,7 @@ impl Slots {
         slots
     }
 
-    /// The table, under the newest view.
+    /// Locks the table, after bringing it in line with the newest view.
     pub fn lock(&self) -> MutexGuard<'_, State> {
         let mut state = self.state.lock();
         let routing = self.cluster.routing();
@@ -120,7 +123,7 @@ impl Slots {
         }
     }
 
-    /// This layer's work in the phase.
+    /// Does this layer's part in the phase: it waits for the copy to the next ring, or for the log to run empty.
     pub async fn run_phase(&self, routing: &Routing) -> Result<()> {
         drop(self.lock());
         match routing.view.phase {
@@ -174,7 +177,8 @@ impl Slots {
         Ok(())
     }
 
-    /// A number that has never been used, in `slot` unless this node has used up that slot's.
+    /// Returns an inode number that has never been used. It is in `slot` unless this node has used up its numbers
+    /// there.
     pub fn new_number(&self, mut slot: SlotId) -> InodeId {
         let me = self.cluster.me();
         let mut serials = self.serials.lock();
@@ -188,7 +192,7 @@ impl Slots {
         }
     }
 
-    /// A random slot that `node` serves, or any slot if it serves none.
+    /// Picks a random slot that `node` serves, or any slot if it serves none.
     pub fn slot_of(&self, node: NodeId) -> SlotId {
         let routing = self.cluster.routing();
         let tries = if routing.view.ring.binary_search(&node).is_ok() { 32 * routing.view.ring.len() } else { 0 };

@@ -1,4 +1,4 @@
-//! The records of every slot that this node serves or copies. Which role it has for a slot is the view's business.
+//! The records of every slot that this node serves or backs up. The table does not know which is which: the view tells.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
@@ -8,7 +8,7 @@ use ifs_proto::{
     Cached, Change, Entry, Guard, InodeId, Intent, Lock, Name, Part, PartId, RequestId, SharedInode, SlotId, StoreId,
 };
 
-/// Changed only through [`Table::apply`]. A clone is a snapshot, and shares the inodes.
+/// Records are written only through [`Table::apply`]. A clone is a snapshot, which shares the inodes.
 #[derive(Clone, Default)]
 pub struct Table {
     pub inodes: BTreeMap<InodeId, SharedInode>,
@@ -93,7 +93,8 @@ impl Table {
         self.unsaved.retain(|inode| keep(inode.slot()));
     }
 
-    /// Every record after the one that `last` changed, in a fixed order, so that a copy can go on where it left off.
+    /// Lists every record after the one that `last` changed, in a fixed order, so that a copy can go on where it left
+    /// off.
     pub fn records_after<'a>(&'a self, last: Option<&'a Change>) -> impl Iterator<Item = Change> + 'a {
         let reached = last.map_or(0, |last| match last {
             Change::Inode(..) => 0,

@@ -1,4 +1,5 @@
-//! Which chunk is in which cell, and what each tier has room for. No I/O.
+//! Records which chunk is in which cell and how full each tier is, and picks the cached copies to evict. It does no
+//! I/O.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -13,11 +14,13 @@ const PAGE_BYTES: u64 = 4096;
 /// Why a chunk is here, from the first to give way to the last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Retention {
+    /// A copy that may be evicted.
     Cached,
     /// A copy that the `pin` hint keeps from eviction.
     Pinned,
     /// Room for a chunk that a writer is still filling.
     Reserved,
+    /// The file's record lists this store as a holder, or soon will, so the chunk stays until it is freed.
     Held,
 }
 
@@ -28,7 +31,7 @@ pub struct CellRef {
     pub cell: u32,
     pub len: u32,
     pub retention: Retention,
-    /// Read since eviction last passed it.
+    /// It has been read since eviction last passed it, which earns it a second chance.
     pub recent: bool,
 }
 
@@ -119,7 +122,7 @@ impl CellMap {
         *self.tiers[usize::from(place.tier)].total_of(place.retention) -= place.bytes();
     }
 
-    /// Names a spot that is counted already. Returns the one that it replaces.
+    /// Enters a chunk whose cell is counted already, and returns the cell that it had before.
     pub fn insert(&mut self, chunk: ChunkId, place: CellRef) -> Option<CellRef> {
         let replaced = self.chunks.insert(chunk, place).inspect(|replaced| self.forget(chunk, replaced));
         if place.retention == Retention::Cached {

@@ -98,7 +98,7 @@ impl Cells {
         Ok(Tag::from_bytes(&bytes))
     }
 
-    /// The cell's bytes and their sum, if it holds `chunk` undamaged.
+    /// Returns the cell's bytes and their sum, if it holds `chunk` undamaged.
     pub fn read(&self, cell: u32, chunk: ChunkId, len: u32) -> Option<(Vec<u8>, Sum)> {
         self.disk.run(|| {
             let tag = self.read_tag(cell).ok().filter(|tag| (tag.chunk, tag.len) == (chunk, len))?;
@@ -132,7 +132,7 @@ impl Cells {
         self.data_files.iter().chain([&self.index]).try_for_each(|file| file.set_len(0))
     }
 
-    /// Every cell's tag, in order. Call it once, at the start.
+    /// Reads every cell's tag, in order. Call it once, at the start.
     pub fn tags(&self) -> impl Iterator<Item = Tag> {
         let mut index = BufReader::new(&self.index);
         std::iter::from_fn(move || {

@@ -36,7 +36,8 @@ pub struct Folder {
 }
 
 impl Folder {
-    /// Returns the id that the store had in this pool, if a daemon of this name left it behind.
+    /// Opens and locks the folder. Also returns the id that the store had in this pool, if a daemon of this name left
+    /// it behind.
     pub fn open(dir: &Path, tier: &str, name: &str, label: &Label) -> Result<(Self, Option<StoreId>)> {
         let path = dir.join(format!("{PREFIX}{:012x}-{:016x}-{tier}", label.pool, hash_bytes(name.as_bytes())));
         DirBuilder::new().recursive(true).mode(0o700).create(&path)?;

@@ -4,7 +4,7 @@
 //! only once it has been written whole, and it is missing for a moment while its writer overwrites it in place. Only
 //! cached copies are evicted to make room.
 //!
-//! Worker threads take the ledger's lock, so once the store is open, no I/O happens under that lock.
+//! Worker threads take the cell map's lock, so once the store is open, no I/O happens under that lock.
 
 mod cell_map;
 mod cells;
@@ -63,7 +63,7 @@ pub struct Losses {
 }
 
 pub struct Store {
-    /// Set while the node is drained: it takes nothing new to hold.
+    /// This is set while the node is being drained. The store then takes only cached copies.
     pub closed: AtomicBool,
     tiers: Vec<Cells>,
     cell_map: Mutex<CellMap>,
@@ -73,7 +73,7 @@ pub struct Store {
 }
 
 impl Store {
-    /// Finds the chunks that a daemon of this name held in this pool, if it left any.
+    /// Opens the tiers, and finds the chunks that a daemon of this name held in this pool, if it left any.
     pub async fn open(runtime: &Arc<Runtime>, config: Config, pool: u64, stats: Arc<Stats>) -> anyhow::Result<Self> {
         for tier in [Some(&config.ram), config.ssd.as_ref()].into_iter().flatten() {
             folder::sweep(runtime, tier.dir.clone(), pool).await?;
@@ -133,7 +133,7 @@ impl Store {
         self.tiers.iter().for_each(|tier| tier.disk.run(|| tier.folder.remove()));
     }
 
-    /// RAM, then SSD.
+    /// Returns the space of the RAM tier and of the SSD tier.
     pub fn space(&self) -> [TierSpace; 2] {
         let cell_map = self.cell_map.lock();
         [0, 1].map(|tier| cell_map.tiers.get(tier).map(|tier| tier.space).unwrap_or_default())
@@ -246,7 +246,7 @@ impl Store {
         let mut evicted = Vec::new();
         let place = {
             let mut cell_map = self.cell_map.lock();
-            // A copy goes to a later tier that has room, rather than push another copy out.
+            // A cached copy goes to the SSD if that has room, rather than push another copy out of RAM.
             let free = |tier: &TierUsage| {
                 tier.space.used_bytes + tier.space.cached_bytes + CHUNK_BYTES <= tier.space.size_bytes
             };
@@ -263,7 +263,7 @@ impl Store {
         place
     }
 
-    /// Erases cells that the ledger no longer counts, and lets them be used again.
+    /// Erases cells that the cell map no longer counts, and lets them be used again.
     fn release_cells(&self, mut places: Vec<CellRef>) {
         places.sort_unstable_by_key(|place| (place.tier, place.cell));
         for places in places.chunk_by(|a, b| a.tier == b.tier) {
@@ -286,7 +286,7 @@ impl Store {
         }
     }
 
-    /// `None` stands for all the inode's segments.
+    /// Frees the chunks of these segments. `None` stands for all of the inode's segments.
     pub fn free(&self, segments: &[(InodeId, Option<SegmentId>)]) {
         let mut removed = Vec::new();
         for &(inode, segment) in segments {
@@ -300,7 +300,7 @@ impl Store {
         self.change_retention(chunk, retention, |now| now != Retention::Reserved)
     }
 
-    /// As [`Self::retention`], but leaves a held chunk alone.
+    /// Does what [`Self::set_retention`] does, but leaves a held chunk alone.
     pub fn set_copy_retention(&self, chunk: ChunkId, retention: Retention) {
         self.change_retention(chunk, retention, |now| now <= Retention::Pinned);
     }
@@ -335,7 +335,7 @@ impl Store {
         }
     }
 
-    /// The inode's chunks that are here, with their length and tier.
+    /// Lists the inode's chunks that are here, with their length, retention and tier.
     pub fn chunks_of(&self, inode: InodeId) -> Vec<(ChunkId, u32, Retention, Tier)> {
         let cell_map = self.cell_map.lock();
         let tier = |place: &CellRef| if place.tier == 0 { Tier::Ram } else { Tier::Ssd };
@@ -346,7 +346,7 @@ impl Store {
             .collect()
     }
 
-    /// Up to `limit` inodes, from `first` on, that have chunks here.
+    /// Lists up to `limit` inodes, from `first` on, that have chunks here.
     pub fn inodes(&self, first: InodeId, limit: usize) -> Vec<InodeId> {
         let cell_map = self.cell_map.lock();
         let from = |inode| cell_map.chunks.range(span(inode, None).start()..).next().map(|(chunk, _)| chunk.inode);

@@ -1,4 +1,4 @@
-//! Rewriting extents into new segments: to shorten a long list, to free overwritten bytes, or to stop depending on a
+//! Rewrites extents into new segments: to shorten a long list, to free overwritten bytes, or to stop depending on a
 //! source file. The copy is made and replicated first and swapped in afterwards, so readers and writers never wait.
 
 use std::sync::Arc;
@@ -16,7 +16,7 @@ const SMALL_SEGMENTS: usize = 128;
 const SMALL_EXTENTS: usize = 1024;
 const WASTED_BYTES: u64 = 4 << 20;
 
-/// The extents that are worth rewriting.
+/// Picks the extents that are worth rewriting.
 fn wasteful(layout: &Layout) -> Vec<Extent> {
     let held = || layout.segments.iter().filter(|segment| !segment.is_source());
     let scattered = held().filter(|segment| segment.len < SMALL_BYTES).count() >= SMALL_SEGMENTS;
@@ -39,7 +39,7 @@ fn wasteful(layout: &Layout) -> Vec<Extent> {
     layout.extents.iter().filter(chosen).copied().collect()
 }
 
-/// The extents in new segments that are mostly dead, as a copy is when another node's rewrite came first.
+/// Picks the extents in new segments that are mostly overwritten, as a copy is when another node's rewrite came first.
 fn remnants(before: &Layout, after: &Layout) -> Vec<Extent> {
     let live = after.live_bytes();
     let is_remnant =
@@ -59,7 +59,8 @@ impl Transfer {
         }
     }
 
-    /// What is written during one rewrite starts no other, so it is looked at afterwards.
+    /// Rewrites until nothing is worth it. Writes that arrive during a rewrite start no other, so they are looked at
+    /// afterwards.
     async fn compact_file(self: Arc<Self>, id: InodeId, mut inode: SharedInode) -> Result<()> {
         loop {
             let extents = wasteful(inode.layout()?);
@@ -130,7 +131,7 @@ impl Transfer {
         found.inode(id).cloned().ok_or(Error::Stale)
     }
 
-    /// After other errors the segments may have been published all the same.
+    /// Frees new segments if the owner certainly refused them. After EIO they may have been published all the same.
     pub fn free_if_refused(&self, id: InodeId, segments: &[Segment], error: &Error) {
         if error.errno() != libc::EIO {
             self.free_unpublished(id, segments);

@@ -1,4 +1,4 @@
-//! Cached copies: making them on purpose, putting them on record, and telling where a file's bytes are.
+//! Makes cached copies on request, reports them to their owners, and tells where a file's bytes are.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use crate::runtime::clock::{Instant, sleep};
 use crate::store::Retention;
 
 const ANNOUNCE_EVERY: Duration = Duration::from_millis(20);
-/// More only fill the switches' queues, until packets are dropped.
+/// More fetches at once than this only fill the switches' queues, until packets are dropped.
 const PREFETCH_CHUNKS: usize = 12;
 
 fn location(id: InodeId, (inode, cached): &FileCopies, routing: &Routing) -> Location {
@@ -42,7 +42,7 @@ fn location(id: InodeId, (inode, cached): &FileCopies, routing: &Routing) -> Loc
     Location { size: inode.size, nodes }
 }
 
-/// How many of the file's bytes no live node, checkpoint or attached folder has.
+/// Counts the file's bytes that no live node, checkpoint or attached folder has.
 pub fn lost_bytes(inode: &Inode, cached: &[(ifs_proto::StoreId, Cached)], routing: &Routing) -> u64 {
     let Some(layout) = inode.layout().ok().filter(|_| !inode.is_data_saved()) else { return 0 };
     let lost = layout.segments.iter().filter(|segment| {
@@ -92,7 +92,7 @@ impl Transfer {
         join_all(batches.map(|ids| self.namespace.transact(ids.iter().copied().map(step).collect()))).await;
     }
 
-    /// Copies whole files to the nodes; to all, if `None`.
+    /// Copies whole files to the nodes `readers`, or to all nodes if that is `None`.
     pub async fn broadcast(&self, inodes: Vec<InodeId>, readers: Option<Vec<NodeId>>) -> Result<()> {
         let nodes = readers.clone().unwrap_or_else(|| self.cluster.routing().up.clone());
         let prefetch = &Prefetch { inodes, readers };

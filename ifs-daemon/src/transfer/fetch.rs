@@ -1,4 +1,5 @@
-//! Getting one chunk: from this node, a relay, a holder, the global file system, or a cached copy, in that order.
+//! Gets one chunk: from this node, a relay, a holder, the global file system, or another node's cached copy, in that
+//! order.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,19 +21,20 @@ const RELAY_TIMEOUT_PER_HOP: Duration = Duration::from_millis(300);
 const REDIRECTS: u32 = 2;
 /// Chunks kept in memory after arrival, for the read that is about to want them.
 const RECENT_CHUNKS: usize = 128;
-/// After this the store's copy will do. Memory that is used again is far cheaper than fresh pages.
+/// After this long the store's copy will do. Memory that is used again is far cheaper than fresh pages.
 const RECENT_FOR: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 pub enum FetchPath {
+    /// It comes straight from a holder.
     Direct,
-    /// Through the other readers, if there are many.
+    /// It comes through the other readers, if there are many.
     Tree,
-    /// Through these relays, as a reader further down asked.
+    /// It comes through these relays, as a reader further down the tree asked.
     Route(Vec<NodeId>),
 }
 
-/// The nodes that have the segment or will read it from the global file system, the best first.
+/// Lists the nodes that have the segment or will read it from the global file system, the best first.
 pub fn sources(chunk: ChunkId, segment: &Segment, routing: &Routing) -> Vec<NodeId> {
     let stretch = mix(mix(chunk.inode.0 ^ chunk.segment.0) ^ u64::from(span_start(chunk).index));
     let mut nodes: Vec<_> =
@@ -97,7 +99,7 @@ impl Transfer {
         self.cache(inode, id, chunk);
     }
 
-    /// A copy that finds no room is simply not kept.
+    /// Puts a copy in this node's store. One that finds no room is simply not kept.
     pub(super) fn cache(&self, inode: &Inode, id: ChunkId, chunk: &Chunk) {
         let hints = inode.hints();
         let keep = if hints.pin == Some(true) { Retention::Pinned } else { Retention::Cached };

@@ -41,11 +41,12 @@ pub struct Transfer {
     pub namespace: Arc<Namespace>,
     pub store: Arc<Store>,
     pub stats: Arc<Stats>,
-    /// Keeps unreferenced segments in their stores, for a checkpoint that still reads them.
+    /// While this is on, segments that no file names stay in their stores, for a checkpoint that still reads them.
     pub frees_paused: Pause,
 
     fetches: SingleFlight<ChunkId, Chunk>,
     blocks: SingleFlight<ChunkId, Vec<Chunk>>,
+    /// Chunks that have just arrived, oldest first, for the read that is about to want them.
     recent: Mutex<VecDeque<(ChunkId, Chunk, Instant)>>,
     reader_groups: ReaderGroups,
     /// Fetches under way, and when their time was last counted.
@@ -60,12 +61,14 @@ pub struct Transfer {
     spilled_to: Mutex<NodeId>,
     compactions: SingleFlight<InodeId, ()>,
     repairs: SingleFlight<InodeId, ()>,
-    /// Files being repaired, or that could not be; and the phase in which all were last looked at.
+    /// Files that are being repaired, or that could not be.
     under_replicated: Mutex<BTreeSet<InodeId>>,
+    /// The epoch at which the phase began in which all files were last checked for missing copies.
     scanned_in: Mutex<Epoch>,
     repair_later: Queue<InodeId>,
     /// Bytes loaded from a checkpoint that the pool's usage may not show yet.
     loaded_lately: Mutex<u64>,
+    /// Files whose owners have not been told yet what this store has cached of them.
     unannounced: Queue<InodeId>,
     /// Files of which this store has chunks that their records do not account for.
     unaccounted: Queue<InodeId>,
@@ -142,7 +145,8 @@ impl Transfer {
         cluster.on(self, |this, _, prefetch| async move { this.prefetch(prefetch).await });
     }
 
-    /// This layer's work in the phase. No other node waits for it.
+    /// Does this layer's part in the phase: once the pool is steady, it looks for files that lack copies and chunks
+    /// that nothing names. No other node waits for it.
     pub async fn run_phase(&self, routing: &Routing) {
         if routing.view.phase == Phase::Steady {
             self.queue_under_replicated().await;

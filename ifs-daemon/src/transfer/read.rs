@@ -1,4 +1,4 @@
-//! Reading a range of a published file, and fetching ahead of readers that move in order.
+//! Reads a range of a published file, and fetches ahead of readers that move in order.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -50,7 +50,7 @@ pub struct Ahead {
 }
 
 impl Cursor {
-    /// Bytes read since the last jump.
+    /// Returns the number of bytes read since the last jump.
     pub fn consumed(&self) -> u64 {
         self.run
     }
@@ -96,7 +96,7 @@ impl Transfer {
         }
     }
 
-    /// The inode to try again with, if the bytes may have moved since the extents were read.
+    /// Returns the inode to try again with, if the bytes may have moved since its extents were read.
     async fn after_failure(&self, id: InodeId, tried: &Inode, error: Error, since: Instant) -> Result<SharedInode> {
         if error == Error::Fenced || since.elapsed() > crate::cluster::FAILOVER_TIMEOUT {
             return Err(error);
@@ -216,7 +216,7 @@ impl Transfer {
         Ok(())
     }
 
-    /// The chunks of `range` that this node lacks.
+    /// Lists the chunks of `range` that this node lacks.
     pub fn missing<'a>(
         &'a self,
         id: InodeId,
@@ -242,7 +242,7 @@ impl Transfer {
 
     fn fetch_ahead(self: &Arc<Self>, id: InodeId, inode: &SharedInode, ahead: &Ahead) {
         self.fetch_range(id, inode, ahead.fetch.clone(), &FetchPath::Tree);
-        // Readers that enrol early find the trees complete when they get there.
+        // Readers that announce themselves early find the multicast trees complete when they get there.
         for (chunk, segment) in
             self.missing(id, inode, ahead.announce.clone()).filter(|missing| span_start(missing.0) == missing.0).take(8)
         {
@@ -255,7 +255,7 @@ impl Transfer {
         }
     }
 
-    /// When small files are read in the order that they were made, the next ones come along.
+    /// Fetches a small file. When small files are read in the order that they were made, it fetches the next ones too.
     async fn small_file(
         self: &Arc<Self>,
         inode: &SharedInode,

@@ -1,4 +1,5 @@
-//! Who is reading the same stretch of a file just now. Holders keep the lists, and readers keep copies of them.
+//! Lists the nodes that are reading the same span of a file just now, so that they can form multicast trees. Holders
+//! keep the lists, and readers keep copies of them.
 
 use std::time::Duration;
 
@@ -9,12 +10,12 @@ use rustc_hash::FxHashMap;
 
 use crate::runtime::clock::Instant;
 
-/// Fewer readers are served directly.
+/// This many readers form trees. Fewer are served directly.
 const TREE_FROM: usize = 4;
 const IDLE: Duration = Duration::from_secs(3);
 const SUSPECT_FOR: Duration = Duration::from_secs(10);
 
-/// The first chunk of the stretch, at most a segment long, that `chunk` lies in.
+/// Returns the first chunk of the span, at most 8 MiB long, that `chunk` lies in.
 pub fn span_start(chunk: ChunkId) -> ChunkId {
     ChunkId { index: chunk.index - chunk.index % (SEGMENT_BYTES / CHUNK_BYTES) as u32, ..chunk }
 }
@@ -27,7 +28,8 @@ pub struct ReaderGroups {
 }
 
 impl ReaderGroups {
-    /// As the holder. Returns the readers, if they are enough for a tree and more than this one knows of.
+    /// Adds a reader, on the holder. Returns all of the readers, if they are enough for a tree and more than this one
+    /// knows of.
     pub fn add_reader(&self, chunk: ChunkId, reader: NodeId, known: u32) -> Option<Vec<NodeId>> {
         let mut served = self.served.lock();
         let (readers, at) = served.entry(span_start(chunk)).or_insert_with(|| (Vec::new(), Instant::now()));

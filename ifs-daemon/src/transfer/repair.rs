@@ -1,5 +1,5 @@
-//! Keeping each segment on as many live stores as it should be. One routine serves replication, repair after a death,
-//! draining, and loading from a checkpoint; the inode's owner runs it.
+//! Keeps each segment on as many live stores as it should be. One routine serves replication, repair after a death,
+//! draining, and loading from a checkpoint, and the inode's owner runs it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,14 +22,14 @@ const SCAN_BATCH: usize = 4096;
 /// A checkpoint's bytes are loaded only while the pool is less full than this, in percent.
 const LOAD_UP_TO: u64 = 75;
 
-/// A segment that only a checkpoint holds.
+/// Tells whether only a checkpoint holds the segment.
 fn is_unloaded(segment: &Segment, routing: &Routing) -> bool {
     matches!(segment.backing.as_deref(), Some(Backing::Pack(_)))
         && segment.holders.iter().all(|&store| routing.holder(store).is_none())
 }
 
 impl Transfer {
-    /// The inodes that this node serves and that satisfy `wanted`. Lets other work run meanwhile.
+    /// Lists the inodes that this node serves and that satisfy `wanted`. It lets other work run meanwhile.
     pub async fn scan(&self, wanted: impl Fn(&Inode, &Routing) -> bool) -> Vec<(InodeId, SharedInode)> {
         let (mut found, mut from) = (Vec::new(), Some(InodeId(0)));
         while let Some(first) = from.take() {
@@ -47,7 +47,7 @@ impl Transfer {
         found
     }
 
-    /// Queues every file that the last change of members left short.
+    /// Queues every file that the last change of members left with too few copies.
     pub(super) async fn queue_under_replicated(&self) {
         let short = |inode: &Inode, routing: &Routing| {
             let unloaded = |layout: &Layout| layout.segments.iter().any(|segment| is_unloaded(segment, routing));
@@ -58,7 +58,7 @@ impl Transfer {
         *self.scanned_in.lock() = since;
     }
 
-    /// The files that may lack copies, or `None` while that is not known.
+    /// Lists the files that may lack copies, or gives `None` while that is not known.
     pub fn maybe_under_replicated(&self) -> Option<Vec<InodeId>> {
         let scanned_in = *self.scanned_in.lock() == self.cluster.routing().view.since;
         let short = self.under_replicated.lock();
@@ -212,6 +212,7 @@ impl Transfer {
         holders
     }
 
+    /// Makes this store a holder of the segment, by fetching all of it.
     pub(super) async fn hold(self: &Arc<Self>, Hold { inode: id, segment, tier }: Hold) -> Result<()> {
         if self.store.closed.load(std::sync::atomic::Ordering::Relaxed) {
             return Err(Error::NoSpace);
@@ -223,7 +224,8 @@ impl Transfer {
         let file = SharedInode::new(file);
         let chunks: Vec<_> = whole.chunks(id).map(|(chunk, _)| chunk).collect();
         let take = async |chunk: ChunkId| {
-            // Not through the cache: the owner frees a cached copy of a segment that it does not know yet.
+            // The fetch bypasses the cache, because the owner would free a cached copy of a segment that it does not
+            // know yet.
             let found = match self.local(chunk) {
                 Some(found) => found,
                 None => self.fetch_uncached(&file, chunk, FetchPath::Direct).await?,

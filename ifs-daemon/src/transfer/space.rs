@@ -1,4 +1,4 @@
-//! Giving space back: freeing what no extent names, and checking what a store holds against the records.
+//! Gives space back: frees what no extent names, and checks what a store holds against the records.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -54,7 +54,8 @@ impl Transfer {
         join_all(frees).await;
     }
 
-    /// A store that was one holder too many may have been made a holder again.
+    /// Tells whether the segment's record lists the store. One that was a holder too many may have been made a holder
+    /// again.
     fn is_holder(&self, store: StoreId, inode: InodeId, segment: SegmentId) -> bool {
         let state = self.namespace.slots.lock();
         let segment = state.table.inodes.get(&inode).and_then(|inode| inode.layout().ok()?.segment(segment));
@@ -67,7 +68,7 @@ impl Transfer {
         self.cluster.runtime.jobs.blocking("store.free", move || store.free(&segments)).await
     }
 
-    /// The last resort of a write that found every store full.
+    /// Has every node free what it can. It is the last resort of a write that found every store full.
     pub(super) async fn make_room(&self) {
         // Nothing is freed while the members change.
         let steady = self.cluster.wait_for_view(|now| now.view.phase == Phase::Steady);
@@ -110,7 +111,8 @@ impl Transfer {
         }
     }
 
-    /// No owner knows that this store has the doubtful chunks, so none will ever say that they can go.
+    /// Checks unaccounted chunks again after a while. No owner knows that this store has them, so none would ever say
+    /// that they can go.
     pub(super) async fn recheck_loop(self: Arc<Self>) {
         loop {
             self.unaccounted.filled().await;

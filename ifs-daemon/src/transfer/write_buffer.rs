@@ -1,8 +1,8 @@
-//! Bytes that have been written but not published.
+//! The bytes that have been written to a file on this node, but not published yet.
 //!
-//! New bytes go to the end of the newest segment, on this node while it has room and then on a peer. The last chunk
-//! gathers in memory, with room reserved for it, so that a full pool fails the write and not the close. Bytes that are
-//! written again are changed in place.
+//! New bytes go to the end of the newest segment. A segment is started where the file's hints say, else on this node
+//! while it has room, else on a peer. The last chunk gathers in memory, with room reserved for it, so that a full pool
+//! fails the write and not the close. Unpublished bytes that are written again are changed in place.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -27,9 +27,9 @@ pub struct WriteBuffer {
     transfer: Arc<Transfer>,
     inode: InodeId,
     hints: Hints,
-    /// By offset.
+    /// The extents, by their offset in the file.
     extents: BTreeMap<u64, Extent>,
-    /// Each with its one holder, oldest first.
+    /// The new segments, oldest first, each with its one holder.
     segments: Vec<Segment>,
     /// The last chunk of the last segment, if it is not stored yet, and its bytes.
     open: Option<ChunkId>,
@@ -64,7 +64,7 @@ impl WriteBuffer {
         self.segments.iter().map(|segment| segment.len).sum()
     }
 
-    /// The first of its extents within `range`.
+    /// Returns the first of its extents within `range`, clipped to it.
     pub fn first_in(&self, range: Range<u64>) -> Option<Extent> {
         let before = self.extents.range(..=range.start).next_back().and_then(|(_, extent)| extent.clip(&range));
         before.or_else(|| self.extents.range(range.start..).next()?.1.clip(&range))
@@ -143,7 +143,8 @@ impl WriteBuffer {
             None => self.open_chunk().await?,
         };
         let data = &data[..data.len().min(CHUNK - self.tail.len())];
-        // A whole chunk goes to the store straight from the kernel's buffer.
+        // A whole chunk is stored at once, which saves copying it into the tail. If the store refuses it, it goes to
+        // the tail after all, and storing that finds it another store.
         if data.len() == CHUNK && self.put(self.holder_of(chunk)?, chunk, Some(data), self.hints.tier).await.is_ok() {
             self.open = None;
         } else {
@@ -218,7 +219,8 @@ impl WriteBuffer {
         Ok(())
     }
 
-    /// The reserved room is gone, because another program filled the disk or the peer died.
+    /// Moves the tail to a new segment, when its reserved room is gone because another program filled the disk or the
+    /// peer died.
     async fn move_tail(&mut self, from: ChunkId) -> Result<()> {
         let (to, holder) = self.start_segment(Some(&self.tail)).await?;
         let cut = u64::from(from.index) * CHUNK_BYTES;
@@ -250,7 +252,7 @@ impl WriteBuffer {
         self.segments[at].holders.first().copied().ok_or(Error::Lost)
     }
 
-    /// `None` is this node.
+    /// Returns the node that has the store, or `None` if that is this node.
     fn peer(&self, store: StoreId) -> Result<Option<NodeId>> {
         let routing = self.transfer.cluster.routing();
         Ok(Some(routing.holder(store).ok_or(Error::Lost)?.id).filter(|&node| node != routing.me))
@@ -264,7 +266,7 @@ impl WriteBuffer {
         Ok(found.bytes)
     }
 
-    /// Without bytes, reserves room.
+    /// Puts a chunk in a store here or on a peer. Without bytes, it only reserves room.
     async fn put(&self, store: StoreId, chunk: ChunkId, bytes: Option<&[u8]>, tier: Option<Tier>) -> Result<()> {
         match (self.peer(store)?, bytes) {
             (None, None) => self.transfer.store.reserve(chunk, tier),

@@ -1,4 +1,4 @@
-//! `stat`, `chmod` and their kin, and `statfs`.
+//! Reads and changes attributes, as for `stat` and `chmod`, and reports the pool's space.
 
 use std::time::Duration;
 
@@ -61,7 +61,8 @@ impl Unpublished {
 }
 
 impl Vfs {
-    /// As this node sees them: with its unpublished writes, and a directory's times from its home.
+    /// Returns the attributes as this node sees them: with its unpublished writes, and with a directory's times from
+    /// its head part.
     pub(super) async fn attr(&self, id: InodeId) -> Result<Attr> {
         let file = self.open_file(id);
         let unpublished = match &file {
@@ -98,7 +99,8 @@ impl Vfs {
         Ok(attr)
     }
 
-    /// The kernel applies the answer whatever it has been told meanwhile, so it may not keep it.
+    /// Changes attributes. The reply must not be cached, because the kernel applies it even if a newer invalidation has
+    /// overtaken it.
     pub async fn setattr(&self, id: InodeId, mut set: Attributes, by_handle: bool) -> Result<Attr> {
         let inode = self.namespace.inode(id).await?;
         let touch = [set.atime, set.mtime].iter().flatten().all(|&time| time == NOW);

@@ -1,4 +1,4 @@
-//! Reading and writing open files. This node sees its unpublished writes laid over the published bytes.
+//! Reads and writes open files. This node sees its unpublished writes laid over the published bytes.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use super::open_file::{Handle, OpenFile, Pages, Unpublished};
 use crate::runtime::clock::sleep;
 use crate::transfer::{Ahead, WriteBuffer};
 
-/// A draft in this many pieces is published, so that it can be compacted.
+/// A write buffer in this many pieces is published, so that it can be compacted.
 const MAX_BUFFER_EXTENTS: usize = 1 << 16;
 /// How much is dropped at a time behind a streaming reader, and how far behind.
 const DROP_BYTES: u64 = 2 << 20;
@@ -22,7 +22,8 @@ const AWAIT_CHECKPOINT: Duration = Duration::from_millis(50);
 pub enum Position {
     At(u64),
     End,
-    /// The end too, which the kernel takes to be here, and where it has put the bytes in its pages.
+    /// This is the end too, but the write went through the page cache. The kernel takes the end to be at this offset,
+    /// and has put the bytes there in its pages.
     CachedEnd(u64),
 }
 
@@ -125,7 +126,7 @@ impl Vfs {
         }
         let mut written = self.buffer_write(file, &mut guard, position, data, drop_privileges).await;
         if written == Err(Error::NoSpace) {
-            // Publishing frees what this draft has overwritten.
+            // Publishing frees what this buffer has overwritten.
             Box::pin(self.publish_locked(file, &mut guard)).await?;
             written = Box::pin(self.buffer_write(file, &mut guard, position, data, false)).await;
         }
@@ -171,7 +172,7 @@ impl Vfs {
         }
     }
 
-    /// The kernel's pages did not see the write.
+    /// Drops the pages that a direct write has made stale, or marks them to be dropped at the next open.
     async fn after_direct_write(&self, file: &OpenFile, position: Position, len: u64) -> Result<()> {
         {
             let mut kernel_cache = self.kernel_cache.lock();
@@ -216,7 +217,7 @@ impl Vfs {
         Ok(())
     }
 
-    /// `SEEK_DATA`, or else `SEEK_HOLE`.
+    /// Answers `SEEK_DATA`, or else `SEEK_HOLE`.
     pub async fn seek(&self, handle: &Handle, offset: u64, to_data: bool) -> Result<u64> {
         self.enter(handle).await?;
         if handle.file().mappers.load(SeqCst) > 0 {

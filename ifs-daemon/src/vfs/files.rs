@@ -1,4 +1,4 @@
-//! Opening and closing files, and publishing what was written to them.
+//! Opens and closes files, and publishes what was written to them.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -36,7 +36,8 @@ impl Vfs {
         file.filter(|file| file.check(self.cluster.me()).is_ok())
     }
 
-    /// Called before the inode is read, so that a recall either finds it open or comes before the read.
+    /// Marks the inode as open. Call it before reading the inode, so that a recall either finds it open or comes before
+    /// the read.
     pub(super) fn hold_open(self: &Arc<Self>, id: InodeId) -> Opened {
         let fresh = || {
             let (unpublished, holders, unlocking, member, broken, writers, cachers, mappers) = Default::default();
@@ -106,7 +107,7 @@ impl Vfs {
             .await
     }
 
-    /// Another node made the name after the kernel had found it missing.
+    /// Opens the file that another node made after the kernel had found its name missing.
     async fn open_winner(
         self: &Arc<Self>,
         dir: InodeId,
@@ -128,7 +129,7 @@ impl Vfs {
         let mut attr = Attr { leased: false, ..self.attr(id).await? };
         self.record_reply(self.namespace.next_sequence(), &mut attr, Some(EntryReply { dir, name, leased: false }));
         if !handle.direct {
-            // The kernel may not have known the inode when it was opened, and then its pages got no label.
+            // The kernel may not have known the inode when it was opened, and then its pages got no version.
             self.kernel_cache.lock().set_pages(id, Pages::STALE);
         }
         Ok((attr, handle))
@@ -155,7 +156,8 @@ impl Vfs {
         Ok((attr, self.handle(opened, &template.inode, flags)))
     }
 
-    /// Write-only descriptors bypass the page cache: it saves a copy, and an appended record arrives whole.
+    /// Makes the handle. Write-only descriptors bypass the page cache, which saves a copy and makes an appended record
+    /// arrive whole.
     fn handle(&self, opened: Opened, inode: &Inode, flags: i32) -> Handle {
         let (id, current) = (opened.file.id, Pages::of(inode.version));
         let alone = opened.file.cachers.load(SeqCst) == 0;
@@ -176,7 +178,8 @@ impl Vfs {
         handle
     }
 
-    /// Starts every call on a descriptor. Until the first, a second open could not rely on the pages being dropped.
+    /// Begins every call on a descriptor, by checking the lease. The first call also shows that the kernel has finished
+    /// the open, and so has dropped its stale pages.
     pub(super) async fn enter(&self, handle: &Handle) -> Result<()> {
         if let Some(pages) = handle.pages_after.lock().take() {
             self.kernel_cache.lock().set_pages(handle.file().id, pages);
@@ -185,6 +188,7 @@ impl Vfs {
         handle.file().check(self.cluster.me())
     }
 
+    /// Sends the file's unpublished writes to its owner, after which every node sees them.
     pub(super) async fn publish(&self, file: &OpenFile) -> Result<()> {
         self.publish_locked(file, &mut *file.unpublished.lock().await).await
     }
@@ -228,7 +232,7 @@ impl Vfs {
         }
     }
 
-    /// At every `close`, of a duplicate too.
+    /// Publishes, and frees the process's fcntl locks. The kernel calls it at every `close`, of a duplicate too.
     pub async fn flush(&self, handle: &Handle, lock_owner: u64) -> Result<()> {
         self.enter(handle).await?;
         let published = if handle.writes { self.publish(handle.file()).await } else { Ok(()) };
@@ -251,13 +255,15 @@ impl Vfs {
         handle.file().check(self.cluster.me())
     }
 
-    /// Changes to other nodes' slots were backed up before they were acknowledged.
+    /// Waits until the backup has this node's changes. Changes to other nodes' slots were backed up before they were
+    /// acknowledged.
     pub async fn sync_names(&self) -> Result<()> {
         self.cluster.wait_for_lease().await?;
         self.namespace.slots.wait_for_backup().await
     }
 
-    /// After the last close and unmapping of an open. Stores through a mapping may have arrived since the last flush.
+    /// Ends an open, after its last close and unmapping. It publishes too, since stores through a mapping may have
+    /// arrived after the last flush.
     pub async fn release(&self, handle: &Handle) -> Result<()> {
         let (file, token) = (handle.file(), handle.token());
         let entered = self.enter(handle).await;

@@ -1,8 +1,8 @@
-//! What the kernel has been told, and taking it back.
+//! Records what the kernel has cached, and makes it drop what other nodes change.
 //!
 //! The kernel caches a name or attributes only under a lease, for at most [`KERNEL_TTL`] and never past the membership
-//! lease. It never caches that a name is missing. Pages are dropped when a file is opened or locked, not on a recall,
-//! since that would wait behind reads.
+//! lease. It never caches that a name is missing. A recall leaves a file's pages alone, since dropping them would wait
+//! behind reads. They are dropped when the file is next opened or locked.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,17 +26,17 @@ const SLACK: Duration = Duration::from_millis(30);
 /// Notifications to the kernel. Dropping pages or a name may block.
 pub trait Kernel: Send + Sync {
     fn is_mounted(&self) -> bool;
-    /// Returns whether the kernel had the inode.
+    /// Drops the inode's attributes, and returns whether the kernel had the inode.
     fn drop_attributes(&self, inode: InodeId) -> bool;
-    /// From `offset` on; a `len` of 0 is to the end. Writes dirty pages back first.
+    /// Drops pages from `offset` on, to the end if `len` is 0. Dirty pages are written back first.
     fn drop_pages(&self, inode: InodeId, offset: u64, len: u64);
     fn drop_name(&self, dir: InodeId, name: &[u8]);
 }
 
-/// Kept small: the kernel may know millions of inodes.
+/// An inode that the kernel has looked up. This is kept small, because there may be millions.
 struct KernelInode {
     pages: Pages,
-    /// Hundredths of a second since the start.
+    /// When its cached name and attributes expire, in hundredths of a second since the start.
     cached_until: u32,
     lookups: u32,
 }
@@ -73,7 +73,7 @@ impl KernelCache {
 pub struct EntryReply<'a> {
     pub dir: InodeId,
     pub name: &'a [u8],
-    /// Whether this node will hear when it changes.
+    /// Whether this node will be told when it changes.
     pub leased: bool,
 }
 
@@ -126,7 +126,7 @@ impl Vfs {
         }
     }
 
-    /// Until when the kernel trusts what it has of the inode, if it has any.
+    /// Returns when what the kernel has cached of the inode expires, if it has anything.
     fn inode_cached_until(&self, id: InodeId) -> Option<Instant> {
         let kernel_cache = self.kernel_cache.lock();
         let until = if id == InodeId::ROOT {
@@ -137,7 +137,8 @@ impl Vfs {
         until.map(|until| self.instant(until))
     }
 
-    /// A reply may be on its way to becoming an inode; a notification that overtakes it would be lost.
+    /// Repeats the notification while the kernel does not know the inode, because a reply that gives it may still be on
+    /// its way.
     async fn drop_attributes(&self, kernel: &dyn Kernel, id: InodeId) {
         while self.inode_cached_until(id).is_some_and(|until| Instant::now() < until) && !kernel.drop_attributes(id) {
             sleep(Duration::from_millis(1)).await;
@@ -160,7 +161,7 @@ impl Vfs {
         }
     }
 
-    /// Starts at once.
+    /// Starts dropping the pages at once, whether or not the caller waits for it.
     pub(super) fn drop_pages(&self, id: InodeId, offset: u64, len: u64) -> impl Future<Output = ()> + use<> {
         let kernel = self.kernel.get().cloned();
         self.cluster
@@ -172,7 +173,7 @@ impl Vfs {
 }
 
 impl KernelView for Vfs {
-    /// A path that has just been looked up may be opened next, after the file has been replaced.
+    /// A file that has just been looked up counts as in use, because it may be opened next, after it has been replaced.
     fn in_use(&self, inode: InodeId) -> bool {
         self.is_open_or_special(inode)
             || self.inode_cached_until(inode).is_some_and(|until| Instant::now() < until + KERNEL_TTL)

@@ -1,4 +1,5 @@
-//! flock and fcntl locks. Giving one up publishes first, and getting one drops pages that are out of date.
+//! Takes and frees flock and fcntl locks. Giving one up publishes first, and getting one drops pages that are out of
+//! date.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -14,7 +15,8 @@ use crate::runtime::clock::sleep;
 
 const UNLOCK_RETRY: Duration = Duration::from_millis(250);
 const WAIT_MS: u64 = 1000;
-/// The kernel tells of a flock's end only after the `close` has returned.
+/// A non-blocking flock waits this long, because the kernel reports the end of a flock only after its `close` has
+/// returned.
 const CLOSE_LAG_MS: u64 = 20;
 
 impl Vfs {
@@ -31,7 +33,8 @@ impl Vfs {
         Ok(blocker.map(|lock| Lock { pid: if lock.node == me { lock.pid } else { 0 }, ..lock }))
     }
 
-    /// Waits for the lock if there is something that can interrupt the wait. `wanted.node` is filled in here.
+    /// Sets a lock. With `interrupted`, it waits for the lock until that future ends, and without, it does not wait.
+    /// `wanted.node` is filled in here.
     pub async fn lock(
         &self,
         handle: &Handle,

@@ -1,6 +1,7 @@
 //! This node's view of the file system: one method per kernel request, usable without a mount.
 //!
-//! A call that needs no other node finishes without ever yielding, so the thread that read the request answers it.
+//! As a rule, a call that needs no other node finishes without yielding, so the thread that read the request answers
+//! it.
 
 mod access;
 mod attached;

@@ -96,7 +96,7 @@ impl Vfs {
         Ok((attr, inode, announced))
     }
 
-    /// Anything but a symbolic link, by the type in `creator.mode`.
+    /// Makes anything but a symbolic link, by the type in `creator.mode`.
     pub async fn mknod(&self, dir: InodeId, name: &[u8], creator: Creator, device: u32) -> Result<Attr> {
         let body = match creator.mode & libc::S_IFMT {
             libc::S_IFREG => Body::File(Layout::default()),
@@ -159,7 +159,7 @@ impl Vfs {
         Ok(listing)
     }
 
-    /// With `.` and `..` first.
+    /// Lists the directory, with `.` and `..` first.
     pub async fn list(&self, id: InodeId) -> Result<Listing> {
         let parent = self.namespace.inode(id).await?.parent()?;
         let dots = [(".", id), ("..", parent)]

@@ -14,14 +14,15 @@ pub struct OpenFile {
     pub id: InodeId,
     pub unpublished: tokio::sync::Mutex<Option<Unpublished>>,
     pub holders: Mutex<Vec<LockOwner>>,
-    /// Held while an ended holder's locks are freed. A new holder waits for it.
+    /// This is held while the locks of an owner that has ended are freed. A new owner waits for it.
     pub unlocking: tokio::sync::Mutex<()>,
-    /// The node as which it was written or locked, or 0. Published writes too may be lost with a node that is fenced.
+    /// This node's id when the file was written or locked, or 0. If the id has changed since, the node was fenced, and
+    /// even published writes may have been lost.
     pub member: AtomicU32,
     /// Writes or locks were lost, so its descriptors give EIO.
     pub broken: AtomicBool,
     pub writers: AtomicU32,
-    /// Descriptors that go through the page cache, and those of them that can map it writably.
+    /// These count the opens that go through the page cache, and those of them that can map the file writably.
     pub cachers: AtomicU32,
     pub mappers: AtomicU32,
 }
@@ -45,13 +46,13 @@ impl Drop for Opened {
     }
 }
 
-/// One `open`.
+/// One `open` of a file, which all duplicates of its descriptor share.
 pub struct Handle {
     pub(super) opened: Opened,
     pub(super) writes: bool,
-    /// Bypasses the page cache.
+    /// Its reads and writes bypass the page cache.
     pub direct: bool,
-    /// The kernel's pages are current.
+    /// The kernel's pages were current when it was opened, and so are kept.
     pub keeps_pages: bool,
     /// What the pages will show once the kernel has finished this open, which drops them.
     pub(super) pages_after: Mutex<Option<Pages>>,
@@ -116,7 +117,7 @@ impl LockOwner {
     }
 }
 
-/// What the kernel's cached pages of a file show.
+/// The version of a file that the kernel's cached pages show.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Pages(u64);
 

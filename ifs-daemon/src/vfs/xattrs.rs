@@ -34,7 +34,7 @@ impl Vfs {
         value.ok_or(Error::NoAttribute)
     }
 
-    /// The names, each followed by a NUL.
+    /// Lists the names, each followed by a NUL.
     pub async fn listxattr(&self, id: InodeId) -> Result<Vec<u8>> {
         let inode = self.namespace.inode(id).await?;
         let hints = HINT_KEYS
@@ -45,7 +45,7 @@ impl Vfs {
         Ok(names.chain(hints).flat_map(|name| name.into_iter().chain([0])).collect())
     }
 
-    /// `None` removes it.
+    /// Sets the attribute, or removes it if `value` is `None`.
     pub async fn setxattr(
         &self,
         id: InodeId,
@@ -115,7 +115,7 @@ impl Vfs {
         Ok(())
     }
 
-    /// Returns the children to go on with.
+    /// Sets the hint on one inode, and returns the children to go on with.
     async fn hint_one(
         &self,
         id: InodeId,

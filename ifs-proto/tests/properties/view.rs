@@ -1,4 +1,4 @@
-//! The member list under any order of motions: no slot is ever left without a live copy, and the pool settles.
+//! The member list under any order of proposals: no slot is ever left without a live copy, and the pool settles.
 
 use std::collections::BTreeSet;
 
@@ -75,9 +75,9 @@ proptest! {
     #![proptest_config(crate::seeded())]
 
     #[test]
-    fn no_order_of_motions_loses_a_slot(nodes in 1..6u8, motions in vec(proposal(), 0..50)) {
+    fn no_order_of_proposals_loses_a_slot(nodes in 1..6u8, proposals in vec(proposal(), 0..50)) {
         let mut pool = Pool::started(nodes);
-        motions.into_iter().chain(vec![None; 5]).for_each(|proposal| pool.apply(proposal));
+        proposals.into_iter().chain(vec![None; 5]).for_each(|proposal| pool.apply(proposal));
         prop_assert_eq!(pool.view.phase, Phase::Steady);
         prop_assert_eq!(&pool.view.ring, &pool.view.next_ring());
         let draining = pool.view.live().filter(|member| member.state == MemberState::Draining);
@@ -95,6 +95,6 @@ proptest! {
         pool.apply(Some(Proposal::Died(victim)));
         prop_assert!(!pool.view.is_live(victim));
         pool.apply(Some(Proposal::Advance { since }));
-        prop_assert_eq!(pool.view.phase, Phase::Quiet, "a late motion advanced the next phase");
+        prop_assert_eq!(pool.view.phase, Phase::Quiet, "a late proposal advanced the next phase");
     }
 }

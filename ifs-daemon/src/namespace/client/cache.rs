@@ -1,4 +1,4 @@
-//! What this node holds under leases.
+//! The records of other nodes that this node caches under leases.
 //!
 //! A reply and a recall travel separately, so the recall can arrive first. Each request notes the [`Sequence`] at which it
 //! began, and whatever was recalled, changed or released since then is used once and not kept.
@@ -23,7 +23,7 @@ const SCAN_FOR: Duration = Duration::from_secs(2);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Sequence(pub u64);
 
-/// Stands for an inode with its times, or for a name. Unrelated things may share one, which only costs a lookup.
+/// A hash of an inode with its times, or of a name. Unrelated things may share a bucket, which only costs a lookup.
 #[derive(Clone, Copy)]
 pub struct Bucket(usize);
 
@@ -44,7 +44,7 @@ impl Bucket {
     }
 }
 
-/// When each stripe was last made out of date.
+/// For each bucket, the sequence number at which something in it last went out of date.
 pub struct Invalidations(Box<[AtomicU64]>);
 
 impl Default for Invalidations {
@@ -103,7 +103,8 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// `Some(None)` is a name that is known to be missing.
+    /// Looks a name up. `Some(None)` is a name that is known to be missing, and `None` one that the cache knows nothing
+    /// of.
     pub fn entry(&self, part: PartId, name: &[u8]) -> Option<Option<Entry>> {
         let entry = self.entries.get(&part).and_then(|names| names.get(name)).copied();
         let known =
@@ -183,7 +184,7 @@ impl Cache {
         }
     }
 
-    /// Takes in the result of this node's own change.
+    /// Puts the result of this node's own change in place of the records that it outdated.
     pub fn replace(&mut self, outdated: &[Leased], found: &Found, begun: Sequence, now: Sequence) {
         let renewed = |id: &PartId| found.parts.iter().any(|part| part.0 == *id && part.2);
         let was_complete = |id: &PartId| self.parts.get(id).is_some_and(|part| part.complete);
@@ -226,7 +227,7 @@ impl Cache {
         self.records = self.records.saturating_sub(removed.into());
     }
 
-    /// Empties the cache, and returns the leases that it stood on.
+    /// Empties the cache, and returns the leases under which its records were kept.
     pub fn clear(&mut self, now: Sequence) -> Vec<Leased> {
         let Self { inodes, entries, parts, pins, invalidations, .. } = std::mem::take(self);
         invalidations.set_all(now);

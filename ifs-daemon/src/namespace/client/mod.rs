@@ -36,14 +36,15 @@ pub const KERNEL_TTL: Duration = Duration::from_secs(1);
 
 /// The layer above, which has files open and a kernel that caches.
 pub trait KernelView: Send + Sync {
-    /// Whether the inode is open, or may be about to be.
+    /// Tells whether the inode is open, or may be about to be.
     fn in_use(&self, inode: InodeId) -> bool;
-    /// Whether dropping the inode's name from the kernel would show: it is open, or a directory.
+    /// Tells whether the inode is open, or is no regular file. Programs could then notice if the kernel dropped its
+    /// name.
     fn is_open_or_special(&self, inode: InodeId) -> bool;
     fn open_inodes(&self) -> Vec<InodeId>;
-    /// Ends when the kernel no longer trusts what it has of these.
+    /// Returns when the kernel no longer uses what it has cached of these.
     fn invalidate<'a>(&'a self, keys: &'a [Leased]) -> BoxFuture<'a, ()>;
-    /// When all that the kernel has been told runs out.
+    /// Returns the time by which all that the kernel has cached will have expired.
     fn cached_until(&self) -> Instant;
 }
 
@@ -56,8 +57,9 @@ pub struct Namespace {
     kernel_view: OnceLock<Weak<dyn KernelView>>,
     sequence: AtomicU64,
     cache: Mutex<Cache>,
-    /// Changes by other nodes only. The kernel orders this node's own changes itself.
+    /// When other nodes' changes were last recalled from here. The kernel orders this node's own changes itself.
     recalled: Invalidations,
+    /// The requests that may still be sent again. Owners must remember their outcomes.
     pending: Mutex<BTreeSet<RequestId>>,
 }
 
@@ -93,21 +95,23 @@ impl Namespace {
         self.kernel_view.get()?.upgrade()
     }
 
+    /// Returns a number that orders this node's requests and the recalls that it receives.
     pub fn next_sequence(&self) -> Sequence {
         Sequence(self.sequence.fetch_add(1, SeqCst))
     }
 
-    /// Whether no other node has changed the thing since `begun`, as far as this one has been told.
+    /// Tells whether no other node has changed anything in the bucket since `begun`, as far as this one has been told.
     pub fn unchanged_since(&self, bucket: Bucket, begun: Sequence) -> bool {
         self.recalled.clear_since(bucket, begun)
     }
 
-    /// Whether a reply about `slot`, asked for under `earlier`, came with leases that still hold.
+    /// Tells whether a reply about `slot`, asked for under `earlier`, came with leases that still hold.
     fn may_keep(&self, earlier: &Routing, slot: SlotId) -> bool {
         earlier.may_cache() && !earlier.serves(slot) && self.cluster.routing().may_cache()
     }
 
-    /// The owner frees an orphan only when every lease on it has been given back.
+    /// Notes the unlinked inodes in a reply, to give their leases back once they are closed. The owner frees them only
+    /// then.
     fn pin_orphans(&self, cache: &mut Cache, found: &Found) {
         let routing = self.cluster.routing();
         cache.pins.extend(
@@ -137,7 +141,7 @@ impl Namespace {
                 cache.outdate(key, now);
                 self.recalled.set(Bucket::of(key), now);
             }
-            // Checked after the cache has dropped them, so an open that this misses asks the owner.
+            // Use is checked after the cache has dropped them, so an open that this check misses has to ask the owner.
             for key in changed {
                 if let Leased::Inode(id) = *key
                     && !routing.serves(id.slot())
@@ -154,7 +158,8 @@ impl Namespace {
         kept
     }
 
-    /// This layer's work in the phase.
+    /// Does this layer's part in the phase: it empties the caches before a move, and tells the new owners of open files
+    /// after it.
     pub async fn run_phase(&self, routing: &Routing) -> Result<()> {
         self.owner.follow_view();
         match (routing.view.phase, self.kernel_view()) {

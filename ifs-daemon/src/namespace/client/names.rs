@@ -1,4 +1,5 @@
-//! Making, linking, removing and renaming: each reads what it needs, and sends steps that check it all again.
+//! Makes, links, removes and renames. Each reads what it needs, and then sends steps by which the owners check it all
+//! again.
 
 use ifs_proto::limits::{MAX_DEPTH, MAX_NAME_BYTES};
 use ifs_proto::{
@@ -74,7 +75,8 @@ impl Namespace {
         Ok(NameInDir { place, dir, has_whiteout })
     }
 
-    /// The part for the site's name. A directory's first entry also gives it a home, on this node.
+    /// Returns the part that takes the name. For a directory's first entry, it adds the steps that make that part, as a
+    /// rule on this node.
     fn part_at(&self, at_name: &NameInDir, steps: &mut Vec<Step>) -> Result<PartId> {
         if let Some(home) = at_name.dir.home()? {
             return Ok(home.part_for(&at_name.place.name));
@@ -91,7 +93,7 @@ impl Namespace {
         Ok(part)
     }
 
-    /// The directory may have been moved into a write-back folder, and listed by write-back, since `at_name` was read.
+    /// The directory may have been moved into a write-back folder, and listed by write-back, since it was read.
     async fn follow_adoption(&self, at_name: &NameInDir, id: InodeId) {
         if at_name.dir.attachment().is_none()
             && let Ok(dir) = self.inode(at_name.place.dir).await
@@ -134,7 +136,7 @@ impl Namespace {
             .await
     }
 
-    /// An inode with no name, as for `O_TMPFILE`.
+    /// Makes an inode with no name, as for `O_TMPFILE`.
     pub async fn make_unnamed(&self, dir: InodeId, id: InodeId, template: &Template) -> Result<()> {
         let dir = self.inode(dir).await?;
         check_changeable(&dir)?;
@@ -243,7 +245,7 @@ impl Namespace {
         Ok(())
     }
 
-    /// The directory, its parent, and so on to the root.
+    /// Lists the directory, its parent, and so on to the root.
     pub async fn ancestry(&self, mut dir: InodeId) -> Result<Vec<InodeId>> {
         let mut chain = vec![dir];
         while dir != InodeId::ROOT {
@@ -260,7 +262,7 @@ impl Namespace {
     }
 }
 
-/// Steps that take an empty directory's home away.
+/// Returns the steps that remove an empty directory's parts.
 pub fn dissolve(id: InodeId, dir: &Inode) -> Result<Vec<Step>> {
     let home = dir.home()?;
     let unset = Step::Update(id, Update::SetHome { from: home.cloned().map(Box::new), to: None });

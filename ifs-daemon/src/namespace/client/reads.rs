@@ -10,7 +10,7 @@ use crate::slots::Table;
 
 const BATCH: usize = 512;
 
-/// A value, and whether this node will hear when it changes.
+/// A value, and whether this node will be told when it changes.
 pub type WithLease<T> = (T, bool);
 
 impl Namespace {
@@ -56,12 +56,12 @@ impl Namespace {
         }
     }
 
-    /// From the owner, for a reader whose cached extents led nowhere.
+    /// Reads the inode from its owner even if it is cached, as a reader must whose cached extents led nowhere.
     pub async fn fresh_inode(&self, id: InodeId) -> Result<SharedInode> {
         self.read_from_owner(Query::Inode(id)).await?.0.inode(id).cloned().ok_or(Error::Stale)
     }
 
-    /// The cached inodes that were made after this one in the same slot: most likely its directory's next files.
+    /// Lists the cached inodes from this one on in the same slot, which are most likely its directory's next files.
     pub fn cached_after(&self, id: InodeId, limit: usize) -> Vec<(InodeId, SharedInode)> {
         let near = |inodes: &std::collections::BTreeMap<InodeId, SharedInode>| {
             let later = inodes.range(id..).take_while(|(other, _)| other.slot() == id.slot());
@@ -71,7 +71,7 @@ impl Namespace {
         if state.serves(id.slot()) { near(&state.table.inodes) } else { near(&self.cache.lock().inodes) }
     }
 
-    /// The record that has a directory's times.
+    /// Reads the part that has a directory's times.
     pub async fn head(&self, id: PartId, split: bool) -> Result<WithLease<Part>> {
         let own = |table: &Table| table.parts.get(&id).copied().ok_or(Error::Conflict);
         let cached = |cache: &Cache| if split { cache.head(id) } else { cache.part(id) };
@@ -142,7 +142,7 @@ impl Namespace {
         self.cluster.retry(|| async { Ok(self.entry(&*self.directory(dir, name).await?, name).await?.0) }).await
     }
 
-    /// The entries that are in the pool, without reading an attached folder.
+    /// Lists the entries that are in the pool, without reading an attached folder.
     pub async fn list_loaded(&self, dir: InodeId) -> Result<Vec<(Name, Entry)>> {
         let mut listing = self.list_with_whiteouts(dir).await?;
         listing.retain(|named| !named.1.is_whiteout());
@@ -185,7 +185,7 @@ impl Namespace {
         }
     }
 
-    /// Inodes with their cached copies, fresh from their owners, in order. Takes no leases.
+    /// Reads inodes and the lists of their cached copies from their owners, in the order asked. It takes no leases.
     pub async fn locate_copies(&self, inodes: &[InodeId]) -> Result<Vec<Option<FileCopies>>> {
         let answers = self.cluster.retry(|| async {
             let groups = self.slots.by_server(inodes.iter().copied().enumerate(), |asked| asked.1.slot());

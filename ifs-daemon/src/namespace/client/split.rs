@@ -1,4 +1,5 @@
-//! Splitting a crowded directory by name hash over more nodes, and keeping its times.
+//! Splits a crowded directory by name hash over more nodes, and forwards its shards' times to its head. The owner of a
+//! part starts both, and sends them like any other change.
 
 use std::sync::Arc;
 use std::time::Duration;

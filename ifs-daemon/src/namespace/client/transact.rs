@@ -1,4 +1,4 @@
-//! Sending changes: one request if one node serves all their slots, else two phases.
+//! Sends changes to their owners: in one request if one node serves all their slots, and otherwise in two phases.
 //!
 //! Slots are prepared in ascending order, so changes wait for each other but never in a cycle. The last slot is not
 //! prepared: applying its steps is the decision. If the sender dies, owners of intents ask that slot what it decided.
@@ -32,7 +32,8 @@ impl Drop for Pending<'_> {
 }
 
 impl Namespace {
-    /// For changes that this node's kernel asked for, or that it cannot see.
+    /// Applies the steps, all or none. This node's kernel is not told, so it must have asked for the change or be
+    /// unable to see it.
     pub async fn transact(&self, steps: Vec<Step>) -> Result<Found> {
         let action = Action::Apply { steps, decides: false };
         let Action::Apply { steps, .. } = &action else { unreachable!() };
@@ -63,7 +64,7 @@ impl Namespace {
         }
     }
 
-    /// For changes that this node's kernel knows nothing of.
+    /// Applies the steps, and then has this node's kernel drop what they changed.
     pub async fn transact_and_invalidate(&self, steps: Vec<Step>) -> Result<Found> {
         let outdated: Vec<_> = steps.iter().flat_map(Step::outdates).collect();
         let found = self.transact(steps).await?;
@@ -71,7 +72,7 @@ impl Namespace {
         Ok(found)
     }
 
-    /// Returns the inode afterwards.
+    /// Applies one update, and returns the inode as it is afterwards.
     pub async fn update(&self, id: InodeId, update: Update) -> Result<SharedInode> {
         match self.transact(vec![Step::Update(id, update)]).await?.inode(id) {
             Some(inode) => Ok(inode.clone()),
@@ -122,7 +123,8 @@ impl Pending<'_> {
         let floor =
             namespace.pending.lock().range(RequestId { serial: 0, ..self.id }..).next().unwrap_or(&self.id).serial;
         let sent = async {
-            // After the floor was read: outcomes below it are forgotten, so the ends of their intents must be safe.
+            // This must come after the floor was read. The owner forgets outcomes below the floor, so the backup must
+            // first have the ends of their intents.
             if !earlier.serves(slot) {
                 namespace.slots.wait_for_backup().await?;
             }
@@ -139,11 +141,11 @@ impl Pending<'_> {
         outcome.inspect(|found| namespace.pin_orphans(&mut cache, found))
     }
 
-    /// Gives `Unreachable` where an attempt may have got through, and a later one may get an answer.
+    /// Turns an error into `Unreachable` if the request may have got through, and a later attempt may get an answer.
     async fn mark_retryable<T>(&self, outcome: Result<T>) -> Result<T> {
         match outcome {
             Err(Error::NotMine) => Err(Error::Unreachable),
-            // The node is stranded, but may get its lease back, and must then finish what it has prepared.
+            // The node is cut off, but may get its lease back, and must then finish what it has prepared.
             Err(Error::Fenced) if !self.prepared.is_empty() && self.namespace.cluster.me() == self.id.node => {
                 sleep(Duration::from_millis(100)).await;
                 Err(Error::Unreachable)
@@ -152,7 +154,7 @@ impl Pending<'_> {
         }
     }
 
-    /// The steps are of one slot. A failure undoes what was prepared.
+    /// Prepares steps that are all of one slot. A failure undoes all that was prepared.
     pub async fn prepare(&mut self, steps: Vec<Step>, decider: SlotId) -> Result<()> {
         let outdated = steps.iter().flat_map(Step::outdates).collect();
         let action = Action::Prepare { steps, decider, first: self.prepared.is_empty() };
@@ -164,6 +166,7 @@ impl Pending<'_> {
         outcome.map(drop)
     }
 
+    /// Applies the last slot's steps, which decides the whole change, and then finishes the prepared slots accordingly.
     pub async fn decide(mut self, steps: Vec<Step>) -> Result<Found> {
         let action = Action::Apply { steps, decides: true };
         let resolve = Resolve { id: self.id, decider: action.slot() };

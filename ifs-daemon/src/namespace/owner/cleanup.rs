@@ -11,9 +11,9 @@ use super::server::expired_outcomes;
 use crate::runtime::clock::{Instant, sleep};
 
 const TICK: Duration = Duration::from_millis(500);
-/// Ticks after which an intent's sender is presumed stuck.
+/// After this many ticks, an intent's sender is presumed to be stuck.
 const INTENT_TICKS: u32 = 4;
-/// By then every intent of a dead node has been decided.
+/// A dead node's outcome records are kept this long, by when all of its intents have been decided.
 const FORGET_DEAD_AFTER: Duration = Duration::from_secs(60);
 const REAP_BATCH: usize = 1024;
 

@@ -1,4 +1,4 @@
-//! The owner's side of leases: who caches what, and which directories are too busy to be worth caching.
+//! Records which node caches what, and which directories are too busy to be worth caching.
 //!
 //! A lease stays on record until its recall has been answered, so a second change recalls it too rather than overtake
 //! the first. A lease on an inode that the holder still uses stays after that, and keeps an unlinked file alive.
@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use crate::runtime::clock::Instant;
 
 const HOT_FOR: Duration = Duration::from_secs(1);
-/// Recalls of a part in quick succession that make it hot.
+/// After this many recalls in quick succession, a part is hot and is no longer leased.
 const HOT_AFTER: u32 = 3;
 /// Removals in quick succession after which a holder gives up the whole directory, and the most it gives up at once.
 const SWEEP_AFTER: u32 = 3;
@@ -24,11 +24,11 @@ const YOUNG_FOR: Duration = Duration::from_millis(1500);
 struct Lease {
     node: NodeId,
     serial: u64,
-    /// False once recalled, when only the holder's use of the inode remains.
+    /// This is false after a recall, when the lease only shows that its holder still uses the inode.
     cached: bool,
 }
 
-/// Events, each within [`HOT_FOR`] of the last.
+/// Counts events that each came within [`HOT_FOR`] of the last.
 #[derive(Default)]
 struct Streak(Option<Instant>, u32);
 
@@ -64,7 +64,7 @@ pub struct Leases {
     held: BTreeMap<Leased, Vec<Lease>>,
     activity: FxHashMap<PartId, Activity>,
     removals: FxHashMap<(PartId, NodeId), Streak>,
-    /// From when every node has dropped its cache until they start again.
+    /// This is set during a move, when no node caches and so no lease is recorded.
     suspended: bool,
 }
 
@@ -102,7 +102,7 @@ impl Leases {
         self.held.get(key).into_iter().flatten().map(|lease| lease.node)
     }
 
-    /// The leases on `outdated` that nodes other than `changer` hold.
+    /// Collects, for each node other than `changer`, the leases on `outdated` that it must give up.
     pub fn recall_sets(
         &mut self,
         outdated: &[Leased],
@@ -148,7 +148,7 @@ impl Leases {
         entries.flatten().take(16 * SWEEP_LEASES).filter_map(serial).take(SWEEP_LEASES)
     }
 
-    /// Takes in the answer to a recall. `in_use` is sorted.
+    /// Ends the leases that a node has given up in answer to a recall. `in_use` is sorted.
     pub fn finish_recall(&mut self, node: NodeId, set: &RecallSet, in_use: &[InodeId]) {
         let used = |inode: &InodeId| in_use.binary_search(inode).is_ok();
         for (key, serial) in &set.changed {

@@ -1,4 +1,4 @@
-//! Work that a change leaves behind for the background.
+//! The work that changes leave for background jobs, and the rule for how many copies a segment needs.
 
 use ifs_proto::{Inode, InodeId, NodeId, Part, PartId, Role, Routing, Segment, SegmentId, Step, StoreId};
 
@@ -11,24 +11,27 @@ const SPLIT_ENTRIES: std::ops::Range<u64> = 2048..200_000;
 
 #[derive(Default)]
 pub struct WorkQueues {
-    /// Bytes that no extent names any more, each with who this node was when it found so. `None` is all of the inode's.
+    /// Segments that a store should free. Each has this node's id at the time, since a node that was fenced may have
+    /// lost the change that dropped it. `None` stands for all of the inode's segments.
     pub garbage: Queue<(NodeId, StoreId, InodeId, Option<SegmentId>)>,
     /// Files that may lack copies.
     pub repairs: Queue<InodeId>,
     /// Roots of attachments that have something to save.
     pub unsaved: Queue<InodeId>,
+    /// Filled when an unlinked inode may have become free to remove.
     pub orphaned: Queue<()>,
+    /// Parts that should be split.
     pub crowded: Queue<PartId>,
     /// Shards whose head has not heard of their last change.
     pub touched: Queue<PartId>,
 }
 
-/// How many stores should hold each of the file's segments.
+/// Returns how many stores should hold each of the file's segments.
 pub fn wanted_copies(inode: &Inode, routing: &Routing) -> usize {
     usize::from(inode.hints().replicas.unwrap_or(routing.view.replicas)).clamp(1, routing.up.len().max(1))
 }
 
-/// Whether the segment has too few or too many holders, or one that is leaving.
+/// Tells whether the segment has too few or too many holders, or one that is leaving.
 pub fn needs_repair(segment: &Segment, wanted: usize, routing: &Routing) -> bool {
     let live = segment.holders.iter().filter(|&&store| routing.holder(store).is_some()).count();
     let up = segment.holders.iter().filter(|&&store| routing.is_up(store)).count();
@@ -42,7 +45,7 @@ pub fn file_needs_repair(inode: &Inode, routing: &Routing) -> bool {
 }
 
 impl WorkQueues {
-    /// Called before the table takes the change.
+    /// Queues the work that a change to an inode calls for. Call it before the table takes the change.
     pub(super) fn note_inode(&self, state: &State, id: InodeId, after: Option<&Inode>) {
         let before = state.table.inodes.get(&id).and_then(|inode| inode.layout().ok());
         let layout = after.and_then(|inode| inode.layout().ok());

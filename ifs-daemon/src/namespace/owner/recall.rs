@@ -1,4 +1,4 @@
-//! Taking leases back before a change is acknowledged.
+//! Takes leases back from other nodes, after a change has been applied and before it is acknowledged.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -34,8 +34,8 @@ impl Drop for Outdated<'_> {
     }
 }
 
-/// The parts in which an existing inode gets a name that was missing. A node that finds its old name gone must not
-/// still believe that.
+/// Lists what must be recalled before an existing inode gets a name that was missing. Otherwise a node could find the
+/// old name gone and still believe that the new one is missing.
 pub(super) fn gaining_names(steps: &[Step]) -> Vec<Leased> {
     let is_new = |inode| steps.iter().any(|step| matches!(step, Step::NewInode(id, _) if *id == inode));
     let parts = steps.iter().filter_map(|step| match step {
@@ -99,7 +99,8 @@ impl Owner {
         Box::pin(join_all(recalls)).await.into_iter().collect()
     }
 
-    /// The change stands though its caller got an error, and both nodes may outlast the outage.
+    /// Repeats a recall that failed. The change stands although its caller got an error, and both nodes may outlast the
+    /// outage.
     async fn repeat_recall(self: Arc<Self>, me: NodeId, node: NodeId, set: RecallSet) {
         while self.cluster.me() == me && self.recall_from(node, &set).await.is_err() {
             sleep(RETRY).await;

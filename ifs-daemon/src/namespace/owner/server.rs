@@ -23,7 +23,7 @@ const WAIT: Duration = Duration::from_secs(2);
 const PAGE_ENTRIES: usize = 8192;
 const PAGE_INODES: usize = 1024;
 const PAGE_BYTES: usize = 1 << 20;
-/// Larger parts are listed without leases.
+/// Parts with more entries than this are listed without leases.
 pub const CACHEABLE_ENTRIES: u64 = 16_384;
 
 /// What came of an action, and what caches must drop because of it.
@@ -116,7 +116,8 @@ impl Owner {
         Ok(found)
     }
 
-    /// `floor` is `None` for this node's own one-step changes, which are never retried and need no outcome record.
+    /// Applies an action, recalls what it outdates, and for another node's request waits for the backup. `floor` is
+    /// `None` for this node's own one-step changes, which are never sent again and need no outcome record.
     pub async fn execute(&self, id: RequestId, floor: Option<u64>, action: &Action) -> Result<Found> {
         if let Action::Apply { steps, .. } = action {
             self.recall_from_peers(&gaining_names(steps), id.node).await?;
@@ -212,7 +213,8 @@ impl Owner {
         *self.floors.lock().entry(node).and_modify(|known| *known = floor.max(*known)).or_insert(floor)
     }
 
-    /// The outcome record stops a delayed duplicate of the `Prepare` from making the intent again.
+    /// Commits or drops an intent. The outcome record that it leaves stops a delayed duplicate of the `Prepare` from
+    /// making the intent again.
     pub(super) fn finish(&self, state: &mut State, id: RequestId, slot: SlotId, commit: bool, by: RequestId) -> Found {
         let intent = state.table.intents.get(&(id, slot)).filter(|_| commit);
         let mut changes = intent.map(|intent| intent.changes.clone()).unwrap_or_default();
@@ -265,6 +267,8 @@ impl Owner {
         found
     }
 
+    /// Tells whether a change across nodes was decided here. If it has not been yet, this makes sure that it never will
+    /// be.
     pub(super) async fn resolve(&self, id: RequestId, decider: SlotId) -> Result<bool> {
         let outcome = self.serve(decider, |state| {
             let outcome = state.table.outcomes.get(&(id, decider)).copied();
@@ -291,6 +295,7 @@ impl Owner {
         inodes.iter().map(of).collect()
     }
 
+    /// Returns the lock that stands in the way of `wanted`, after waiting a while for it to go.
     pub(super) async fn blocker(&self, inode: InodeId, wanted: Lock, wait: Duration) -> Result<Option<Lock>> {
         let begun = Instant::now();
         let blocker = self.serve(inode.slot(), |state| {
@@ -313,7 +318,7 @@ fn grant(leases: &mut Leases, found: &Found, to: RequestId, entries: bool) {
     inodes.chain(parts).chain(names).for_each(|key| leases.grant(key, to.node, to.serial));
 }
 
-/// Deletions of the outcome records that `node` will not ask about again.
+/// Returns deletions of the outcome records that `node` will not ask about again.
 pub(super) fn expired_outcomes(state: &State, node: NodeId, floor: u64) -> Vec<Change> {
     let Table { outcomes, .. } = &state.table;
     let below =

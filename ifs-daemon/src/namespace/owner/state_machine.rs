@@ -18,7 +18,7 @@ struct Staged<'a> {
     others: Vec<Change>,
 }
 
-/// No two steps may change the same name.
+/// Checks the steps against the table, and returns the records that they change. No two steps may change the same name.
 pub fn run(table: &Table, view: &View, now: Nanos, steps: &[Step]) -> Result<Vec<Change>> {
     let mut staged = Staged { table, now, inodes: Vec::new(), parts: Vec::new(), others: Vec::new() };
     for step in steps {
@@ -30,7 +30,7 @@ pub fn run(table: &Table, view: &View, now: Nanos, steps: &[Step]) -> Result<Vec
     Ok(changes)
 }
 
-/// A dead node's locks no longer count.
+/// Lists the file's locks, without those of dead nodes.
 pub fn live_locks(table: &Table, view: &View, inode: InodeId) -> impl Iterator<Item = Lock> {
     table.locks.get(&inode).into_iter().flatten().copied().filter(|lock| view.is_live(lock.node))
 }

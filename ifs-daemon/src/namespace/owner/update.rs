@@ -74,7 +74,8 @@ fn set_data(inode: &mut Inode, layout: Layout, size: u64, written: Nanos) -> Res
     }
     (inode.body, inode.size) = (Body::File(layout), size);
     touch(inode, written);
-    // A time, not a count: a node that was fenced must not find its lost changes' versions in use for other bytes.
+    // The version is a time rather than a count, so that a node that was fenced never finds the versions of its lost
+    // changes in use for other bytes.
     inode.version = (inode.version + 1).max(inode.ctime as u64);
     if written > inode.mtime_set {
         (inode.mtime, inode.mtime_set) = (written, written);
@@ -112,7 +113,8 @@ fn relink(
     into: Option<Attachment>,
     now: Nanos,
 ) -> Result<()> {
-    // As for a mount point. After `mv results old; mkdir results`, output would silently stay in the pool.
+    // An attached folder cannot be moved, like a mount point. After `mv results old; mkdir results`, output would
+    // silently stay in the pool.
     if inode.is_attachment_root() {
         return Err(Error::Attached);
     }
