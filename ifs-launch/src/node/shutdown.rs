@@ -149,10 +149,11 @@ impl Daemon {
 
     /// Waits until the job's processes on this machine have ended, so that they can clean up on a live mount.
     fn await_job(&self, mount: &Mount, cause: Cause, later: &Receiver<Cause>, end: Instant) {
-        // The command of `ifs run` may yet start tasks here, so an idle node waits for the launcher's word.
-        let mut command_runs = self.job.run_id.is_some() && cause != Cause::Abandoned;
-        let run_marker = self.job.run_id.clone().map(|value| Variable { name: Variable::RUN, value });
-        let marker = run_marker.or_else(|| launcher::of(&self.config.launcher).job_marker());
+        // The command of `ifs run` may yet start tasks here, so an idle node waits for the launcher to hang up. In a
+        // batch job that is ending no task can start, and srun may be killed without its tasks being told.
+        let job_marker = launcher::of(&self.config.launcher).job_marker();
+        let mut command_runs = self.job.run_id.is_some() && cause != Cause::Abandoned && job_marker.is_none();
+        let marker = self.job.run_id.clone().map(|value| Variable { name: Variable::RUN, value }).or(job_marker);
         let is_user = |process: Process| {
             let is_marked = marker.as_ref().is_some_and(|marker| process.has_variable(marker));
             (is_marked || process.uses(mount.path())) && !process.is_ifs() && process.name != "srun"
