@@ -47,7 +47,6 @@ pub struct Pool {
     /// This channel closes when the supervisor has cleaned up.
     ended: Receiver<()>,
     attachments: Vec<Attachment>,
-    restored: bool,
 }
 
 impl Pool {
@@ -98,16 +97,7 @@ impl Pool {
             }
             drop(alive);
         });
-        Ok(Self {
-            orders,
-            targets,
-            gone,
-            is_ending,
-            grace,
-            ended,
-            attachments: request.attachments,
-            restored: restored.is_some(),
-        })
+        Ok(Self { orders, targets, gone, is_ending, grace, ended, attachments: request.attachments })
     }
 
     /// Attaches `--input` and `--output`. If it returns false, the failure has already been reported.
@@ -115,11 +105,9 @@ impl Pool {
         let entry_node = self.entry_node().context("every node has left")?;
         for attachment in &self.attachments {
             let path = Path::new(&entry_node.mount).join(&attachment.name);
-            let flags = [("attach", true), ("--write-back", attachment.write_back), ("--if-missing", self.restored)];
-            let flags = flags.into_iter().filter(|(_, wanted)| *wanted).map(|(flag, _)| OsStr::new(flag));
-            if entry_node.ifs(flags.chain([attachment.folder.as_os_str(), path.as_os_str()]))?.finish(false, signals)?
-                != 0
-            {
+            let flags = ["attach"].into_iter().chain(attachment.write_back.then_some("--write-back")).map(OsStr::new);
+            let attach = entry_node.ifs(flags.chain([attachment.folder.as_os_str(), path.as_os_str()]))?;
+            if attach.finish(false, signals)? != 0 {
                 return Ok(false);
             }
         }

@@ -8,18 +8,16 @@ use anyhow::{Context, Result, ensure};
 use ifs_client::{Client, Mount};
 use ifs_launch::machine;
 use ifs_launch::pool_paths::{self, MountPoints};
-use ifs_proto::Error;
 use ifs_proto::control::{Command, Word};
 
 use crate::args::pool_choice::PoolChoice;
-use crate::output;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Make it writable; changes reach the folder in the background
     #[arg(long)]
     write_back: bool,
-    /// Do nothing if a folder is attached at PATH, as in a restored pool
+    /// Has no effect: attaching the same folder at the same place again always succeeds
     #[arg(long, hide = true)]
     if_missing: bool,
     /// A folder of the global file system
@@ -42,10 +40,6 @@ pub fn run(args: Args) -> Result<()> {
     machine::check_searchable(&source).with_context(|| format!("cannot attach {:?}", args.source))?;
     let new: Vec<_> = path.ancestors().take_while(|dir| !dir.exists()).collect();
     let attached = attach(&mut client, source, &path, args.write_back);
-    if args.if_missing && attached.as_ref().is_err_and(|error| error.to_string() == Error::Attached.to_string()) {
-        output::note(format_args!("{} stays attached as it was saved", output::text(&args.path)));
-        return Ok(());
-    }
     if attached.is_err() {
         new.into_iter().for_each(|dir| _ = fs::remove_dir(dir));
     }

@@ -107,7 +107,6 @@ fn output_cannot_silently_stay_in_the_pool() {
         exits 1 run -- sh -c 'echo x >file; ifs flush file'; says 'not in a write-back folder'
         run --checkpoint saved --output first -- mkdir second
         exits 0 run --restore saved --output first --output second -- sh -c 'echo x | tee first/file second/file'
-        says 'first stays attached'
         cmp first/file second/file
         "#,
     );

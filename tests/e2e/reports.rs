@@ -26,3 +26,22 @@ fn files_outside_every_output_are_counted_before_they_are_dropped() {
         "#,
     );
 }
+
+#[test]
+fn status_and_the_last_line_say_what_the_global_file_system_did() {
+    needs!("fuse");
+    script(
+        r#"
+        mkdir data; head -c 1M /dev/urandom >data/input
+        exits 0 run --local 2 --input data --output out --checkpoint saved -- sh -ec '
+            cp data/input scratch; ifs exec --node n1 -- cp data/input out/copy; ifs flush
+            ifs status >"$T/table"; ifs status --json >"$T/json"; ifs status --prometheus >"$T/metrics"'
+        said=$(tail -n 1 <<<"$said")
+        says '^ifs: saved 1 file \(1.0 MiB\) and checkpoint generation 1; wrote 2.0 MiB; .* spared [1-9].* and [0-9]+ calls?$'
+        grep -E '^global file system: [1-9][0-9]* calls; .* read, .* of cache hits; 1 file saved \(1.0 MiB\), 0 waiting' table
+        for key in requests global_calls global_written_bytes saved_files cache_hit_bytes; do
+            grep -E "\"$key\":[1-9]" json; grep -E "^ifs_${key}_total\{.*\} [1-9]" metrics
+        done
+        "#,
+    );
+}
