@@ -326,6 +326,23 @@ fn a_manifest_names_only_files_of_its_own_folder() {
 }
 
 #[test]
+fn a_kept_generation_is_checked_like_the_newest() {
+    let keeping = |change: fn(&mut Manifest)| {
+        let site = Site::fixture();
+        site.forge(|manifest| {
+            let mut kept = manifest.clone();
+            change(&mut kept);
+            (manifest.generation, manifest.lost_files, manifest.last_whole) = (2, 1, Some(kept.into()));
+        });
+        site
+    };
+    assert_eq!(keeping(|_| ()).complaint(), None);
+    keeping(|kept| kept.generation = 2).assert_refused("generations are out of order");
+    keeping(|kept| kept.lost_files = 1).assert_refused("generations are out of order");
+    keeping(|kept| kept.records[0].name.insert_str(0, "../")).assert_refused("is not the name of a checkpoint's file");
+}
+
+#[test]
 fn a_newer_format_is_named_and_not_replaced() {
     let site = Site::fixture();
     site.edit("manifest.json", |text| *text = br#"{"format": "ifs-checkpoint", "version": 3, "other": []}"#.into());
