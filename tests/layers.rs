@@ -278,3 +278,19 @@ fn a_bad_import_is_found_however_it_is_written() {
         assert_eq!(with(import), (1, 2), "{import}");
     }
 }
+
+#[test]
+fn the_files_and_functions_that_the_architecture_page_names_exist() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let files = crates().into_iter().flat_map(|(_, folder)| walkdir::WalkDir::new(folder.join("src")));
+    let code: String = files.filter_map(|file| fs::read_to_string(file.unwrap().path()).ok()).collect();
+    let page = fs::read_to_string(root.join("docs/architecture.md")).unwrap();
+    for name in page.split('`').skip(1).step_by(2).filter(|name| !name.contains([' ', '\n'])) {
+        if name.ends_with(".rs") {
+            assert!(root.join(name).exists() || root.join("ifs-daemon/src").join(name).exists(), "no file {name}");
+        } else if let Some((_, method)) = name.split_once("::").filter(|_| name.starts_with(char::is_uppercase)) {
+            let spellings = [format!("fn {method}("), format!("fn {method}<"), name.to_owned()];
+            assert!(spellings.iter().any(|spelling| code.contains(spelling)), "no function {name}");
+        }
+    }
+}
