@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use crate::common::clean_command;
-use crate::harness::{IFS, ROOT, script};
+use crate::harness::{ROOT, script};
+use crate::surface;
 
 pub fn page(name: &str) -> String {
     fs::read_to_string(format!("{ROOT}/docs/{name}")).unwrap()
@@ -52,21 +52,19 @@ fn semantics() {
 
 #[test]
 fn every_command_and_flag_is_in_the_manual() {
-    let help = |args: &[&str]| String::from_utf8(clean_command(IFS).args(args).output().unwrap().stdout).unwrap();
     let pages =
         fs::read_dir(format!("{ROOT}/docs")).unwrap().filter_map(|file| fs::read_to_string(file.unwrap().path()).ok());
     let manual: String = pages.collect();
-    let overview = help(&["-h"]);
-    let listed = overview.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
-    let commands: Vec<_> =
-        listed.filter_map(|line| line.split_whitespace().next()).filter(|&name| name != "help").collect();
-    assert!(commands.contains(&"reduce"));
-    for command in commands {
-        assert!(manual.contains(&format!("ifs {command}")), "`ifs {command}` is not in the manual");
-        let text = help(&[command, "-h"]);
-        let words = text.split(|letter: char| !letter.is_ascii_lowercase() && letter != '-');
-        for flag in words.filter(|word| word.starts_with("--") && *word != "--help") {
-            assert!(manual.contains(flag), "`ifs {command} {flag}` is not in the manual");
+    let flags = surface::flags();
+    assert!(flags.contains("flag reduce --fan-in="));
+    for line in &flags {
+        match line.trim_end_matches('=').split(' ').collect::<Vec<_>>()[1..] {
+            ["help"] | [_, "--help"] => {}
+            [command] => assert!(manual.contains(&format!("ifs {command}")), "`ifs {command}` is not in the manual"),
+            [command, flag] if flag.starts_with("--") => {
+                assert!(manual.contains(flag), "`ifs {command} {flag}` is not in the manual");
+            }
+            _ => {}
         }
     }
 }

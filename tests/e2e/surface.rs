@@ -46,7 +46,7 @@ fn program() -> PathBuf {
 }
 
 /// Gives `flag COMMAND` for each command, and `flag COMMAND FLAG` for each of its flags, with `=` if it takes a value.
-fn flags() -> BTreeSet<String> {
+pub fn flags() -> BTreeSet<String> {
     let help = |args: &[&str]| String::from_utf8(clean_command(program()).args(args).output().unwrap().stdout).unwrap();
     let overview = help(&["-h"]);
     let listed = overview.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());

@@ -61,8 +61,8 @@ impl Leader {
         let (voter, leadership, progress, voter_set) = Default::default();
         let leader = Arc::new(Self { runtime: net.runtime.clone(), voter, leadership, progress, voter_set });
         super::raft::answer(net, leader.voter.clone());
-        leader.on(net, |leader, voter, _, join| async move { leader.admit(&voter, join).await });
-        leader.on(net, |leader, voter, from, beat| async move { leader.renew(voter, from, beat).await });
+        leader.on(net, |leader, voter, _, join: Join| async move { leader.admit(&voter, join).await });
+        leader.on(net, |leader, voter, from, beat: Heartbeat| async move { leader.renew(voter, from, beat).await });
         leader.on(net, |_, voter, from, Propose { proposal }| async move {
             if !voter.view().is_live(from) {
                 return Err(Error::Fenced);

@@ -147,3 +147,30 @@ impl CellMap {
         removed.extend(chunks.into_iter().filter_map(|chunk| self.remove(chunk)));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_oldest_unread_copy_gives_way_and_nothing_else_ever_does() {
+        let mut map = CellMap { tiers: vec![TierUsage::new(4 * PAGE_BYTES)], ..CellMap::default() };
+        let chunk = |index| ChunkId { index, ..ChunkId::default() };
+        let add = |map: &mut CellMap, index, retention| {
+            let mut evicted = Vec::new();
+            let place = map.allocate(0, PAGE_BYTES as u32, retention, &mut evicted)?;
+            map.insert(chunk(index), place);
+            Some(Vec::from_iter(evicted.iter().map(|(chunk, _)| chunk.index)))
+        };
+        for index in 0..4 {
+            assert_eq!(add(&mut map, index, Retention::Cached), Some(vec![]));
+        }
+        // The oldest is pinned, and the next is read.
+        let pinned = CellRef { retention: Retention::Pinned, ..map.chunks[&chunk(0)] };
+        map.count(&pinned);
+        map.insert(chunk(0), pinned);
+        map.chunks.get_mut(&chunk(1)).unwrap().recent = true;
+        let evictions = [4, 5, 6, 7].map(|index| add(&mut map, index, Retention::Held));
+        assert_eq!(evictions, [Some(vec![2]), Some(vec![3]), Some(vec![1]), None]);
+    }
+}

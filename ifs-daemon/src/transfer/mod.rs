@@ -17,7 +17,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
-use ifs_proto::messages::{Free, JoinReaders, Put, Reclaim, Rehint, Repair, Usage};
+use ifs_proto::messages::{Fetch, FetchMany, Free, Hold, JoinReaders, Prefetch, Put, Reclaim, Rehint, Repair, Usage};
 use ifs_proto::{ChunkId, Epoch, InodeId, NodeId, Phase, Routing};
 use parking_lot::Mutex;
 
@@ -117,10 +117,8 @@ impl Transfer {
 
     fn answer_peers(self: &Arc<Self>) {
         let cluster = &self.cluster;
-        cluster.on_bulk(self, |this, from, fetch, _| async move { this.serve_fetch(from, fetch).await });
-        cluster.on_bulk::<_, ifs_proto::messages::FetchMany, _>(self, |this, _, many, _| async move {
-            Ok(this.serve_many(many))
-        });
+        cluster.on_bulk(self, |this, from, fetch: Fetch, _| async move { this.serve_fetch(from, fetch).await });
+        cluster.on_bulk(self, |this, _, many: FetchMany, _| async move { Ok(this.serve_many(many)) });
         cluster.on_bulk(self, |this, _, Put { chunk, sum, tier }, bytes| async move {
             match sum {
                 Some(sum) => this.store.put(chunk, &Chunk::checked(bytes, sum)?.bytes, sum, Retention::Held, tier)?,
@@ -132,7 +130,7 @@ impl Transfer {
             Ok(this.reader_groups.add_reader(chunk, from, 0).unwrap_or_default())
         });
         cluster.on(self, |this, _, Free { segments }| this.free(segments));
-        cluster.on(self, |this, _, hold| async move { this.hold(hold).await });
+        cluster.on(self, |this, _, hold: Hold| async move { this.hold(hold).await });
         cluster.on(self, |this, _, Repair { inode }| async move {
             this.repair(inode).await?;
             this.namespace.slots.wait_for_backup().await
@@ -142,7 +140,7 @@ impl Transfer {
             Ok(())
         });
         cluster.on(self, |this, _, Rehint { inode }| async move { this.rehint(inode).await });
-        cluster.on(self, |this, _, prefetch| async move { this.prefetch(prefetch).await });
+        cluster.on(self, |this, _, prefetch: Prefetch| async move { this.prefetch(prefetch).await });
     }
 
     /// Does this layer's part in the phase: once the pool is steady, it looks for files that lack copies and chunks

@@ -142,7 +142,7 @@ impl Vfs {
         self.namespace.transact(steps).await.map(drop)
     }
 
-    /// Makes a change that the kernel's pages reflect already, and keeps them if they were current before it.
+    /// Sends the owner an update that the kernel's pages reflect already, and keeps them if they were current before it.
     pub(super) async fn change(&self, id: InodeId, update: Update) -> Result<SharedInode> {
         let found = self.namespace.transact(vec![Step::Update(id, update)]).await?;
         let Some((inode, earlier)) = found.inode(id).zip(found.earlier_version) else {

@@ -137,6 +137,7 @@ impl Owner {
         Ok(done?.0)
     }
 
+    /// Checks the action against the table, and commits it or keeps it as an intent. `None` says that it must wait.
     fn try_action(
         &self,
         state: &mut State,
@@ -145,7 +146,7 @@ impl Owner {
         action: &Action,
     ) -> Result<Option<Done>> {
         let slot = action.slot();
-        let (steps, opens) = match action {
+        let (steps, is_new_change) = match action {
             Action::Finish { commit, outdated, .. } => {
                 return Ok(Some((self.finish(state, id, slot, *commit, id), outdated.clone())));
             }
@@ -170,7 +171,7 @@ impl Owner {
             }
         }
         let all_here = steps.iter().all(|step| step.guard().slot() == slot || state.serves(step.guard().slot()));
-        if all_here && self.must_wait(state, steps, opens) {
+        if all_here && self.must_wait(state, steps, is_new_change) {
             return Ok(None);
         }
         let now = self.cluster.net.clock.now();
@@ -202,10 +203,10 @@ impl Owner {
         Ok(Some(done))
     }
 
-    fn must_wait(&self, state: &State, steps: &[Step], opens: bool) -> bool {
+    fn must_wait(&self, state: &State, steps: &[Step], is_new_change: bool) -> bool {
         let in_young_part = |step: &Step| matches!(step, Step::SetEntry { part, from: Some(_), .. } if self.leases(state).is_young(*part));
         state.is_backlogged()
-            || opens && self.changes_paused.is_on()
+            || is_new_change && self.changes_paused.is_on()
             || steps.iter().any(|step| state.table.is_guarded(step.guard()) || in_young_part(step))
     }
 
