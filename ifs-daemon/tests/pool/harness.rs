@@ -158,6 +158,8 @@ impl Pool {
     }
 
     fn start(&mut self, count: usize) {
+        // The modes of what the tests and write-back make must not depend on who runs them.
+        rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
         let opened: Vec<_> = (0..count).map(|number| self.open(&format!("n{number}"), count)).collect();
         together(&opened, |daemon| daemon.run(daemon.node.join()).unwrap());
         self.nodes = opened;
