@@ -14,12 +14,12 @@ pub struct Config {
     pub mount: PathBuf,
     pub name: String,
     pub listen: IpAddr,
-    /// Nodes that a new pool waits for, and for how long.
+    /// The number of nodes that a new pool waits for, and how long it waits.
     pub expect: u32,
     pub join_timeout: Duration,
     pub ram: TierConfig,
     pub ssd: Option<TierConfig>,
-    /// Copies of each file, at most 4. The founding daemon's value counts.
+    /// The number of copies of each file, at most 4. Only the founding daemon's value counts.
     pub replicas: u8,
     pub allow_other: bool,
     pub labels: Vec<String>,
@@ -33,16 +33,16 @@ pub struct Config {
     pub restore: Option<PathBuf>,
     /// Which of that folder's generations to start from. The default is the newest.
     pub generation: Option<u64>,
-    /// Only passed on in `Identity`, so that `ifs down` knows where to save.
+    /// The daemon only passes this on in its `Identity`, so that whoever ends the pool knows where to save it.
     pub checkpoint: Option<PathBuf>,
 }
 
 /// A folder of the global file system, and where it appears in the pool.
 #[derive(Clone, Debug)]
 pub struct Attached {
-    /// Relative to the mount.
+    /// Where the folder appears, relative to the mount.
     pub name: PathBuf,
-    /// Absolute, and free of symbolic links.
+    /// The folder's path, which is absolute and free of symbolic links.
     pub source: PathBuf,
     pub writable: bool,
 }

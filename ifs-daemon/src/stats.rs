@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 pub struct Counter(AtomicU64);
 
 impl Counter {
-    /// Returns the value before.
+    /// Returns the value that the counter had before.
     pub fn add(&self, amount: u64) -> u64 {
         self.0.fetch_add(amount, Relaxed)
     }

@@ -17,52 +17,57 @@ pub const MAX_LINE_BYTES: u64 = 64 << 20;
 /// The most inodes in one command.
 pub const MAX_INODES: usize = 16_384;
 
-/// Each variant names the type inside its [`Answer::Done`].
+/// A request to a daemon. Each variant's comment says what its [`Answer::Done`] holds.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
-    /// [`Identity`], with no network.
+    /// Answers with an [`Identity`], without asking other nodes.
     Identify,
-    /// [`PoolStatus`], fresh from every node that answers.
+    /// Answers with a [`PoolStatus`], fresh from every node that responds.
     Status,
-    /// `Vec<NodeJobs>`, from every node that answers.
+    /// Answers with a `Vec<NodeJobs>`, from every node that responds.
     Jobs,
-    /// `Vec<Option<Location>>`, in order; `None` for an inode that is gone. Directories are not walked.
+    /// Answers with a `Vec<Option<Location>>` in the order asked, which has `None` for an inode that is gone.
+    /// Directories are not walked.
     Locate { inodes: Vec<u64> },
-    /// [`BookingList`](crate::load::BookingList), with no network.
+    /// Answers with this node's [`BookingList`](crate::load::BookingList), without asking other nodes.
     Bookings,
-    /// `bool`. Adds the bookings, unless the list's version has moved on from `seen`.
+    /// Adds the bookings, unless the list's version has moved on from `seen`. Answers with a `bool` that says whether
+    /// it did.
     Book { seen: Option<u64>, bookings: Vec<Booking> },
-    /// [`SlowRule`](crate::load::SlowRule), as it stands after the change, which reaches every node.
+    /// Sends the change to every node, and answers with the [`SlowRule`](crate::load::SlowRule) that then holds.
     Slow(SlowChange),
-    /// `Vec<LostFile>`.
+    /// Answers with a `Vec<LostFile>`.
     Lost,
-    /// `()`. Shows the absolute path `source` in the empty directory `inode`.
+    /// Shows the absolute path `source` in the empty directory `inode`, and answers with `()`.
     Attach { source: OsString, inode: u64, write_back: bool },
-    /// `Vec<Unsaved>`, after [`Answer::Progress`] lines; on success it holds only notes. Flushes the attachments that
-    /// hold or lie below `inodes`, or all of them if none is given.
+    /// Flushes the attachments that hold or lie below `inodes`, or all of them if none is given. After
+    /// [`Answer::Progress`] lines it answers with a `Vec<Unsaved>`, which on success holds only notes.
     Flush {
         inodes: Vec<u64>,
         /// With a time limit, small files go first, and the answer lists what did not fit.
         #[serde(default)]
         within_ms: Option<u64>,
     },
-    /// `()`. Looks at the source of this file or tree again.
+    /// Looks at the source of this file or tree again, and answers with `()`.
     Refresh { inode: u64 },
-    /// `Vec<Unsaved>`. Flushes; if that saved everything, removes the attached directory from the pool.
+    /// Flushes an attached directory and, if that saved everything, removes it from the pool. Answers with a
+    /// `Vec<Unsaved>`.
     Detach { inode: u64 },
-    /// `()`, after [`Answer::Progress`] lines. Copies regular files to `nodes`; to all, if none is given.
+    /// Copies regular files to `nodes`, or to all if none is given. After [`Answer::Progress`] lines it answers with
+    /// `()`.
     Broadcast { inodes: Vec<u64>, nodes: Vec<String> },
-    /// [`Exit`]. Runs a program under that node's daemon; cancelling kills its process group.
+    /// Runs a program under that node's daemon, and answers with its [`Exit`]. Cancelling kills its process group.
     Spawn { node: String, program: Program },
-    /// [`Saved`]. `dir` is absolute.
+    /// Saves a checkpoint in the absolute path `dir`, and answers with [`Saved`].
     Checkpoint { dir: OsString },
-    /// `()`, once the nodes can be released.
+    /// Moves everything off the nodes, and answers with `()` once they can be released.
     Drain { nodes: Vec<String> },
-    /// [`Dropped`].
+    /// Counts the files that nothing outside the pool has, and answers with [`Dropped`].
     Dropped,
-    /// `()`. From now on this node reports that it is ending, although it is still mounted.
+    /// Has this node report from now on that it is ending, although it is still mounted. Answers with `()`.
     AnnounceEnding,
-    /// `()`, once every other daemon has unmounted; this one follows. Does not flush.
+    /// Stops the pool without flushing. Answers with `()` once every other daemon has unmounted, and then this one
+    /// follows.
     Stop,
 }
 
@@ -109,9 +114,9 @@ pub struct Identity {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PoolStatus {
-    /// In the order of joining.
+    /// The nodes come in the order in which they joined.
     pub nodes: Vec<NodeStatus>,
-    /// Closed files, node logs and voters that lack a copy or stand-in.
+    /// The number of closed files, node logs and voters that lack a copy or stand-in.
     pub degraded: u64,
 }
 
@@ -133,7 +138,7 @@ pub struct NodeStatus {
     pub hostname: String,
     pub mount: OsString,
     pub labels: Vec<String>,
-    /// `None` if the node did not answer.
+    /// This is `None` if the node did not answer.
     pub report: Option<NodeReport>,
 }
 
@@ -174,7 +179,7 @@ pub struct NodeReport {
     /// The write-back backlog among the files whose records this node owns.
     pub unsaved_files: u64,
     pub unsaved_bytes: u64,
-    /// Files among those that have fewer copies than they should.
+    /// The number of files, among those whose records this node owns, that have fewer copies than they should.
     pub degraded_files: u64,
     pub inodes: u64,
     pub load: NodeLoad,
@@ -211,7 +216,7 @@ pub struct Location {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LostFile {
-    /// Relative to the mount.
+    /// This is relative to the mount.
     pub path: OsString,
     pub size: u64,
     pub lost_bytes: u64,
@@ -261,7 +266,7 @@ impl std::iter::Sum for FileCount {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Word {
     Plain(OsString),
-    /// Relative to the mount; becomes an absolute path.
+    /// A path relative to the mount, which each node turns into an absolute one.
     InPool(OsString),
 }
 
@@ -277,9 +282,9 @@ pub struct Program {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Exit {
-    /// As `waitpid` gives it.
+    /// The status as `waitpid` gives it.
     pub wait_status: i32,
-    /// The last 16 KiB.
+    /// The last 16 KiB of the program's standard error.
     pub stderr: String,
 }
 
@@ -288,7 +293,7 @@ pub struct Exit {
 pub struct Saved {
     pub generation: u64,
     pub files: u64,
-    /// Those of which the pool had lost bytes.
+    /// The number of files of which the pool had lost bytes.
     pub lost_files: u64,
     /// If files were lost, the older generation that the folder keeps because it has none.
     #[serde(default)]

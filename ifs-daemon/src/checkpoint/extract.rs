@@ -1,4 +1,4 @@
-//! Turning a checkpoint into plain files.
+//! Turns a checkpoint into plain files.
 //!
 //! The target starts empty, names are single components, and every call makes a new name or fails. So each directory on
 //! a path is one that was made here, and no link is ever followed.
@@ -18,7 +18,7 @@ use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags}
 use super::stored::PackReader;
 use super::tree::{Report, Tree};
 
-/// Extracts all that can be. A file appears whole or not at all.
+/// Extracts all that it can of one generation, by default the newest. A file appears whole or not at all.
 pub fn extract(dir: &Path, generation: Option<u64>, target: &Path) -> Result<Report> {
     let tree = Tree::load(dir, generation)?;
     fs::create_dir_all(target).with_context(|| format!("cannot create {target:?}"))?;
@@ -27,7 +27,7 @@ pub fn extract(dir: &Path, generation: Option<u64>, target: &Path) -> Result<Rep
     let (mut report, mut reader) = (tree.report(), PackReader::default());
     let (mut dirs, mut linked) = (Vec::new(), FxHashMap::<InodeId, PathBuf>::default());
     tree.walk(|visit| {
-        if !report.sort(&visit) {
+        if !report.classify(&visit) {
             return false;
         }
         let (path, inode) = (target.join(visit.path), visit.inode);
@@ -43,12 +43,14 @@ pub fn extract(dir: &Path, generation: Option<u64>, target: &Path) -> Result<Rep
         }
         made.is_ok()
     });
-    // Last, since a directory's mode may forbid filling it, and filling it moves its times.
+    // Directories get their attributes last, because a mode may forbid filling one, and filling it moves its times.
     for (path, id) in dirs.into_iter().rev() {
         let inode = &tree.table.inodes[&id];
         let parts = inode.home()?.into_iter().filter_map(|home| tree.table.parts.get(&home.head));
         let mtime = parts.map(|part| part.mtime).next().unwrap_or(inode.mtime);
-        report.failed.extend(dress(&target.join(&path), inode, mtime).err().map(|error| (path, error.to_string())));
+        report
+            .failed
+            .extend(set_attributes(&target.join(&path), inode, mtime).err().map(|error| (path, error.to_string())));
     }
     report.failed.sort();
     let synced = File::open(target).and_then(|target| Ok(rustix::fs::syncfs(target)?));
@@ -70,10 +72,10 @@ fn make(path: &Path, id: InodeId, inode: &Inode, reader: &mut PackReader) -> io:
             filled.inspect_err(|_| _ = fs::remove_file(path))?;
         }
     }
-    dress(path, inode, inode.mtime)
+    set_attributes(path, inode, inode.mtime)
 }
 
-/// Leaves holes as holes.
+/// Writes a file's bytes, and leaves its holes as holes.
 fn fill(file: &File, id: InodeId, layout: &Layout, reader: &mut PackReader) -> io::Result<()> {
     for extent in &layout.extents {
         let segment = layout.segment(extent.segment);
@@ -95,8 +97,8 @@ fn fill(file: &File, id: InodeId, layout: &Layout, reader: &mut PackReader) -> i
     Ok(())
 }
 
-/// Gives the file its attributes. It stays the extracting user's, so it does not get to run as its owner.
-fn dress(path: &Path, inode: &Inode, mtime: Nanos) -> io::Result<()> {
+/// Gives the file its attributes. It belongs to the user who extracts it, so it does not keep its set-id bits.
+fn set_attributes(path: &Path, inode: &Inode, mtime: Nanos) -> io::Result<()> {
     if !matches!(inode.body, Body::Symlink(_)) {
         let xattrs = inode.extra.iter().flat_map(|extra| &extra.xattrs);
         for (name, value) in xattrs.filter(|(name, _)| name.starts_with(b"user.")) {

@@ -1,4 +1,4 @@
-//! Saving one consistent state of the pool on the global file system, and starting a pool from it.
+//! Saves one consistent state of the pool on the global file system, and starts a pool from such a state.
 //!
 //! The oldest node leads each save through the steps below. Owners write their records, and holders their bytes, all at
 //! once. Afterwards each live segment knows its place in a pack, so the next save skips it and a death does not lose it.
@@ -33,7 +33,8 @@ use share::Share;
 use stored::{Checkpoint, RecordFile, Tag};
 pub use tree::{Generation, Report, generations, verify};
 
-// The steps of a save, in order.
+// These are the steps of a save, in order. A node's share is its part of one save, and the cut is the moment that is
+// saved.
 rpc! {
     SaveCheckpoint { dir: OsString } -> Saved, cancellable;
     /// Holds back new changes and all frees, and waits until the prepared changes are decided.
@@ -42,24 +43,25 @@ rpc! {
     Cut { tag: Tag, since: Epoch } -> ();
     /// Lets changes go on. Answered with the bytes that the records need of each pack in the folder.
     Thaw { tag: Tag } -> BTreeMap<String, u64>;
-    /// Sent throughout, to keep frees held back.
+    /// The leader sends this throughout the save, so that frees stay held back.
     KeepShare { tag: Tag } -> ();
     /// Has the segments packed that are in none of `reused`, then writes the records.
     WriteShare { tag: Tag, reused: BTreeSet<String> } -> Written, cancellable;
-    /// From an owner to a holder. Answered with each segment's place, or `None` if its bytes are gone.
+    /// An owner sends this to the holder of the bytes. It is answered with each segment's place in the holder's pack,
+    /// or `None` if its bytes are gone.
     PackSegments { tag: Tag, segments: Vec<ToPack> } -> Vec<Option<Packed>>, cancellable;
     /// Answered with the pack's name and length, once it is synced.
     SealPack { tag: Tag } -> (String, u64);
-    /// After the commit: puts the segments' new places on record.
+    /// Puts the segments' new places on record, after the commit.
     RecordPacks { tag: Tag } -> ();
-    /// The packs in the folder, other than `kept`, that the receiver's inodes still need.
+    /// Answered with the packs in the folder, other than `kept`, that the receiver's inodes still need.
     PacksInUse { dir: OsString, kept: BTreeSet<String> } -> BTreeSet<String>;
     DropShare { tag: Tag } -> ();
 }
 
-// A restore.
+// These are the calls of a restore.
 rpc! {
-    /// For the founder.
+    /// Asks the founder which checkpoint it has chosen, if any.
     WhatToRestore {} -> Option<Checkpoint>;
     RestoreFailed { cause: String } -> ();
 }
@@ -85,10 +87,10 @@ pub struct Checkpoints {
     namespace: Arc<Namespace>,
     transfer: Arc<Transfer>,
     calls: BlockingCalls,
-    /// Held by the save that this node leads.
+    /// The save that this node leads holds this lock.
     turn: tokio::sync::Mutex<()>,
     share: Mutex<Option<Arc<Share>>>,
-    /// What this node founded the pool with.
+    /// The checkpoint that this node founded the pool with.
     founded_on: Mutex<Option<Checkpoint>>,
     restore_failure: watch::Sender<Option<String>>,
     /// The pool's time at this node's latest cut, and at the latest one that was committed or restored.

@@ -1,4 +1,4 @@
-//! One node's share of a save, as a holder of bytes: writing the segments that owners ask for into its pack.
+//! Does one node's share of a save as a holder of bytes: it writes the segments that owners ask for into its pack.
 
 use std::sync::Arc;
 
@@ -59,7 +59,7 @@ impl Checkpoints {
         self.on_global(move || Ok(share.pack.write(start, &chunks)?)).await
     }
 
-    /// `None` if the chunk is nowhere to be had.
+    /// Fetches a chunk from wherever it is, or gives `None` if it is nowhere to be had.
     async fn find(&self, item: &ToPack, index: u32, reader: &Arc<Mutex<PackReader>>) -> Result<Option<Chunk>> {
         let (id, segment) = (ChunkId { inode: item.inode, segment: item.segment.id, index }, &item.segment);
         if let Some(chunk) = self.transfer.store.get(id).filter(|chunk| chunk.bytes.len() == segment.chunk_len(index)) {

@@ -1,4 +1,4 @@
-//! Starting a pool from a checkpoint: the founder chooses it, and the first members share out its files of records.
+//! Starts a pool from a checkpoint. The founder chooses it, and the first members share out its files of records.
 //!
 //! No bytes are read here. Restored segments have no holder, and the transfer layer loads them from their packs.
 
@@ -28,7 +28,8 @@ fn cannot_restore(cause: impl std::fmt::Display) -> anyhow::Error {
 }
 
 impl Checkpoints {
-    /// Called by the founder. Returns the first node id that the pool may use.
+    /// Opens the checkpoint that the founder was told to restore, if any. Returns the first node id that the pool may
+    /// use.
     pub async fn choose(&self, config: &Config) -> anyhow::Result<NodeId> {
         let Some(dir) = &config.restore else { return Ok(NodeId(1)) };
         let checkpoint = self.open(dir.into(), config.generation).await?;
@@ -85,7 +86,7 @@ impl Checkpoints {
         tokio::try_join!(send, read).map(drop)
     }
 
-    /// Ends, while the pool is starting, if another node finds that the checkpoint cannot be restored.
+    /// Returns only if another node finds, while the pool is starting, that the checkpoint cannot be restored.
     pub async fn restore_failed(&self, config: &Config) -> anyhow::Error {
         loop {
             sleep(WATCH_EVERY).await;
@@ -106,7 +107,7 @@ impl Checkpoints {
     }
 }
 
-/// Makes a record fit for this pool.
+/// Assigns a record's packed bytes to a node of this pool, and refuses a record that is not safe to restore.
 fn adopt(record: &mut Change, heirs: &[StoreId], checkpoint: &Checkpoint) -> anyhow::Result<()> {
     let Change::Inode(_, Some(inode)) = record else { return Ok(()) };
     // Write-back would change, with this user's rights, whatever the checkpoint's author chose.
@@ -123,7 +124,8 @@ fn adopt(record: &mut Change, heirs: &[StoreId], checkpoint: &Checkpoint) -> any
     Ok(())
 }
 
-/// For each old node, the number of the new one that takes its bytes: the largest first, each to the emptiest.
+/// Gives for each old node the number of the new one that takes its bytes. The largest goes first, and each goes to the
+/// new node that has least so far.
 pub(super) fn heirs(home_bytes: &[u64], nodes: usize) -> Vec<StoreId> {
     let mut homes: Vec<_> = home_bytes.iter().copied().enumerate().collect();
     homes.sort_by_key(|home| Reverse(home.1));

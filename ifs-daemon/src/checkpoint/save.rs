@@ -1,4 +1,5 @@
-//! Leading a save: one cut through all nodes, their writing, the commit, and pruning.
+//! Leads a save. It takes one cut through all nodes, has them write their shares, commits the generation, and prunes
+//! what that replaces.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
@@ -27,7 +28,7 @@ const POLL: Duration = Duration::from_millis(100);
 const PACKS_PER_NODE: usize = 6;
 const LARGE_PACK_BYTES: u64 = 1 << 30;
 
-/// One try at a save. However it ends, the nodes are let go.
+/// One try at a save. However it ends, the nodes are told to drop their shares and go on.
 struct Attempt {
     cluster: Arc<Cluster>,
     routing: Arc<Routing>,
@@ -190,7 +191,8 @@ impl Checkpoints {
     }
 }
 
-/// The earlier packs that the new generation shares, with their lengths. What it needs of the others is written again.
+/// Chooses the earlier packs that the new generation shares, and gives their lengths. What it needs of the others is
+/// written again.
 fn worth_keeping(folder: &Folder, needed: BTreeMap<String, u64>, nodes: usize) -> BTreeMap<String, u64> {
     let mostly_live =
         |(name, bytes): (String, u64)| folder.whole_pack(&name).filter(|len| bytes >= len / 2).map(|len| (name, len));

@@ -1,4 +1,4 @@
-//! A checkpoint's namespace with no pool running: walking it, and checking all of it.
+//! Reads a checkpoint with no pool running: lists its generations, walks its tree of names, and verifies it.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -118,7 +118,7 @@ impl Tree {
         miscounted.map_or(Ok(()), |(id, _)| anyhow::bail!("inode {id} has another number of names"))
     }
 
-    /// Visits every name, a directory before what is in it, and that only if `visit` answers true.
+    /// Visits every name. A directory comes before its entries, which are skipped unless `visit` answers true for it.
     pub fn walk(&self, mut visit: impl FnMut(Visit<'_>) -> bool) {
         let (mut path, mut depth) = (PathBuf::new(), 0);
         let mut pending: Vec<_> = self.entries(&self.table.inodes[&InodeId::ROOT], 0).collect();
@@ -149,7 +149,7 @@ impl Tree {
 
 impl Report {
     /// Notes what is attached or lost. Returns whether the checkpoint is meant to hold all of the inode.
-    pub(super) fn sort(&mut self, &Visit { path, inode, .. }: &Visit<'_>) -> bool {
+    pub(super) fn classify(&mut self, &Visit { path, inode, .. }: &Visit<'_>) -> bool {
         let source = inode.origin().and_then(|origin| origin.root_path.as_ref());
         self.attached.extend(source.map(|source| (path.into(), source.into())));
         let lost = segments(inode).iter().any(|segment| segment.backing.is_none());
@@ -186,7 +186,7 @@ pub fn verify(dir: &Path, generation: Option<u64>) -> Result<Report> {
     }
     let (mut report, mut seen) = (tree.report(), BTreeSet::new());
     tree.walk(|visit| {
-        let held = report.sort(&visit);
+        let held = report.classify(&visit);
         match damaged.get(&visit.id) {
             Some(error) => report.failed.push((visit.path.into(), error.to_string())),
             None if held && (visit.inode.links == 1 || seen.insert(visit.id)) => report.count(visit.inode),
@@ -195,7 +195,7 @@ pub fn verify(dir: &Path, generation: Option<u64>) -> Result<Report> {
         true
     });
     report.failed.sort();
-    // A restore also refuses a pack whose length is wrong only where no file lies.
+    // A pack may have the wrong length although no file's bytes are affected. A restore would still refuse it.
     if report.failed.is_empty() {
         Checkpoint::open_generation(dir, generation)?;
     }

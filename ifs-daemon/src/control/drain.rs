@@ -1,4 +1,5 @@
-//! `ifs drain`. The member list moves a node's slots away; the node then has its bytes moved, and leaves.
+//! Carries out `ifs drain`. First the new member list moves a node's slots away. Then the node has its bytes moved to
+//! others, and leaves.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +11,8 @@ use crate::runtime::clock::{Instant, sleep, timeout};
 
 /// Space may come free while the drain runs, so a lack of it must last this long to fail the command.
 const TROUBLE_FOR: Duration = Duration::from_secs(10);
-/// Bounded, since two nodes may each be waiting for the other.
+/// A drained node waits this long for its own drain commands to finish. The wait needs a bound, because two nodes may
+/// each be waiting for the other.
 const LINGER_SECONDS: u32 = 600;
 const NONE_LEFT: &str = "no node would be left; use `ifs down`";
 
@@ -48,7 +50,7 @@ impl Control {
                 None => troubled_since = None,
             }
         }
-        // One that has rejoined is on the list under a new id.
+        // A node that was drained has left the list. One that is still on it has died, or has rejoined under a new id.
         match self.cluster.routing().view.members.iter().find(|member| names.contains(&member.profile.name)) {
             Some(dead) => {
                 Err(self.cluster.with_node_name(dead.id, Error::failed("died before it was drained; see `ifs lost`")))
@@ -93,7 +95,7 @@ impl Control {
         Ok(())
     }
 
-    /// Run by a draining node once it owns no slots.
+    /// Empties this node and leaves the pool. A draining node runs this once it owns no slots.
     pub(crate) async fn retire(&self) -> Result<()> {
         // Unpublished bytes are on no record, and the store has been closed to new ones.
         self.cluster.ask_all(&PublishAll {}).await?;

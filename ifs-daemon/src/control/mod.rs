@@ -1,4 +1,4 @@
-//! The commands that the Unix socket takes.
+//! Carries out the commands that arrive on the daemon's Unix socket, by calling the layers below and the other nodes.
 
 mod drain;
 mod dropped;
@@ -32,7 +32,7 @@ const PROGRESS_EVERY: Duration = Duration::from_millis(500);
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 rpc! {
-    /// Answered once the node has unmounted.
+    /// Tells a node to stop, and is answered once it has unmounted.
     Stop {} -> ();
 }
 
@@ -44,10 +44,10 @@ pub struct Control {
     attachments: Arc<Attachments>,
     checkpoints: Arc<Checkpoints>,
     monitor: Arc<Monitor>,
-    /// Held by each command that is running, so that a daemon that ends can let them answer first.
+    /// Each running command holds this for reading, so that a daemon that ends can let them answer first.
     commands: tokio::sync::RwLock<()>,
     drains: tokio::sync::RwLock<()>,
-    /// Set once the daemon has been told to end.
+    /// This is set once the daemon has been told to end.
     ending: AtomicBool,
     unmounted: tokio::sync::watch::Sender<bool>,
     /// Why this node, which is draining, cannot get rid of its bytes.
@@ -90,7 +90,7 @@ impl Control {
         control
     }
 
-    /// Called once the mount is gone. Lets the commands that are running answer.
+    /// Lets the commands that are running answer. It is called once the mount is gone.
     pub(crate) async fn finish(&self) {
         self.unmounted.send_replace(true);
         drop(self.commands.write().await);

@@ -8,7 +8,7 @@ use ifs_proto::control::{NodeState, NodeStatus};
 use super::Control;
 use crate::runtime::clock::sleep;
 
-/// Each try asks every node.
+/// Tries are this far apart, because each asks every node for its status.
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 
 impl Control {

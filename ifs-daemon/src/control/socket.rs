@@ -1,4 +1,4 @@
-//! The Unix socket: who may ask what, and lines of JSON.
+//! Listens on the Unix socket, checks who may ask what, and reads and writes the lines of JSON.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
@@ -17,12 +17,12 @@ use tokio::net::{UnixListener, UnixStream};
 use super::Control;
 use crate::runtime::clock::sleep;
 
-/// Short, as socket paths must be, and local to the node.
+/// Sockets go here because their paths must be short, and local to the node.
 const DIR: &str = "/tmp";
 /// The longest line from a user other than the pool's own.
 const GUEST_LINE_BYTES: u64 = 1 << 20;
 
-/// Removes its file when dropped.
+/// The socket's file, which is removed when this is dropped.
 pub struct Socket {
     pub path: PathBuf,
 }

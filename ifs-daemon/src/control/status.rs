@@ -1,4 +1,4 @@
-//! `ifs status` and `ifs lost`.
+//! Collects each node's report for `ifs status`, and finds the files for `ifs lost`.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::OsStr;
@@ -24,7 +24,7 @@ const REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 rpc! {
     Report {} -> NodeReport, cancellable;
     ListJobs {} -> BTreeMap<String, JobCount>, cancellable;
-    /// Among the files that the node serves: each one's size and lost bytes.
+    /// Answered with the size and lost bytes of each damaged file whose record the receiver serves.
     FindLost {} -> Vec<(InodeId, (u64, u64))>, cancellable;
 }
 
@@ -64,7 +64,7 @@ impl Control {
             report.unsaved_files += 1;
             report.unsaved_bytes += if inode.is_data_saved() { 0 } else { inode.size };
         }
-        // Until the node has looked through its files, it cannot say that none is short.
+        // Until the node has looked through its files, it cannot say that none lacks a copy, so it reports one.
         let short = |ids: Vec<InodeId>| {
             ids.iter()
                 .filter_map(served)

@@ -46,7 +46,7 @@ pub struct Folder {
 }
 
 impl Folder {
-    /// Makes the folder if need be. `None` while another process saves there.
+    /// Locks the folder, and makes it if need be. Gives `None` while another process saves there.
     pub fn lock(dir: &Path) -> Result<Option<Self>> {
         if !dir.is_dir() {
             let made = DirBuilder::new().recursive(true).mode(0o700).create(dir);

@@ -24,14 +24,14 @@ pub const MAX_COUNT: u64 = 3 << 61;
 #[serde(deny_unknown_fields)]
 pub struct Manifest {
     pub generation: u64,
-    /// The pool's clock.
+    /// The time of the save by the pool's clock, in nanoseconds.
     pub time: i64,
-    /// Above every node id that is part of an inode number or segment id.
+    /// This is above every node id that is part of an inode number or segment id.
     pub next_node: u32,
     /// How much of the packed data each node had.
     pub home_bytes: Vec<u64>,
     pub records: Vec<RecordFile>,
-    /// Names and lengths.
+    /// The name and length of each pack.
     pub packs: BTreeMap<String, u64>,
     /// The number of files of which the pool had lost bytes. A generation with none is whole.
     #[serde(default, skip_serializing_if = "is_zero")]
@@ -69,7 +69,7 @@ struct Envelope {
 }
 
 impl Manifest {
-    /// This generation, and then the older one that is kept with it.
+    /// Gives this generation, and then the older one that is kept with it.
     pub fn generations(&self) -> impl Iterator<Item = &Self> {
         std::iter::once(self).chain(self.last_whole.as_deref())
     }
@@ -183,7 +183,7 @@ pub(super) fn open_file(path: &Path) -> io::Result<File> {
     if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("not a regular file")) }
 }
 
-/// Opens the file, since NFS would answer a mere `stat` from its cache.
+/// Checks a file's length. It opens the file, because NFS would answer a mere `stat` from its cache.
 pub(super) fn check_length(path: &Path, wanted: u64) -> Result<()> {
     match open_file(path).and_then(|file| file.metadata()).with_context(|| format!("{path:?}"))?.len() {
         len if len < wanted => bail!("{path:?}: truncated: it has {len} of {wanted} bytes"),

@@ -17,7 +17,8 @@ pub use manifest::{Checkpoint, Manifest, RecordFile};
 pub use packs::{PackReader, PackWriter, is_damage, packed_len};
 pub use records::{RecordWriter, read_records};
 
-/// Called before each change to a checkpoint's folder. In a debug build, tests can have the daemon die at the Nth.
+/// This is called before each change to a checkpoint's folder. In a debug build, tests can have the daemon die at the
+/// Nth.
 fn before_change() {
     #[cfg(debug_assertions)]
     {
