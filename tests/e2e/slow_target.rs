@@ -1,6 +1,6 @@
 //! Saving to a target that has stopped answering. The target is the mount of another pool, whose daemon is paused.
 
-use crate::harness::script;
+use crate::harness::{on_cluster, script};
 
 const SERVER: &str = r#"
     start_daemon server; server=$!; eventually mounted "$T/server"; mkdir server/out
@@ -24,6 +24,34 @@ fn what_does_not_fit_before_sigkill_is_named_and_saved_if_that_never_comes() {
         cmp server/out/late <(seq 99999)
         "#
     ));
+}
+
+#[test]
+fn a_cancelled_slurm_job_names_what_did_not_fit_and_the_next_one_saves_it() {
+    needs!("root", "ip", "slurmctld", "slurmd", "sbatch", "munged");
+    on_cluster(
+        "slurm",
+        r#"
+        on_c1=(nsenter --target "$(cat /run/cluster/c1.server)" --net --uts --mount --wd="$T")
+        "${on_c1[@]}" ifs daemon --mount "$T/server" --ram-size 64MiB & server=$!
+        eventually "${on_c1[@]}" ifs status --mount "$T/server"
+        submit() {
+            printf '#!/bin/bash\nexec ifs run --mount m --ram ram --output server/out --checkpoint saved -- sh -c %q\n' "$1" |
+                sbatch --parsable --nodelist=c1 --output=job.log "${@:2}"
+        }
+        trap 'cat job.log >&2' EXIT
+        job=$(submit 'ls out; touch out/late; ifs flush; touch "$T/ready"
+            until [ -e "$T/paused" ]; do sleep 0.1; done; seq 99999 >out/late; touch "$T/ready"; exec sleep 600')
+        eventually rm ready; kill -STOP $server; touch paused; eventually rm ready
+        scancel "$job"
+        eventually grep '1 path not saved; the checkpoint has' job.log
+        grep "not saved: $T/server/out/late" job.log
+        eventually rmdir ram
+        kill -CONT $server
+        submit true --wait
+        "${on_c1[@]}" cmp "$T/server/out/late" <(seq 99999)
+        "#,
+    );
 }
 
 #[test]
