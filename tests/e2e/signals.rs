@@ -63,7 +63,7 @@ fn a_signal_reaches_tasks_over_ssh() {
             r#"{TASK}
             printf 'c1\nc2\n' >nodes
             ifs run --mount m --hostfile nodes --output out -- sh -c '
-                "$T/task" first & ifs exec --node c2 -- sh -c "$T/task second; true"' &
+                exec >/dev/null 2>&1; setsid "$T/task" first & ifs exec --node c2 -- sh -c "setsid $T/task second; true"' &
             ready first second
             kill -TERM $!; ends_with 143 $!
             cleaned_up first second
