@@ -1,17 +1,12 @@
 //! Taking names of an attached folder out of the pool, while leaving the global file system alone.
 
-use std::time::Duration;
-
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ifs_proto::{Entry, Error, InodeId, Origin, OriginUpdate, Place, Result, Step, Update};
 
 use super::Attachments;
 use crate::namespace::dissolve;
-use crate::runtime::clock::{Instant, sleep};
 
 pub const AT_ONCE: usize = 16;
-/// The kernel tells of a file's last close only after that has returned.
-const CLOSE_LAG: Duration = Duration::from_secs(1);
 
 impl Attachments {
     /// The name and all below it that are in the pool, each directory before what it holds.
@@ -44,14 +39,10 @@ impl Attachments {
 
     /// Fails if the pool has anything under the name that the global file system lacks.
     pub(super) async fn ready_to_drop(&self, place: &Place, id: InodeId) -> Result<()> {
-        let (mut inode, begun) = (self.namespace.inode(id).await?, Instant::now());
-        while self.write_back.collector().is_being_written(&inode) {
-            if begun.elapsed() > CLOSE_LAG {
-                return Err(Error::Failed(format!("\"{}\" is open for writing", place.name.escape_ascii())));
-            }
-            sleep(CLOSE_LAG / 50).await;
-            inode = self.namespace.inode(id).await?;
+        if self.write_back.collector().stays_open(id).await? {
+            return Err(Error::Failed(format!("\"{}\" is open for writing", place.name.escape_ascii())));
         }
+        let inode = self.namespace.inode(id).await?;
         let is_saved = |origin: &&Origin| {
             let is_tied = origin.attachment.root == id || origin.saved.names.contains(place);
             is_tied && origin.names == origin.saved.names && origin.saved.version == inode.version && !origin.unadopted

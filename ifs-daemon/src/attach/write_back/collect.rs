@@ -1,6 +1,7 @@
 //! Finding an attachment's unsaved inodes, which lie with their owners all over the pool.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use ifs_proto::{Change, Inode, InodeId, NodeId, Result, SharedInode, rpc};
@@ -8,9 +9,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::Cluster;
 use crate::namespace::{KernelView, Namespace};
+use crate::runtime::clock::{Instant, sleep};
 use crate::vfs::Vfs;
 
 const PAGE_BYTES: usize = 4 << 20;
+/// The kernel tells of a file's last close only after that has returned.
+const CLOSE_LAG: Duration = Duration::from_secs(1);
 
 rpc! {
     /// A page of the unsaved inodes that the receiver serves; `displaced` asks only for those with a name to give up.
@@ -46,6 +50,18 @@ impl Collector {
 
     pub fn is_being_written(&self, inode: &Inode) -> bool {
         inode.origin().and_then(|origin| origin.writer).is_some_and(|node| self.cluster.routing().view.is_live(node))
+    }
+
+    /// Whether the file is open for writing, and not just waiting for the kernel to report its last close.
+    pub async fn stays_open(&self, id: InodeId) -> Result<bool> {
+        let begun = Instant::now();
+        while self.is_being_written(&*self.namespace.inode(id).await?) {
+            if begun.elapsed() > CLOSE_LAG {
+                return Ok(true);
+            }
+            sleep(CLOSE_LAG / 50).await;
+        }
+        Ok(false)
     }
 
     pub async fn find_open(&self, inodes: Vec<InodeId>) -> Result<Vec<InodeId>> {

@@ -261,7 +261,7 @@ impl Round<'_> {
     }
 
     async fn take_newer_bytes(&mut self, save: &Save) -> Result<()> {
-        self.refuse_while_open(save.id)?;
+        self.refuse_while_open(save.id).await?;
         self.reload(save).await?;
         self.note(save.id, [NEWER_STAYS.into()]).await;
         Ok(())

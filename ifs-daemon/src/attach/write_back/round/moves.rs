@@ -177,8 +177,8 @@ impl Round<'_> {
     }
 
     /// What the job goes on to write would be lost with the file, and makes it the newer one anyway.
-    pub(super) fn refuse_while_open(&self, id: InodeId) -> Result<()> {
-        match self.tools.collector.is_being_written(&self.items[&id].inode) {
+    pub(super) async fn refuse_while_open(&self, id: InodeId) -> Result<()> {
+        match self.tools.collector.stays_open(id).await? {
             true => Err(Error::failed("it was changed there from outside, and this job still has it open for writing")),
             false => Ok(()),
         }
@@ -192,7 +192,7 @@ impl Round<'_> {
 
     /// Has the name in the mount lead to the newer file that the target has under it.
     pub(super) async fn give_way(&mut self, id: InodeId, place: &Place) -> Result<()> {
-        self.refuse_while_open(id)?;
+        self.refuse_while_open(id).await?;
         let (inode, newer) = (&self.items[&id].inode, self.examine(place).await?);
         let updates = [
             Update::Origin(OriginUpdate::GiveWay { place: place.clone(), ctime: inode.ctime }),
