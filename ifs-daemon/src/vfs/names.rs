@@ -121,6 +121,11 @@ impl Vfs {
 
     pub async fn link(&self, id: InodeId, dir: InodeId, name: &[u8]) -> Result<Attr> {
         self.may_change(dir).await?;
+        // Linux lets a user link another's file only if they can read and write it, so write-back could not do more.
+        let inode = self.namespace.inode(id).await?;
+        if self.access.is_enforced() && inode.uid != self.access.uid {
+            inode.layout().and(self.permit(&inode, READ | WRITE).await).map_err(|_| Error::NotPermitted)?;
+        }
         self.namespace.link(id, dir, name).await?;
         let mut attr = Attr { leased: false, ..self.attr(id).await? };
         self.record_reply(self.namespace.next_sequence(), &mut attr, Some(EntryReply { dir, name, leased: false }));
