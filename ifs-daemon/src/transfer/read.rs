@@ -5,10 +5,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::future::join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ifs_proto::limits::{CHUNK_BYTES, SEGMENT_BYTES};
 use ifs_proto::messages::{FetchMany, JoinReaders, Repair};
-use ifs_proto::{Backing, ChunkId, Error, Extent, Inode, InodeId, Result, Segment, SharedInode};
+use ifs_proto::{Backing, Body, ChunkId, Error, Extent, Inode, InodeId, NodeId, Result, Segment, SharedInode};
 
 use super::Transfer;
 use super::fetch::{FetchPath, sources};
@@ -286,13 +287,44 @@ impl Transfer {
             }
         }
         self.small_scan.lock().0 = chunks.last()?.inode;
-        let (node, request) = (self.cluster.routing().holder(holder)?.id, FetchMany { chunks });
-        let (found, mut bulk) = self.cluster.call_once(node, &request, Bytes::new()).await.ok()?;
-        for ((&chunk, inode), found) in request.chunks.iter().zip(inodes).zip(found) {
-            if let Some((len, sum)) = found.filter(|found| found.0 as usize <= bulk.len()) {
-                self.cache(&inode, chunk, &self.received(bulk.split_to(len as usize), sum).ok()?);
-            }
+        let found = self.fetch_many(self.cluster.routing().holder(holder)?.id, chunks.clone()).await;
+        for ((chunk, inode), found) in chunks.into_iter().zip(inodes).zip(found) {
+            found.into_iter().for_each(|found| self.cache(&inode, chunk, &found));
         }
         Some(())
+    }
+
+    /// Gives each small file of another node its bytes inline, with one request to each holder. A file for which that
+    /// fails stays as it is, and is fetched when it is read.
+    pub async fn inline_small_files(&self, files: impl Iterator<Item = (InodeId, &mut SharedInode)>) {
+        let (routing, mut by_holder) = (self.cluster.routing(), BTreeMap::<_, (Vec<_>, Vec<_>)>::new());
+        for (id, inode) in files {
+            let Ok([segment]) = inode.layout().map(|layout| &*layout.segments) else { continue };
+            let holder = segment.holders.iter().find_map(|&store| routing.holder(store)).map(|member| member.id);
+            if let Some(holder) = holder.filter(|&node| node != routing.me && segment.len <= SMALL_FILE_BYTES) {
+                let (chunks, inodes) = by_holder.entry(holder).or_default();
+                chunks.push(ChunkId { inode: id, segment: segment.id, index: 0 });
+                inodes.push(inode);
+            }
+        }
+        let fetches = by_holder.into_iter().map(|(holder, (chunks, inodes))| async move {
+            for (inode, found) in inodes.into_iter().zip(self.fetch_many(holder, chunks).await) {
+                if let (Body::File(layout), Some(found)) = (&mut SharedInode::make_mut(inode).body, found) {
+                    layout.segments[0].backing = Some(Box::new(Backing::Inline(found.bytes[..].into())));
+                }
+            }
+        });
+        join_all(fetches.collect::<Vec<_>>()).await;
+    }
+
+    /// Those of the chunks that `node` has, in order. Nothing if it does not answer.
+    async fn fetch_many(&self, node: NodeId, chunks: Vec<ChunkId>) -> Vec<Option<crate::store::Chunk>> {
+        let (found, mut bulk) =
+            self.cluster.call_once(node, &FetchMany { chunks }, Bytes::new()).await.unwrap_or_default();
+        let take = |found: Option<(u32, _)>| {
+            let (len, sum) = found.filter(|found| found.0 as usize <= bulk.len())?;
+            self.received(bulk.split_to(len as usize), sum).ok()
+        };
+        found.into_iter().map(take).collect()
     }
 }

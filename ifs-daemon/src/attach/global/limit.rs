@@ -4,13 +4,12 @@
 //! the turn for a while.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use ifs_proto::{Error, NodeId, Result, rpc};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Notify, OnceCell, OwnedSemaphorePermit, Semaphore};
 
 use crate::cluster::Cluster;
 use crate::runtime::Queue;
@@ -42,10 +41,26 @@ struct Device {
     threads: Arc<Semaphore>,
     /// All of the pool's turns. They are used only while this node is the lender.
     turns: Arc<Semaphore>,
-    /// Calls that are waiting for the lender.
-    asking: AtomicUsize,
-    /// Loans that are not in use, each with the end of its last call.
-    idle: Mutex<Vec<(Loan, Instant)>>,
+    loans: Mutex<Loans>,
+    loan_is_idle: Notify,
+}
+
+#[derive(Default)]
+struct Loans {
+    /// Those that are not in use, each with the time since when. An error stands for one that could not be had.
+    idle: Vec<(Result<Loan>, Instant)>,
+    /// How many have been asked for and have not come yet, and how many calls are waiting for one.
+    requested: usize,
+    waiting: usize,
+}
+
+/// Counts a call as waiting for as long as it lives.
+struct Waiting<'a>(&'a Device);
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.0.loans.lock().waiting -= 1;
+    }
 }
 
 pub struct Limit {
@@ -68,12 +83,12 @@ pub struct Turn {
 impl Drop for Turn {
     fn drop(&mut self) {
         let Some(loan) = self.loan.take() else { return };
-        let mut idle = self.device.idle.lock();
-        if self.device.asking.load(SeqCst) == 0 && loan.since.elapsed() < LOAN_TIME {
-            idle.push((loan, Instant::now()));
-            self.limit.has_idle.push(());
+        if loan.since.elapsed() < LOAN_TIME {
+            self.limit.offer(&self.device, &mut self.device.loans.lock(), Ok(loan));
         } else {
             self.limit.cluster.runtime.jobs.spawn("attach.return_turn", self.limit.clone().give_back(vec![loan]));
+            // A call that was counting on this loan must ask for another.
+            self.device.loan_is_idle.notify_one();
         }
     }
 }
@@ -100,7 +115,7 @@ impl Limit {
     fn device(&self, device: u32) -> Arc<Device> {
         let new = || {
             let [threads, turns] = [CALLS_PER_NODE, self.calls].map(|count| Arc::new(Semaphore::new(count)));
-            Arc::new(Device { threads, turns, asking: AtomicUsize::new(0), idle: Mutex::default() })
+            Arc::new(Device { threads, turns, loans: Mutex::default(), loan_is_idle: Notify::new() })
         };
         self.devices.lock().entry(device).or_insert_with(new).clone()
     }
@@ -116,23 +131,41 @@ impl Limit {
             let own = device.turns.clone().acquire_owned().await.map_err(Error::failed)?;
             return Ok(Turn { limit, device, loan: None, _permits: (thread, Some(own)) });
         }
-        let loan = {
-            let mut idle = device.idle.lock();
-            device.asking.fetch_add(idle.is_empty().into(), SeqCst);
-            idle.pop().map(|idle| idle.0)
-        };
-        let mut turn = Turn { limit, device, loan, _permits: (thread, None) };
-        if turn.loan.is_some() {
-            return Ok(turn);
+        let loan = Some(self.take_loan(&device, key).await?);
+        Ok(Turn { limit, device, loan, _permits: (thread, None) })
+    }
+
+    /// Takes whichever comes first: a new loan, or one that another call here has finished with.
+    async fn take_loan(self: &Arc<Self>, device: &Arc<Device>, key: u32) -> Result<Loan> {
+        device.loans.lock().waiting += 1;
+        let _waiting = Waiting(device);
+        loop {
+            let mut offered = std::pin::pin!(device.loan_is_idle.notified());
+            offered.as_mut().enable();
+            {
+                let mut loans = device.loans.lock();
+                if let Some((loan, _)) = loans.idle.pop() {
+                    return loan;
+                }
+                while loans.requested < loans.waiting {
+                    loans.requested += 1;
+                    let (limit, device) = (self.clone(), device.clone());
+                    self.cluster.runtime.jobs.spawn("attach.borrow_turn", async move {
+                        let loan = limit.borrow(key).await;
+                        let mut loans = device.loans.lock();
+                        loans.requested -= 1;
+                        limit.offer(&device, &mut loans, loan);
+                    });
+                }
+            }
+            offered.await;
         }
-        // As a task of its own, it gives the turn back even if the caller has stopped waiting.
-        let borrow = async move {
-            let loan = turn.limit.borrow(key).await;
-            turn.device.asking.fetch_sub(1, SeqCst);
-            turn.loan = Some(loan?);
-            Ok(turn)
-        };
-        self.cluster.runtime.jobs.spawn("attach.borrow_turn", borrow).await?
+    }
+
+    fn offer(&self, device: &Device, loans: &mut Loans, loan: Result<Loan>) {
+        loans.idle.push((loan, Instant::now()));
+        device.loan_is_idle.notify_one();
+        self.has_idle.push(());
     }
 
     async fn borrow(self: &Arc<Self>, device: u32) -> Result<Loan> {
@@ -168,8 +201,8 @@ impl Limit {
             self.has_idle.take();
             let mut unused = Vec::new();
             for device in self.devices.lock().values() {
-                let mut idle = device.idle.lock();
-                unused.extend(idle.extract_if(.., |idle| idle.1.elapsed() >= IDLE_TIME).map(|idle| idle.0));
+                let idle = &mut device.loans.lock().idle;
+                unused.extend(idle.extract_if(.., |idle| idle.1.elapsed() >= IDLE_TIME).flat_map(|idle| idle.0));
                 idle.first().into_iter().for_each(|_| self.has_idle.push(()));
             }
             self.clone().give_back(unused).await;

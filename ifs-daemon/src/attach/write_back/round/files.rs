@@ -98,12 +98,8 @@ impl Round<'_> {
         let last_in_directory: BTreeMap<_, _> = saves.iter().map(|save| (save.place.dir, save.id)).collect();
         let last_in_directory: BTreeSet<_> = last_in_directory.into_values().collect();
         let (sender, mut receiver) = mpsc::channel(AHEAD);
-        self.tools
-            .namespace
-            .cluster
-            .runtime
-            .jobs
-            .spawn("attach.begin_saves", begin_all(self.tools.clone(), saves, self.scope == Scope::Rested, sender));
+        let jobs = &self.tools.namespace.cluster.runtime.jobs;
+        jobs.spawn("attach.begin_saves", begin_all(self.tools.clone(), saves, self.scope == Scope::Rested, sender));
         let prepared = stream::poll_fn(|context| receiver.poll_recv(context)).buffered(AHEAD);
         let mut batches = prepared.filter_map(|ready| std::future::ready(ready.ok())).ready_chunks(AHEAD);
         while let Some(batch) = batches.next().await {
@@ -180,7 +176,7 @@ async fn begin_all(tools: Arc<Tools>, mut saves: Vec<Save>, only_at_rest: bool, 
     let jobs = &tools.namespace.cluster.runtime.jobs;
     let mut directories: BTreeMap<InodeId, Arc<Semaphore>> = BTreeMap::new();
     while !saves.is_empty() {
-        let batch: Vec<_> = saves.drain(..BEGUN_AT_ONCE.min(saves.len())).collect();
+        let mut batch: Vec<_> = saves.drain(..BEGUN_AT_ONCE.min(saves.len())).collect();
         let begins =
             |save: &Save| save.work != Work::Attributes && save.interruptions == tools.writer.interruptions.get();
         let wanted: Vec<_> = batch.iter().map(begins).collect();
@@ -192,13 +188,19 @@ async fn begin_all(tools: Arc<Tools>, mut saves: Vec<Save>, only_at_rest: bool, 
         };
         let updates = batch.iter().zip(&wanted).filter(|save| *save.1).map(|save| begin(save.0));
         let mut begun = update_all(&tools.namespace, updates.collect()).await.into_iter();
-        for (mut save, is_begun) in batch.into_iter().zip(wanted) {
+        let mut may_start = Vec::new();
+        for (save, is_begun) in batch.iter_mut().zip(wanted) {
             let begun = if is_begun { begun.next().unwrap_or(Err(Error::Stale)) } else { Ok(save.inode.clone()) };
-            let may_start = begun.and_then(|inode| {
+            may_start.push(begun.and_then(|inode| {
                 let is_unchanged = inode.ctime == save.inode.ctime;
                 (save.inode, save.knows_all) = (inode, save.knows_all && is_unchanged);
                 if only_at_rest && !is_unchanged { Err(Error::Conflict) } else { Ok(()) }
-            });
+            }));
+        }
+        let written = batch.iter_mut().filter(|save| save.work != Work::Attributes);
+        let written: Vec<_> = written.map(|save| (save.id, &mut save.inode)).collect();
+        tools.writer.transfer.inline_small_files(written.into_iter()).await;
+        for (save, may_start) in batch.into_iter().zip(may_start) {
             let new_directory = || Arc::new(Semaphore::new(SMALL_FILES_PER_DIRECTORY));
             let queues = match save.inode.size < LARGE_BYTES {
                 true => vec![directories.entry(save.place.dir).or_insert_with(new_directory).clone(), small.clone()],
