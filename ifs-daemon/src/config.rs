@@ -27,6 +27,8 @@ pub struct Config {
     pub slow: SlowRule,
     /// The most calls that the whole pool has in flight on the file system of an attached folder.
     pub global_calls: u32,
+    /// How long a closed file rests before it is written back unasked.
+    pub write_back_delay: Duration,
     /// The command line's `--input` and `--output`. After a restore they win over what the checkpoint has attached.
     pub attachments: Vec<Attached>,
     /// A checkpoint to start from.
@@ -45,6 +47,10 @@ pub struct Attached {
     /// The folder's path, which is absolute and free of symbolic links.
     pub source: PathBuf,
     pub writable: bool,
+    /// The job sees the folder at the source's own path, so symbolic links keep their text.
+    pub in_place: bool,
+    /// Patterns for the names that are never written back.
+    pub scratch: Vec<String>,
 }
 
 /// The daemon makes `dir` if need be, and keeps its bytes in a folder of its own below it.

@@ -105,7 +105,10 @@ impl Pool {
         let entry_node = self.entry_node().context("every node has left")?;
         for attachment in &self.attachments {
             let path = Path::new(&entry_node.mount).join(&attachment.name);
-            let flags = ["attach"].into_iter().chain(attachment.write_back.then_some("--write-back")).map(OsStr::new);
+            let patterns = Vec::from_iter(attachment.scratch.iter().map(|pattern| format!("--scratch={pattern}")));
+            let flags = ["attach"].into_iter().chain(attachment.write_back.then_some("--write-back"));
+            let flags = flags.chain(attachment.in_place.then_some("--in-place"));
+            let flags = flags.chain(patterns.iter().map(String::as_str)).map(OsStr::new);
             let attach = entry_node.ifs(flags.chain([attachment.folder.as_os_str(), path.as_os_str()]))?;
             if attach.finish(false, signals)? != 0 {
                 return Ok(false);

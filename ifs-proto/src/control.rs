@@ -39,7 +39,17 @@ pub enum Command {
     /// Answers with a `Vec<LostFile>`.
     Lost,
     /// Shows the absolute path `source` in the empty directory `inode`, and answers with `()`.
-    Attach { source: OsString, inode: u64, write_back: bool },
+    Attach {
+        source: OsString,
+        inode: u64,
+        write_back: bool,
+        /// The job sees the folder at the source's own path, so symbolic links keep their text.
+        #[serde(default)]
+        in_place: bool,
+        /// Patterns for the names that are never written back.
+        #[serde(default)]
+        scratch: Vec<String>,
+    },
     /// Flushes the attachments that hold or lie below `inodes`, or all of them if none is given. After
     /// [`Answer::Progress`] lines it answers with a `Vec<Unsaved>`, which on success holds only notes.
     Flush {

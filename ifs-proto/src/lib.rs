@@ -8,6 +8,7 @@ pub mod limits;
 pub mod load;
 pub mod messages;
 pub mod multicast;
+pub mod scratch;
 
 mod error;
 mod hints;

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use ifs_launch::machine;
 use ifs_launch::settings::{AbsolutePath, Attachment};
 
+use super::scratch::ScratchFlags;
 use crate::output::Usage;
 
 /// Checks them all, so that a mistake shows before any node starts.
@@ -40,5 +41,14 @@ fn one(word: &OsStr, write_back: bool) -> Result<Attachment> {
     machine::check_searchable(&folder)?;
     ensure!(!write_back || machine::is_writable(&folder), "cannot write there");
     let name = name.components().collect::<PathBuf>().into();
-    Ok(Attachment { folder: AbsolutePath::new(folder.canonicalize()?)?, name, write_back })
+    let folder = AbsolutePath::new(folder.canonicalize()?)?;
+    Ok(Attachment { folder, name, write_back, in_place: false, scratch: Vec::new() })
+}
+
+/// Gives the patterns to every folder that is written back to.
+pub fn set_scratch(attachments: &mut [Attachment], flags: &ScratchFlags) -> Result<()> {
+    let targets: Vec<_> = attachments.iter().filter(|it| it.write_back).map(|it| &*it.folder).collect();
+    let patterns = flags.read(&targets)?;
+    attachments.iter_mut().filter(|it| it.write_back).for_each(|it| it.scratch = patterns.clone());
+    Ok(())
 }

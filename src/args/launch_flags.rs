@@ -9,6 +9,7 @@ use ifs_launch::pool::Launch;
 use ifs_proto::control::LauncherKind;
 
 use super::pool_flags::PoolFlags;
+use super::scratch::ScratchFlags;
 use super::{attachments, hostfile};
 use crate::output::Usage;
 
@@ -31,6 +32,8 @@ pub struct LaunchFlags {
     #[arg(long, value_name = "TARGET[:NAME]")]
     output: Vec<OsString>,
     #[command(flatten)]
+    scratch: ScratchFlags,
+    #[command(flatten)]
     pool: PoolFlags,
 }
 
@@ -38,7 +41,8 @@ impl LaunchFlags {
     /// Reads the host file and checks the folders, so that a mistake shows before any node starts.
     pub fn read(self) -> Result<Launch> {
         let (launcher, hosts) = hosts(&self)?;
-        let attachments = attachments::parse(&self.input, &self.output)?;
+        let mut attachments = attachments::parse(&self.input, &self.output)?;
+        attachments::set_scratch(&mut attachments, &self.scratch)?;
         Ok(Launch { launcher, hosts, attachments, settings: self.pool.into() })
     }
 }

@@ -7,5 +7,6 @@ pub mod lists;
 pub mod pool_choice;
 pub mod pool_flags;
 pub mod requirements;
+pub mod scratch;
 pub mod slow;
 pub mod values;

@@ -47,6 +47,9 @@ pub struct PoolFlags {
     /// The most calls that the whole pool has in flight on the file system of an attached folder
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = clap::value_parser!(u32).range(1..=65_536))]
     global_calls: u32,
+    /// How long a closed file rests before it is written back, so that short-lived files never leave the pool
+    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = values::delay)]
+    write_back_delay: Duration,
     /// Start from this checkpoint
     #[arg(long, value_name = "DIR", value_parser = values::absolute_path())]
     restore: Option<AbsolutePath>,
@@ -87,6 +90,7 @@ impl From<PoolFlags> for Settings {
             labels: flags.labels,
             join_timeout: flags.join_timeout,
             global_calls: flags.global_calls,
+            write_back_delay: flags.write_back_delay,
             restore: flags.restore,
             generation: flags.generation,
             checkpoint: flags.checkpoint,

@@ -7,6 +7,7 @@ use ifs_launch::settings::{AbsolutePath, Interval, MIN_TIER_BYTES, Size};
 
 /// This limit keeps all arithmetic on times far from overflow.
 const MAX_DURATION: Duration = Duration::from_secs(1000 * 366 * 86_400);
+const MAX_DELAY: Duration = Duration::from_secs(366 * 86_400);
 const MAX_NAME_BYTES: usize = 255;
 
 pub fn absolute_path() -> ValueParser {
@@ -36,6 +37,13 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
     };
     let sane = parsed.filter(|span| !span.is_zero() && *span <= MAX_DURATION);
     sane.ok_or("durations are above zero, and read as 90s, 10m or 2h")
+}
+
+/// Reads a duration that may be zero, and that is short enough to count in nanoseconds.
+pub fn delay(text: &str) -> Result<Duration, &'static str> {
+    let is_zero = humantime::parse_duration(text.trim()).is_ok_and(|span| span.is_zero());
+    let parsed = if is_zero { Some(Duration::ZERO) } else { duration(text).ok() };
+    parsed.filter(|span| *span <= MAX_DELAY).ok_or("a delay is from 0 to a year, and reads as 90s, 10m or 2h")
 }
 
 /// Reads a moment or a duration, and gives the time left until then.
@@ -76,6 +84,8 @@ mod tests {
         for wrong in ["", "0", "0s", "-1", "inf", "NaN", "1e18", "soon"] {
             assert!(duration(wrong).is_err(), "{wrong}");
         }
+        assert_eq!(["0", "0s", "2"].map(delay), [0, 0, 2].map(|seconds| Ok(Duration::from_secs(seconds))));
+        assert!(delay("-1").is_err() && delay("2years").is_err());
         assert_eq!(deadline("2001-01-01T00:00:00Z"), Err("that time has passed"));
         assert!(deadline("2999-01-01 00:00:00").unwrap() > Duration::from_secs(1 << 30));
     }

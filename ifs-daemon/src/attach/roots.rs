@@ -91,7 +91,7 @@ impl Attachments {
     }
 
     /// A name that the restored pool lacks is attached later, like any other.
-    async fn follow_command_line(&self, Attached { name, source, writable }: &Attached) -> Result<()> {
+    async fn follow_command_line(&self, Attached { name, source, writable, .. }: &Attached) -> Result<()> {
         let mut root = InodeId::ROOT;
         for name in name {
             let is_plain = self.namespace.inode(root).await?.origin().is_none();

@@ -110,7 +110,7 @@ impl Control {
             Command::Slow(change) => output.done(self.monitor.slow_detector.change(change).await?).await,
             Command::Jobs => output.done(self.jobs().await).await,
             Command::Lost => output.done(self.lost().await?).await,
-            Command::Attach { source, inode, write_back } => {
+            Command::Attach { source, inode, write_back, .. } => {
                 output.done(self.attachments.attach(source.into(), InodeId(inode), write_back).await?).await
             }
             Command::Flush { inodes, within_ms } => {

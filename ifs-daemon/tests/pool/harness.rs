@@ -199,6 +199,7 @@ impl Pool {
     fn open(&self, name: &str, expect: usize) -> Arc<Daemon> {
         let config = Config {
             global_calls: 128,
+            write_back_delay: Duration::from_secs(1),
             attachments: Vec::new(),
             generation: None,
             pool_dir: self.path(format!("pool{}", self.life)),

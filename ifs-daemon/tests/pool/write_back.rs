@@ -25,7 +25,8 @@ fn attach(pool: &Pool, name: &str, model: &Model) {
     let node = &pool.nodes[0];
     node.mkdir(name).unwrap();
     let inode = node.stat(name).unwrap().id.0;
-    node.command::<()>(Command::Attach { source: target.into(), inode, write_back: true }).unwrap();
+    let (source, scratch) = (target.into(), Vec::new());
+    node.command::<()>(Command::Attach { source, inode, write_back: true, in_place: false, scratch }).unwrap();
 }
 
 /// What is not saved, and then the notes.

@@ -64,10 +64,16 @@ pub struct Attachment {
     /// Where the folder appears, relative to the mount.
     pub name: OsString,
     pub write_back: bool,
+    /// The job sees the folder at its own path, so symbolic links keep their text.
+    #[serde(default)]
+    pub in_place: bool,
+    /// Patterns for the names that are never written back.
+    #[serde(default)]
+    pub scratch: Vec<String>,
 }
 
 impl From<Attachment> for Attached {
-    fn from(Attachment { folder, name, write_back }: Attachment) -> Self {
-        Self { name: name.into(), source: folder.to_path_buf(), writable: write_back }
+    fn from(Attachment { folder, name, write_back, in_place, scratch }: Attachment) -> Self {
+        Self { name: name.into(), source: folder.to_path_buf(), writable: write_back, in_place, scratch }
     }
 }
