@@ -23,3 +23,14 @@ fn growth_fills_its_table() {
         "#,
     );
 }
+
+#[test]
+fn the_slow_server_fills_its_table() {
+    needs!("fuse", "python3", "bindfs", "cc");
+    script(
+        r#"
+        IFS_BIN=$(command -v ifs) "$ROOT/benches/border/run.py" --files 200 --rounds 1 >table
+        same "$(grep -cE '^\| [^|]+( \| [0-9.]+){4} \|$' table)" 3
+        "#,
+    );
+}

@@ -73,6 +73,9 @@ mount_of() { ifs exec --node "$1" -- printenv IFS_MOUNT; }
 # The nodes that hold some of a file.
 holders() { ifs locate --json "$1" | grep -oE '"n[0-9]+"' | tr -d '"' | xargs; }
 
+# total KEY: adds up a counter of `ifs status` over the nodes.
+total() { ifs status --json | grep -oE "\"$1\": ?[0-9]+" | awk -F: '{ sum += $2 } END { print sum }'; }
+
 # start_daemon NAME [FLAG...]: on loopback, mounted at $T/NAME, in the background. POOL and RAM move its folders.
 start_daemon() {
     ifs daemon --pool "${POOL:-$T/pool}" --mount "$T/$1" --name "$1" --listen 127.0.0.1 \

@@ -152,10 +152,8 @@ impl Vfs {
             Some(unpublished) => unpublished,
             None => {
                 let inode = self.namespace.inode(file.id).await?;
-                if drop_privileges && inode.mode & (libc::S_ISUID | libc::S_ISGID) != 0 {
-                    let dropped = Update::Attributes(Attributes { drop_privileges, ..Attributes::default() });
-                    Box::pin(self.namespace.transact_and_invalidate(vec![ifs_proto::Step::Update(file.id, dropped)]))
-                        .await?;
+                if drop_privileges {
+                    self.drop_privileges(file.id, inode.mode).await?;
                 }
                 file.member.store(self.cluster.me().0, SeqCst);
                 let buffer = WriteBuffer::new(self.transfer.clone(), file.id, inode.hints().clone());
@@ -170,6 +168,15 @@ impl Vfs {
                 unpublished.buffer.write(end, data).await.inspect_err(|_| unpublished.buffer.truncate(end))
             }
         }
+    }
+
+    /// Takes the setuid and setgid bits from a file whose bytes an ordinary user is about to change.
+    async fn drop_privileges(&self, id: InodeId, mode: u32) -> Result<()> {
+        if mode & (libc::S_ISUID | libc::S_ISGID) != 0 {
+            let dropped = Update::Attributes(Attributes { drop_privileges: true, ..Attributes::default() });
+            Box::pin(self.namespace.transact_and_invalidate(vec![ifs_proto::Step::Update(id, dropped)])).await?;
+        }
+        Ok(())
     }
 
     /// Drops the pages that a direct write has made stale, or marks them to be dropped at the next open.
@@ -194,7 +201,7 @@ impl Vfs {
     }
 
     /// Checks that the pool has the room, but does not set it aside.
-    pub async fn fallocate(&self, handle: &Handle, offset: u64, len: u64, mode: i32) -> Result<()> {
+    pub async fn fallocate(&self, handle: &Handle, offset: u64, len: u64, mode: i32, drop_privileges: bool) -> Result<()> {
         self.enter(handle).await?;
         let (id, end) =
             (handle.file().id, offset.checked_add(len).filter(|&end| end <= MAX_FILE_BYTES).ok_or(Error::TooBig)?);
@@ -204,6 +211,9 @@ impl Vfs {
             _ => return Err(Error::Unsupported),
         };
         self.publish(handle.file()).await?;
+        if drop_privileges {
+            self.drop_privileges(id, self.namespace.inode(id).await?.mode).await?;
+        }
         let inode =
             if clears { self.change(id, Update::Punch(offset..end)).await? } else { self.namespace.inode(id).await? };
         let filled: u64 = inode.layout()?.slice(offset..end).map(|extent| extent.len).sum();

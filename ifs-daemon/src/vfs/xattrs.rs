@@ -62,6 +62,11 @@ impl Vfs {
         }
         let inode = self.namespace.inode(id).await?;
         let Some(key) = own_key(name) else {
+            // Anyone may add files to a sticky directory, but only its owner may change its attributes.
+            let is_sticky = inode.is_dir() && inode.mode & libc::S_ISVTX != 0;
+            if is_sticky && self.access.is_enforced() && inode.uid != self.access.uid {
+                return Err(Error::NotPermitted);
+            }
             self.permit(&inode, WRITE).await?;
             return self
                 .namespace

@@ -144,7 +144,7 @@ impl File<'_> {
 
     pub fn punch(&self, offset: u64, len: u64) -> Result<()> {
         let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
-        self.daemon.run(self.daemon.node.vfs.fallocate(&self.handle, offset, len, mode))
+        self.daemon.run(self.daemon.node.vfs.fallocate(&self.handle, offset, len, mode, false))
     }
 
     pub fn lock(&self, flock: bool, mode: LockMode, waits: bool) -> Result<()> {

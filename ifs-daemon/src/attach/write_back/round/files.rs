@@ -164,7 +164,9 @@ impl Round<'_> {
     pub(super) async fn describe(&self, id: InodeId) -> Result<Directory> {
         let (path, dir) = (self.dir_path(id).await?, self.tools.namespace.inode(id).await?);
         let visited = self.visited.get(&id).copied().unwrap_or_default();
-        let inherits = dir.mode & libc::S_ISGID != 0 || dir.xattr(acl::DEFAULT).is_some();
+        // Until the directory's own changes are saved, the target may still hand down what the job has taken away.
+        let is_changed = dir.origin().is_some_and(|origin| origin.changed.mode || origin.changed.xattrs);
+        let inherits = is_changed || dir.mode & libc::S_ISGID != 0 || dir.xattr(acl::DEFAULT).is_some();
         Ok(Directory { path, number: visited.before.map(|stamp| stamp.inode), inherits, is_new: visited.is_new })
     }
 }
