@@ -8,6 +8,25 @@ use std::{env, fs};
 use crate::wire::FS_TYPE;
 use crate::{Error, Result};
 
+/// The numbers by which `statfs` names them.
+const SHARED_FILE_SYSTEMS: [u32; 15] = [
+    0x6969,      // NFS
+    0x0bd0_0bd0, // Lustre
+    0x4750_4653, // GPFS
+    0x1983_0326, // BeeGFS
+    0x00c3_6400, // CephFS
+    0xaad7_aaea, // PanFS
+    0x1803_1977, // WekaFS
+    0x2003_0528, // OrangeFS
+    0x5346_414f, // AFS
+    0xff53_4d42, // CIFS
+    0xfe53_4d42, // SMB 2
+    0x0116_1970, // GFS2
+    0x7461_636f, // OCFS2
+    0x0102_1997, // 9P
+    0x6573_5546, // FUSE, as for GlusterFS, DAOS and sshfs
+];
+
 /// A pool's mount on this machine.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mount {
@@ -79,11 +98,21 @@ impl Mount {
         ["/ifs".into(), Self::user_dir().join(name)]
     }
 
-    /// This user's folder for mount points.
+    /// This user's folder for mount points. It is in `TMPDIR`, unless other machines share that.
     #[doc(hidden)]
     pub fn user_dir() -> PathBuf {
-        let temp = resolve(&env::temp_dir()).unwrap_or_else(|| "/tmp".into());
-        temp.join(format!("ifs-user-{}", rustix::process::geteuid().as_raw()))
+        let temp = resolve(&env::temp_dir()).filter(|dir| !Self::is_on_file_server(dir));
+        temp.unwrap_or_else(|| "/tmp".into()).join(format!("ifs-user-{}", rustix::process::geteuid().as_raw()))
+    }
+
+    /// Whether `path` lies, or would lie, on a kind of file system that machines share.
+    ///
+    /// That is no place for a mount point. fusermount refuses several of these kinds, and one machine's `rmdir` would
+    /// take the mount from the others.
+    #[doc(hidden)]
+    pub fn is_on_file_server(path: &Path) -> bool {
+        let info = path.ancestors().find_map(|known| rustix::fs::statfs(known).ok());
+        info.is_some_and(|info| SHARED_FILE_SYSTEMS.contains(&(info.f_type as u32)))
     }
 
     /// Every ifs mount that this process can see, those of dead daemons included.
@@ -119,7 +148,9 @@ impl Mount {
 }
 
 fn batch_job() -> Option<String> {
-    let id = ["SLURM_JOB_ID", "PBS_JOBID"].iter().find_map(|name| env::var(name).ok().filter(|id| !id.is_empty()));
+    let id = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"]
+        .iter()
+        .find_map(|name| env::var(name).ok().filter(|id| !id.is_empty()));
     id.map(|id| id.replace('/', "_"))
 }
 

@@ -1,6 +1,7 @@
 //! What a daemon is told at its start.
 
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -14,11 +15,15 @@ pub struct Config {
     pub mount: PathBuf,
     pub name: String,
     pub listen: IpAddr,
+    /// The UDP ports of which the daemon takes one. The default is any.
+    pub ports: Option<RangeInclusive<u16>>,
     /// The number of nodes that a new pool waits for, and how long it waits.
     pub expect: u32,
     pub join_timeout: Duration,
     pub ram: TierConfig,
     pub ssd: Option<TierConfig>,
+    /// Gives the store's files no names. The kernel then frees them however the daemon ends, and no restart finds them.
+    pub unnamed_store: bool,
     /// The number of copies of each file, at most 4. Only the founding daemon's value counts.
     pub replicas: u8,
     pub allow_other: bool,

@@ -47,7 +47,7 @@ impl Node {
             anyhow::Ok((pool_dir.key(Key::generate)?, pool_dir))
         });
         let (key, pool_dir) = opened.await??;
-        let net = Net::bind(runtime.clone(), config.listen, &key)?;
+        let net = Net::bind(runtime.clone(), config.listen, config.ports.as_ref(), &key)?;
         let found = timeout(config.join_timeout, cluster::discover(&net, &pool_dir)).await;
         let found = found
             .map_err(|_| anyhow!("the pool in {:?} is running, but its nodes cannot be reached", config.pool_dir))??;

@@ -5,13 +5,13 @@
 //! not `async` must be called in a blocking job.
 
 use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::{ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, UdpSocket};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use ifs_proto::limits::PROTOCOL_VERSION;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -23,6 +23,8 @@ use crate::runtime::clock::sleep;
 pub const BEAT: Duration = Duration::from_secs(2);
 /// A pool whose contacts have not changed for this long has ended. It is longer than a beat and an election together.
 pub const ENDED_AFTER: Duration = Duration::from_secs(6);
+/// How often a call is made while the file system answers from an outdated cache.
+const MAX_TRIES: usize = 10;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Contacts {
@@ -36,6 +38,10 @@ pub struct Contacts {
 impl Contacts {
     pub fn new(runtime: &Runtime, pool: u64, addresses: Vec<SocketAddr>) -> Self {
         Self { protocol: PROTOCOL_VERSION, pool, beat: runtime.random().u64(..1 << 48), addresses }
+    }
+
+    pub fn without(&self, address: SocketAddr) -> Self {
+        Self { addresses: self.addresses.iter().copied().filter(|&other| other != address).collect(), ..*self }
     }
 
     /// Tells whether all the addresses are this host's and nothing listens on them, so that the pool must have ended.
@@ -58,8 +64,9 @@ impl PoolDir {
             ensure!(fs::metadata(path)?.mode() & 0o022 == 0, "others can write to it; name a folder of its own");
             Ok(())
         };
-        made().with_context(|| format!("cannot use the pool folder {path:?}"))?;
-        Ok(Self(path.to_owned()))
+        let dir = Self(path.to_owned());
+        dir.retry_if_stale(made).with_context(|| format!("cannot use the pool folder {path:?}"))?;
+        Ok(dir)
     }
 
     /// Reads the pool's key, which the first daemon to come makes.
@@ -67,7 +74,14 @@ impl PoolDir {
         if !self.0.join("key").exists() {
             self.create_file("key", &generate()?)?;
         }
-        self.read("key")?.context("the pool's key has vanished")
+        // An NFS client that has just seen the name missing may go on saying so after another host has made it.
+        for _ in 0..MAX_TRIES {
+            match self.read("key")? {
+                Some(key) => return Ok(key),
+                None => self.revalidate(),
+            }
+        }
+        bail!("the pool's key has vanished from {:?}", self.0)
     }
 
     pub fn contacts(&self) -> Result<Option<Contacts>> {
@@ -131,16 +145,38 @@ impl PoolDir {
                 opened => opened?,
             };
             ensure!(file.metadata()?.mode() & 0o077 == 0, "others can read it; remove it, or `chmod 600` it");
-            Ok(Some(serde_json::from_reader(std::io::BufReader::new(file.take(1 << 20)))?))
+            let mut text = Vec::new();
+            file.take(1 << 20).read_to_end(&mut text)?;
+            Ok(Some(serde_json::from_slice(&text)?))
         };
-        read().with_context(|| format!("cannot use the pool's {name} file {path:?}"))
+        self.retry_if_stale(read).with_context(|| format!("cannot use the pool's {name} file {path:?}"))
     }
 
     fn staged(&self, value: &impl Serialize) -> Result<NamedTempFile> {
-        let mut file = NamedTempFile::new_in(&self.0).with_context(|| format!("cannot write in {:?}", self.0))?;
-        file.write_all(&serde_json::to_vec(value)?)?;
-        file.as_file().sync_data()?;
-        Ok(file)
+        let write = || {
+            let mut file = NamedTempFile::new_in(&self.0)?;
+            file.write_all(&serde_json::to_vec(value)?)?;
+            file.as_file().sync_data()?;
+            Ok(file)
+        };
+        self.retry_if_stale(write).with_context(|| format!("cannot write in {:?}", self.0))
+    }
+
+    /// NFS gives ESTALE for a file that another host has replaced meanwhile, as the leader does with the contacts.
+    fn retry_if_stale<T>(&self, call: impl Fn() -> Result<T>) -> Result<T> {
+        let is_stale = |cause: &io::Error| cause.kind() == ErrorKind::StaleNetworkFileHandle;
+        for _ in 1..MAX_TRIES {
+            match call() {
+                Err(error) if error.downcast_ref().is_some_and(is_stale) => self.revalidate(),
+                outcome => return outcome,
+            }
+        }
+        call()
+    }
+
+    /// Opening a folder makes an NFS client ask the server whether the names that it has cached still hold.
+    fn revalidate(&self) {
+        let _ = fs::read_dir(&self.0);
     }
 
     fn create_file(&self, name: &str, value: &impl Serialize) -> Result<bool> {

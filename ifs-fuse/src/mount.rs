@@ -3,7 +3,6 @@
 use std::fs;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -11,19 +10,12 @@ use fuser::{MountOption, Session, SessionACL};
 use ifs_daemon::vfs::Kernel;
 use ifs_daemon::{Config, Mount, Node, runtime};
 use rustix::fs::{AtFlags, CWD, StatxFlags};
-use rustix::mount::UnmountFlags;
 use tokio::sync::oneshot;
 
 use crate::adapter::Adapter;
 use crate::busy_poll::BusyPoll;
+use crate::fusermount;
 use crate::notify::Notifier;
-
-/// Unmounts lazily, since tasks may still be in the mount. Their calls fail once the daemon has ended.
-fn unmount(point: &Path) {
-    if rustix::mount::unmount(point, UnmountFlags::DETACH).is_err() {
-        let _ = Command::new("fusermount3").args(["-u", "-z", "--"]).arg(point).stderr(Stdio::null()).status();
-    }
-}
 
 /// Unmounts when dropped.
 pub struct Mounted {
@@ -54,11 +46,8 @@ impl Mount for Mounted {
                     .map(|(parent, name)| parent.join(name));
                 let real =
                     real.map(|real| fs::read_link(&real).map_or(real.clone(), |target| real.with_file_name(target)));
-                ensure!(
-                    ifs_client::Mount::all()?.iter().any(|mount| Some(mount.path()) == real.as_deref()),
-                    "it is busy with another program's dead mount"
-                );
-                unmount(point);
+                let dead = ifs_client::Mount::all()?.into_iter().find(|mount| Some(mount.path()) == real.as_deref());
+                fusermount::detach(dead.context("it is busy with another program's dead mount")?.path())?;
             }
             fs::create_dir_all(point)?;
             let device = |path: &Path| {
@@ -109,7 +98,7 @@ impl Drop for Mounted {
     fn drop(&mut self) {
         // Once it has been detached, the next pool may be using the point.
         if self.session.is_some() && self.kernel.is_mounted() {
-            unmount(&self.point);
+            let _ = fusermount::detach(&self.point);
         }
     }
 }

@@ -37,6 +37,7 @@ pub fn run_on(mut client: Client, name: &str, argv: Vec<OsString>) -> Result<Exi
         argv: argv.iter().map(|word| moved(word)).collect(),
         cwd: moved(cwd.as_os_str()),
         env: Vec::new(),
+        unset: Vec::new(),
     };
     drop(client);
     Ok(task.exec()?.into())

@@ -5,6 +5,7 @@
 #![doc(hidden)]
 
 // This machine and this process.
+pub mod checks;
 mod grace;
 mod json_lines;
 pub mod machine;
@@ -16,6 +17,7 @@ pub mod terminal;
 pub mod userns;
 
 // Other machines, and a pool that is running.
+pub mod allocation;
 pub mod launcher;
 pub mod pool_paths;
 pub mod saving;
@@ -24,10 +26,13 @@ pub mod task;
 
 // The processes that make up a pool.
 pub mod node;
+mod node_group;
 mod protocol;
 pub mod supervisor;
+pub mod survey;
 
 // What the commands ask for.
+pub mod doctor;
 pub mod exec;
 pub mod pool;
 pub mod remote_pool;

@@ -1,18 +1,39 @@
 //! Facts about this machine and the user, the user's own folder on it, and unmounting.
 
+use std::env;
 use std::fs::{self, DirBuilder};
 use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::{env, process};
 
 use anyhow::{Context, Result, ensure};
 use ifs_client::Mount;
+use ifs_daemon::runtime::Disk;
+pub use ifs_fuse::fusermount::detach as detach_mount;
 use rustix::fs::Access;
-use rustix::mount::UnmountFlags;
 
 pub fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Whether a scheduler's `name` for a host means this machine. Either may have a domain that the other lacks.
+pub fn is_own_name(name: &str) -> bool {
+    let (name, own) = (name.to_ascii_lowercase(), hostname().to_ascii_lowercase());
+    let lacks_domain_of = |short: &str, full: &str| full.split_once('.').is_some_and(|(host, _)| host == short);
+    name == own || lacks_domain_of(&name, &own) || lacks_domain_of(&own, &name)
+}
+
+/// Gives an id that is equal for two processes of one machine if each sees what the other mounts in the user's folder.
+/// That is so within a mount namespace, and among those whose mounts are peers.
+pub fn mount_scope() -> String {
+    let (table, dir) = (fs::read(Mount::TABLE).unwrap_or_default(), Mount::user_dir());
+    let table = String::from_utf8_lossy(&table);
+    let mounts = table.lines().map(|line| Vec::from_iter(line.split(' ').skip(4).take_while(|field| *field != "-")));
+    let holder = mounts
+        .filter(|fields| fields.first().is_some_and(|point| dir.starts_with(point)))
+        .max_by_key(|fields| fields[0].len());
+    let peers = holder.into_iter().flatten().find(|field| field.starts_with("shared:"));
+    peers.map_or_else(|| namespace_id("mnt"), String::from)
 }
 
 /// Gives an id that is equal for two processes exactly if they share a kernel and its namespace of this kind, such as
@@ -65,9 +86,19 @@ pub fn user_dir() -> Result<PathBuf> {
 
 /// Gives the memory that this job may use here: the machine's, or less under a control group or Slurm.
 pub fn memory_bytes() -> u64 {
-    let slurm_mib = env::var("SLURM_MEM_PER_NODE").ok().and_then(|text| text.parse::<u64>().ok());
-    let slurm = slurm_mib.filter(|&mib| mib > 0).map(|mib| mib.saturating_mul(1 << 20));
+    let number = |name| env::var(name).ok()?.parse::<u64>().ok().filter(|&number| number > 0);
+    let product = |each, count| number(each)?.checked_mul(number(count)?);
+    let slurm_mib = number("SLURM_MEM_PER_NODE")
+        .or_else(|| product("SLURM_MEM_PER_CPU", "SLURM_CPUS_ON_NODE"))
+        .or_else(|| product("SLURM_MEM_PER_GPU", "SLURM_GPUS_ON_NODE"));
+    // After `salloc` on a login node, the variables describe other machines.
+    let slurm = slurm_mib.filter(|_| env::var_os("SLURMD_NODENAME").is_some()).map(|mib| mib.saturating_mul(1 << 20));
     slurm.into_iter().fold(ifs_daemon::memory().0, u64::min)
+}
+
+/// Whether the files in `dir` take memory, or will once it is made.
+pub fn is_in_memory(dir: &Path) -> bool {
+    dir.ancestors().find_map(|dir| fs::File::open(dir).ok()).is_some_and(|dir| Disk::holding(dir).is_memory())
 }
 
 pub struct DiskSpace {
@@ -80,14 +111,4 @@ pub fn disk_space(dir: &Path) -> Result<DiskSpace> {
     let info = dir.ancestors().find_map(|dir| rustix::fs::statvfs(dir).ok());
     let info = info.with_context(|| format!("cannot measure the space in {dir:?}"))?;
     Ok(DiskSpace { total_bytes: info.f_blocks * info.f_frsize, free_bytes: info.f_bavail * info.f_frsize })
-}
-
-/// Takes a mount out of the tree at once. Files that are open in it go on working.
-pub fn detach_mount(point: &Path) -> Result<()> {
-    if rustix::mount::unmount(point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {
-        return Ok(());
-    }
-    let done = process::Command::new("fusermount3").arg("-uz").arg(point).output().context("cannot run fusermount3")?;
-    ensure!(done.status.success(), "cannot unmount {point:?}: {}", String::from_utf8_lossy(&done.stderr).trim());
-    Ok(())
 }

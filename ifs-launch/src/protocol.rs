@@ -3,11 +3,14 @@
 //! They travel over standard input and output. The end of an input means that its sender has gone, and ends the pool.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use ifs_proto::control::LauncherKind;
 use serde::{Deserialize, Serialize};
 
+use crate::checks::Check;
 use crate::network::Address;
 use crate::settings::{AbsolutePath, Attachment, Settings};
 use crate::task::Target;
@@ -52,18 +55,51 @@ pub enum Event {
     },
 }
 
-/// The first message to every node, which asks what the node is able to use.
+/// The first message to every node, which says what it was started for.
+#[derive(Serialize, Deserialize)]
+pub enum Assignment {
+    Serve(Box<Survey>),
+    /// The node reports its machine's checks before it answers, and gets no plan.
+    Examine(Questions),
+    /// The node clears the mount that is listed for it, which a killed daemon has left.
+    Clear(HashMap<String, AbsolutePath>),
+}
+
+/// Tells a node of the pool that it is to serve, and asks what it is able to use.
 #[derive(Serialize, Deserialize)]
 pub struct Survey {
     pub settings: Settings,
     pub attachments: Vec<Attachment>,
     pub launcher: LauncherKind,
     pub may_use_userns: bool,
+    pub in_batch_job: bool,
     /// Marks the processes of the command, if the pool is that of an `ifs run`.
     pub run_id: Option<String>,
+    pub questions: Questions,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Questions {
+    pub interface: Option<String>,
+    pub ports: Option<RangeInclusive<u16>>,
+    /// If the network may be probed, the node answers the probes that carry this.
+    pub probe_token: Option<String>,
     /// These are the candidates for `--mount` and `--pool` where those were not given, best first.
     pub mounts: Vec<AbsolutePath>,
     pub pool_dirs: Vec<AbsolutePath>,
+}
+
+/// A later message to every node.
+#[derive(Serialize, Deserialize)]
+pub enum Instruction {
+    /// Each of these nodes tries for this long to reach the others. All nodes report, whether listed or not.
+    Probe {
+        members: Vec<(String, SocketAddr)>,
+        time: Duration,
+    },
+    Plan(Plan),
+    /// The start has failed, so the node leaves without saving.
+    Abort,
 }
 
 /// A node's answer to the survey.
@@ -71,10 +107,14 @@ pub struct Survey {
 pub struct NodeFacts {
     pub pid: u32,
     pub mount_namespace: String,
+    /// See [`crate::machine::mount_scope`].
+    pub mount_scope: String,
     pub net_namespace: String,
     /// Whether it made a user namespace in order to mount.
     pub in_userns: bool,
     pub addresses: Vec<Address>,
+    /// Where it answers probes, for each address.
+    pub probe_ports: Vec<Option<u16>>,
     /// Whether it can use each candidate.
     pub mounts: Vec<bool>,
     pub pool_dirs: Vec<bool>,
@@ -87,6 +127,8 @@ pub struct Plan {
     pub mount: AbsolutePath,
     /// Holds the mount points of nodes that share their mount table with an earlier one.
     pub extra_mounts: AbsolutePath,
+    /// The nodes are to mount in user namespaces, since only those can be entered from another step or login.
+    pub needs_userns: bool,
     pub nodes: HashMap<String, NodePlan>,
 }
 
@@ -98,10 +140,6 @@ pub struct NodePlan {
     pub has_extra_mount: bool,
 }
 
-/// Tells every node that the start has failed, so that it leaves without saving. It can only follow the plan.
-#[derive(Serialize, Deserialize)]
-pub struct Abort;
-
 /// A message from a node. Under srun all nodes share one stream, in which only lines under 1 KiB stay whole.
 #[derive(Serialize, Deserialize)]
 pub struct Report {
@@ -111,7 +149,12 @@ pub struct Report {
 
 #[derive(Serialize, Deserialize)]
 pub enum NodeEvent {
+    Checked(Check),
     Facts(NodeFacts),
+    /// The fault names a node that did not answer.
+    Probed {
+        fault: Option<String>,
+    },
     Mounted,
     /// The node got a signal that asks it to end.
     Signalled,

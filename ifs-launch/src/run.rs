@@ -15,7 +15,7 @@ use crate::processes::{POLL, Variable};
 use crate::signals::{self, Caught};
 use crate::task::{NotStarted, Target, Task};
 use crate::terminal::{self, text};
-use crate::{mounts, remote_pool, stop, userns};
+use crate::{mounts, remote_pool, stop};
 
 /// After SIGTERM, a first checkpoint waits this long for the command to end.
 const SAVE_AFTER: Duration = Duration::from_secs(2);
@@ -53,12 +53,17 @@ fn task(entry_node: &Target, mut argv: Vec<OsString>) -> Task {
     if let Some(program) = argv.first_mut().filter(is_here) {
         *program = start_dir.join(&program).into();
     }
-    Task {
-        target: entry_node.clone(),
-        argv,
-        cwd: entry_node.mount.clone(),
-        env: vec![("IFS_START_DIR".into(), start_dir.into())],
+    let (mut env, mut unset) = (vec![("IFS_START_DIR".into(), start_dir.into())], Vec::new());
+    // The step that carries the command has one task on one node, and the command's own `srun` must not copy that.
+    if let Route::Through { launcher, .. } = &entry_node.route {
+        for (name, value) in launcher::of(launcher).job_variables() {
+            match value {
+                Some(value) => env.push((name, value)),
+                None => unset.push(name),
+            }
+        }
     }
+    Task { target: entry_node.clone(), argv, cwd: entry_node.mount.clone(), env, unset }
 }
 
 struct Run {
@@ -172,7 +177,7 @@ fn explain_how_to_save(entry_node: &Target) -> Result<()> {
     ));
     if entry_node.route != Route::Here {
         remote_pool::remember(entry_node)?;
-    } else if userns::is_needed() && mounts::mounted_at(Path::new(&entry_node.mount)).is_none() {
+    } else if mounts::mounted_at(Path::new(&entry_node.mount)).is_none() {
         terminal::note(format_args!(
             "to see the mount, first run `nsenter --preserve-credentials -U -m -t {}`",
             entry_node.pid

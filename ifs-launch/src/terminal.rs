@@ -44,6 +44,12 @@ pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
+/// Lists the first few of `names`, and counts the rest.
+pub fn some_of(names: &[impl AsRef<str>]) -> String {
+    let shown = names.iter().take(8).map(AsRef::as_ref).collect::<Vec<_>>().join(", ");
+    if names.len() > 8 { format!("{shown} and {} more", names.len() - 8) } else { shown }
+}
+
 /// Draws a bar on standard error, if that is a terminal. It counts bytes, or else steps.
 pub fn progress_bar(total: u64, in_bytes: bool) -> ProgressBar {
     let template = match in_bytes {

@@ -109,6 +109,12 @@ pub enum LauncherKind {
     },
     #[default]
     Ssh,
+    Pbs {
+        job: String,
+    },
+    Lsf,
+    GridEngine,
+    Flux,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -3,23 +3,19 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
-use ifs_launch::launcher::slurm;
+use anyhow::Result;
 use ifs_launch::pool::Launch;
 use ifs_proto::control::LauncherKind;
 
 use super::pool_flags::PoolFlags;
 use super::scratch::ScratchFlags;
-use super::{attachments, hostfile};
-use crate::output::Usage;
+use super::{attachments, hosts};
 
 const MAX_LOCAL_NODES: i64 = 256;
-/// Each node costs the launching machine one ssh process.
-const MAX_SSH_NODES: usize = 1024;
 
 #[derive(clap::Args)]
 pub struct LaunchFlags {
-    /// Start N nodes on this machine, named n0, n1, ... [default: one on each node of the Slurm job, else one here]
+    /// Start N nodes on this machine, named n0, n1, ... [default: one on each node of the batch job, else one here]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_LOCAL_NODES))]
     local: Option<u32>,
     /// Start a node on each host in FILE, over ssh; a PBS node file will do
@@ -48,13 +44,7 @@ impl LaunchFlags {
 }
 
 fn hosts(flags: &LaunchFlags) -> Result<(LauncherKind, Vec<String>)> {
-    if let Some(file) = &flags.hostfile {
-        let hosts = hostfile::read(file)?;
-        ensure!(hosts.len() <= MAX_SSH_NODES, Usage(format!("{file:?} names more than {MAX_SSH_NODES} hosts")));
-        return Ok((LauncherKind::Ssh, hosts));
-    }
-    match slurm::job().filter(|_| flags.local.is_none()) {
-        Some(job) => Ok((LauncherKind::Slurm { job }, slurm::nodes()?)),
-        None => Ok((LauncherKind::Local, (0..flags.local.unwrap_or(1)).map(|index| format!("n{index}")).collect())),
-    }
+    let found = if flags.local.is_some() { None } else { hosts::find(flags.hostfile.as_deref())? };
+    let local_names = || (0..flags.local.unwrap_or(1)).map(|index| format!("n{index}")).collect();
+    Ok(found.unwrap_or_else(|| (LauncherKind::Local, local_names())))
 }

@@ -2,6 +2,7 @@
 
 mod attachments;
 mod hostfile;
+pub mod hosts;
 pub mod launch_flags;
 pub mod lists;
 pub mod pool_choice;

@@ -1,5 +1,6 @@
 //! The flags that describe a pool, which `run`, `up` and `daemon` share.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use ifs_launch::settings::{AbsolutePath, Interval, Settings, Size};
@@ -18,20 +19,23 @@ pub struct PoolFlags {
     #[arg(long, value_name = "DIR", value_parser = values::absolute_path())]
     pool: Option<AbsolutePath>,
     /// Where each node keeps its RAM tier [default: /dev/shm]
-    #[arg(long, value_name = "DIR", value_parser = values::absolute_path())]
+    #[arg(long, value_name = "DIR", value_parser = values::tier_dir("--ram-size"))]
     ram: Option<AbsolutePath>,
     /// Per node, as 512MiB, 2G or a share of the job's memory [default: 25%]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     ram_size: Option<Size>,
     /// Where each node keeps its SSD tier [default: no SSD tier]
-    #[arg(long, value_name = "DIR", value_parser = values::absolute_path())]
+    #[arg(long, value_name = "DIR", value_parser = values::tier_dir("--ssd-size"))]
     ssd: Option<AbsolutePath>,
     /// Per node, as 200G or a share of the file system [default: 80% of its free space]
     #[arg(long, value_name = "SIZE", requires = "ssd", value_parser = values::size)]
     ssd_size: Option<Size>,
-    /// The network interface for the pool's traffic [default: the fastest that the nodes share]
+    /// The network interface for the pool's traffic [default: the fastest that works between the nodes]
     #[arg(long, value_name = "NAME")]
     interface: Option<String>,
+    /// The UDP ports that a firewall leaves open, as 50000-50100; each node takes one [default: any]
+    #[arg(long, value_name = "RANGE", value_parser = values::ports)]
+    ports: Option<RangeInclusive<u16>>,
     /// Copies of each file
     #[arg(long, value_name = "K", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=4))]
     replicas: u8,
@@ -85,6 +89,7 @@ impl From<PoolFlags> for Settings {
             ssd: flags.ssd,
             ssd_size: flags.ssd_size,
             interface: flags.interface,
+            ports: flags.ports,
             replicas: flags.replicas,
             allow_other: flags.allow_other,
             labels: flags.labels,

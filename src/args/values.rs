@@ -1,5 +1,7 @@
 //! Parses the values that flags take: paths, sizes, durations and names.
 
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use clap::builder::{PathBufValueParser, TypedValueParser, ValueParser};
@@ -14,11 +16,36 @@ pub fn absolute_path() -> ValueParser {
     PathBufValueParser::new().try_map(AbsolutePath::new).into()
 }
 
+/// Reads the folder of a tier, and refuses a size that was meant for `size_flag`.
+pub fn tier_dir(size_flag: &'static str) -> ValueParser {
+    let read = move |dir: PathBuf| {
+        let name = dir.to_str().unwrap_or_default().trim();
+        let is_size = name.trim_end_matches('%').parse::<bytesize::ByteSize>().is_ok();
+        // Sites name a job's scratch folder by its number.
+        if is_size && !(name.parse::<u64>().is_ok() && dir.is_dir()) {
+            return Err(format!("this flag takes a folder; give the size as {size_flag} {name}, or write ./{name}"));
+        }
+        AbsolutePath::new(dir).map_err(|error| error.to_string())
+    };
+    PathBufValueParser::new().try_map(read).into()
+}
+
+/// Reads `50000-50100`, `50000:50100` as iptables writes it, or one port.
+pub fn ports(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
+    let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
+    let port = |text: &str| text.trim().parse::<u16>().ok().filter(|&port| port >= 1024);
+    let range = port(first).zip(port(last)).map(|(first, last)| first..=last).filter(|range| !range.is_empty());
+    range.ok_or("ports read as 50000-50100, and go from 1024 to 65535")
+}
+
 /// Reads a size such as `512MiB`, `2G` or `25%`.
 pub fn size(text: &str) -> Result<Size, &'static str> {
     if let Some(number) = text.trim().strip_suffix('%') {
         let percent = number.trim().parse().ok().filter(|&percent| percent > 0.0 && percent <= 100.0);
         return percent.map(Size::Percent).ok_or("a share is above 0% and at most 100%");
+    }
+    if text.contains('/') {
+        return Err("this flag takes a size, as 512MiB, 2G or 25%; the folder goes to --ram or --ssd");
     }
     let size: bytesize::ByteSize = text.trim().parse().map_err(|_| "sizes read as 512MiB, 2G or 25%")?;
     (MIN_TIER_BYTES..=1 << 50).contains(&size.0).then_some(Size::Bytes(size.0)).ok_or("a tier holds 1MiB to 1PiB")
@@ -74,6 +101,17 @@ mod tests {
         assert_eq!(size(" 25 %").unwrap().bytes_of(400), 100);
         for wrong in ["", "0", "-1G", "lots", "0%", "101%", "NaN%", "99999999EiB"] {
             assert!(size(wrong).is_err(), "{wrong}");
+        }
+    }
+
+    #[test]
+    fn port_ranges() {
+        assert_eq!(
+            ["2000-2001", " 2000 : 2001\r", "2000"].map(ports),
+            [Ok(2000..=2001), Ok(2000..=2001), Ok(2000..=2000)]
+        );
+        for wrong in ["", "0", "80", "2001-2000", "2000-", "-2000", "2000-65536", "2000,2001", "2000-2001-2002"] {
+            assert!(ports(wrong).is_err(), "{wrong}");
         }
     }
 

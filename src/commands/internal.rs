@@ -4,8 +4,11 @@ use std::process::{Command, ExitCode};
 
 use anyhow::Result;
 use ifs_launch::node::launched;
+use ifs_launch::survey::MOUNT_SCOPE_LABEL;
 use ifs_launch::task::remote;
 use ifs_launch::{machine, supervisor, userns};
+
+use crate::output;
 
 #[derive(clap::Subcommand)]
 pub enum Args {
@@ -24,6 +27,8 @@ pub enum Args {
     },
     /// Succeeds if this user may make a user namespace
     Userns,
+    /// Prints which other processes' mounts this one sees
+    MountScope,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -34,6 +39,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Args::Task { token } => return Ok(remote::serve(token)?.into()),
         Args::Signal { token, number } => remote::deliver(&token, number)?,
         Args::Userns => userns::create()?,
+        Args::MountScope => output::line(format_args!("{MOUNT_SCOPE_LABEL}{}", machine::mount_scope()))?,
     }
     Ok(ExitCode::SUCCESS)
 }

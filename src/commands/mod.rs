@@ -54,7 +54,7 @@ enum Command {
     Status(status::Args),
     /// Watch the pool live
     Top(top::Args),
-    /// Check what this machine lacks, and name the cure
+    /// Check what this machine or the job's nodes lack, and name the cure
     Doctor(doctor::Args),
     /// Show a folder of the global file system in the pool
     Attach(attach::Args),

@@ -4,7 +4,6 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use ifs_launch::pool::Pool;
-use ifs_launch::userns;
 
 use crate::args::launch_flags::LaunchFlags;
 use crate::output;
@@ -16,14 +15,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    // A user namespace would be of no use, because the caller's shell cannot be moved into it.
-    let pool =
-        args.launch.read().and_then(|launch| Pool::start(launch, None)).map_err(|error| match userns::is_needed() {
-            true if !error.is::<output::Usage>() => {
-                error.context("fusermount3 is missing, so only `ifs run` can mount here")
-            }
-            _ => error,
-        })?;
+    let pool = Pool::start(args.launch.read()?, None)?;
     let Some(mount) = pool.leave_running()? else { return Ok(ExitCode::FAILURE) };
     output::line(output::text(mount))?;
     Ok(ExitCode::SUCCESS)

@@ -1,6 +1,6 @@
 #!/bin/bash
 # cluster.sh slurm|ssh CMD...: runs CMD on the head of a cluster whose nodes c1, c2 and c3 run that service. Needs root.
-# NODES sets another number of them.
+# NODES sets another number of them. SLURM_EDIT is a sed script for slurm.conf; if it adds GPUs, those are made up.
 #
 # The cluster exists only inside namespaces that end with CMD. Its network has no way out. Each node has its own
 # name, address, mount table and $T/local; all other files are shared, as on a global file system.
@@ -48,6 +48,8 @@ StateSaveLocation=$etc/state
 SlurmdSpoolDir=$etc/spool-%n
 SlurmdPidFile=$etc/%n.pid
 END
+    sed -i -e "${SLURM_EDIT:-}" "$SLURM_CONF"
+    if grep -q ^GresTypes "$SLURM_CONF"; then echo 'Name=gpu File=/dev/tty[1-3]' >$etc/gres.conf; fi
     mungekey --create --keyfile $etc/munge.key
     munged --force --key-file $etc/munge.key --log-file $etc/munge.log --seed-file $etc/munge.seed
     slurmctld -D >$etc/head.log 2>&1 &

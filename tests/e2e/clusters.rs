@@ -1,7 +1,7 @@
 //! Launching over real Slurm and real ssh, on the hosts of `cluster.sh`.
 
 use crate::docs::blocks;
-use crate::harness::on_cluster;
+use crate::harness::{on_cluster, on_edited_cluster};
 
 /// What every launcher must do. It runs under `ifs run`.
 const WORKFLOW: &str = r#"
@@ -31,18 +31,24 @@ END
 const MOUNTS: &str = r#"
     some_mount() { grep ' fuse.ifs ' $(sed 's|.*|/proc/&/mounts|' /run/cluster/*.server); }
     no_mounts() { is_false some_mount; }
+    inside() { nsenter --target "$(cat "/run/cluster/$1.server")" --net --uts --mount env -C "$PWD" "${@:2}"; }
 "#;
 
-fn on_slurm(script: &str) {
+pub fn on_slurm(script: &str) {
+    on_edited_slurm("", script);
+}
+
+/// `edit` is a sed script for `slurm.conf`.
+pub fn on_edited_slurm(edit: &str, script: &str) {
     needs!("root", "ip", "slurmctld", "slurmd", "sbatch", "munged");
     let batch = r#"
         batch() { { echo '#!/bin/bash'; cat; } | sbatch --parsable --nodes=3 --output=job.log "$@"; }
         trap 'cat job.log >&2 || true' EXIT
     "#;
-    on_cluster("slurm", &format!("{MOUNTS}{WORKFLOW}{batch}{script}"));
+    on_edited_cluster("slurm", edit, &format!("{MOUNTS}{WORKFLOW}{batch}{script}"));
 }
 
-fn on_ssh(script: &str) {
+pub fn on_ssh(script: &str) {
     needs!("root", "ip", "sshd", "ssh");
     on_cluster("ssh", &format!("{MOUNTS}{WORKFLOW}{script}"));
 }
@@ -111,7 +117,7 @@ fn a_slurm_node_that_fails_is_named() {
 
 #[test]
 fn the_batch_scripts_in_the_docs_run() {
-    let mut scripts = ["../README.md", "launching.md"].map(blocks).concat();
+    let mut scripts = ["../README.md", "launching.md", "sites.md"].map(blocks).concat();
     scripts.retain(|block| block.contains("#SBATCH"));
     assert!(!scripts.is_empty());
     scripts.dedup();

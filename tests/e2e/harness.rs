@@ -86,7 +86,13 @@ pub fn isolated(script: &str) {
 
 /// Runs `script` on the head of a three-node cluster with Slurm or ssh. Needs root.
 pub fn on_cluster(service: &str, script: &str) {
-    Sandbox::new().run(&[&format!("{ROOT}/tests/e2e/cluster.sh"), service], script);
+    on_edited_cluster(service, "", script);
+}
+
+/// Works like [`on_cluster`], after the sed script `edit` has been applied to `slurm.conf`.
+pub fn on_edited_cluster(service: &str, edit: &str, script: &str) {
+    let (setting, cluster) = (format!("SLURM_EDIT={edit}"), format!("{ROOT}/tests/e2e/cluster.sh"));
+    Sandbox::new().run(&["env", &setting, &cluster, service], script);
 }
 
 pub struct Sandbox {

@@ -1,6 +1,6 @@
 //! The QUIC endpoint. The pool's key is one self-signed certificate: each end presents it and trusts nothing else.
 
-use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::net::{SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -44,8 +44,7 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    pub fn bind(ip: IpAddr, key: &Key) -> Result<Self> {
-        let socket = UdpSocket::bind((ip, 0)).with_context(|| format!("cannot listen on {ip}"))?;
+    pub fn new(socket: UdpSocket, key: &Key) -> Result<Self> {
         rustix::net::sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BUFFER_BYTES)?;
         rustix::net::sockopt::set_socket_send_buffer_size(&socket, SOCKET_BUFFER_BYTES)?;
         let (server, client) = tls(key).context("the pool's key is damaged")?;

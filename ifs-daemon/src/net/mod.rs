@@ -5,8 +5,10 @@
 mod busy_poll;
 mod clock;
 mod endpoint;
+mod ports;
 
 use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -28,6 +30,7 @@ use busy_poll::BusyPoll;
 pub use clock::Clock;
 use endpoint::Endpoint;
 pub use endpoint::Key;
+pub use ports::bind_udp;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const BULK_BYTES: usize = 64 << 10;
@@ -57,8 +60,14 @@ struct Link {
 }
 
 impl Net {
-    pub fn bind(runtime: Arc<Runtime>, ip: IpAddr, key: &Key) -> anyhow::Result<Arc<Self>> {
-        let endpoint = Endpoint::bind(ip, key)?;
+    pub fn bind(
+        runtime: Arc<Runtime>,
+        ip: IpAddr,
+        ports: Option<&RangeInclusive<u16>>,
+        key: &Key,
+    ) -> anyhow::Result<Arc<Self>> {
+        let socket = bind_udp(ip, ports, runtime.random().usize(..))?;
+        let endpoint = Endpoint::new(socket, key)?;
         let net = Arc::new(Self {
             address: endpoint.quic.local_addr()?,
             clock: Clock::new(runtime.clone()),

@@ -29,6 +29,10 @@ impl Disk {
         Self { is_memory: matches!(kind, Ok(TMPFS_MAGIC | RAMFS_MAGIC)) }
     }
 
+    pub fn is_memory(self) -> bool {
+        self.is_memory
+    }
+
     /// Runs `work` on the calling thread. If that is a worker, it first hands its other tasks to a spare thread.
     ///
     /// FUSE threads are not workers, and a file system in memory never waits for a device, so neither pays for the

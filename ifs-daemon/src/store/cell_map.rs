@@ -9,8 +9,6 @@ use ifs_proto::ChunkId;
 use ifs_proto::control::TierSpace;
 use rustc_hash::FxBuildHasher;
 
-const PAGE_BYTES: u64 = 4096;
-
 /// Why a chunk is here, from the first to give way to the last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Retention {
@@ -35,15 +33,11 @@ pub struct CellRef {
     pub recent: bool,
 }
 
-impl CellRef {
-    fn bytes(&self) -> u64 {
-        u64::from(self.len).next_multiple_of(PAGE_BYTES)
-    }
-}
-
 #[derive(Default)]
 pub struct TierUsage {
     pub space: TierSpace,
+    /// The file system gives out space in multiples of this.
+    block_bytes: u64,
     pub next_cell: u32,
     pub free_cells: Vec<u32>,
     /// The cached chunks, in the order in which eviction looks at them.
@@ -51,8 +45,8 @@ pub struct TierUsage {
 }
 
 impl TierUsage {
-    pub fn new(size_bytes: u64) -> Self {
-        Self { space: TierSpace { size_bytes, ..TierSpace::default() }, ..Self::default() }
+    pub fn new(size_bytes: u64, block_bytes: u64) -> Self {
+        Self { space: TierSpace { size_bytes, ..TierSpace::default() }, block_bytes, ..Self::default() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -62,9 +56,13 @@ impl TierUsage {
     pub fn reset_if_empty(&mut self) -> bool {
         let is_empty = self.is_empty();
         if is_empty {
-            *self = Self::new(self.space.size_bytes);
+            *self = Self::new(self.space.size_bytes, self.block_bytes);
         }
         is_empty
+    }
+
+    fn bytes_of(&self, place: &CellRef) -> u64 {
+        u64::from(place.len).next_multiple_of(self.block_bytes)
     }
 
     fn total_of(&mut self, retention: Retention) -> &mut u64 {
@@ -90,7 +88,7 @@ impl CellMap {
         let mut place = CellRef { tier, cell: 0, len, retention, recent: false };
         let tier = usize::from(tier);
         let space = self.tiers[tier].space;
-        let room = space.size_bytes.checked_sub(space.used_bytes + place.bytes())?;
+        let room = space.size_bytes.checked_sub(space.used_bytes + self.tiers[tier].bytes_of(&place))?;
         while self.tiers[tier].space.cached_bytes > room {
             let chunk = self.tiers[tier].queue.pop_front()?;
             match self.chunks.get_mut(&chunk) {
@@ -115,11 +113,13 @@ impl CellMap {
     }
 
     pub fn count(&mut self, place: &CellRef) {
-        *self.tiers[usize::from(place.tier)].total_of(place.retention) += place.bytes();
+        let tier = &mut self.tiers[usize::from(place.tier)];
+        *tier.total_of(place.retention) += tier.bytes_of(place);
     }
 
     pub fn uncount(&mut self, place: &CellRef) {
-        *self.tiers[usize::from(place.tier)].total_of(place.retention) -= place.bytes();
+        let tier = &mut self.tiers[usize::from(place.tier)];
+        *tier.total_of(place.retention) -= tier.bytes_of(place);
     }
 
     /// Enters a chunk whose cell is counted already, and returns the cell that it had before.
@@ -152,9 +152,11 @@ impl CellMap {
 mod tests {
     use super::*;
 
+    const PAGE_BYTES: u64 = 4096;
+
     #[test]
     fn the_oldest_unread_copy_gives_way_and_nothing_else_ever_does() {
-        let mut map = CellMap { tiers: vec![TierUsage::new(4 * PAGE_BYTES)], ..CellMap::default() };
+        let mut map = CellMap { tiers: vec![TierUsage::new(4 * PAGE_BYTES, PAGE_BYTES)], ..CellMap::default() };
         let chunk = |index| ChunkId { index, ..ChunkId::default() };
         let add = |map: &mut CellMap, index, retention| {
             let mut evicted = Vec::new();

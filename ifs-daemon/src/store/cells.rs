@@ -3,7 +3,7 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use ifs_proto::limits::CHUNK_BYTES;
 use ifs_proto::messages::Sum;
@@ -15,6 +15,7 @@ use super::folder::{DATA_FILES, Folder, INDEX};
 use crate::runtime::Disk;
 
 const TAG_BYTES: usize = 64;
+const MIN_BLOCK_BYTES: u64 = 4096;
 /// Neighbouring cells share a file, so that a run of them is freed in one call.
 const RUN: u64 = 64;
 
@@ -59,6 +60,16 @@ impl Cells {
         let data_files = DATA_FILES.iter().map(|name| folder.file(name)).collect::<Result<_, _>>()?;
         let index = folder.file(INDEX)?;
         Ok(Self { disk: Disk::holding(&index), changing: RwLock::default(), index, data_files, folder })
+    }
+
+    /// The space that a chunk of one byte takes. In memory that is a page, which is 64 KiB on many Arm and POWER
+    /// machines, or a huge page.
+    pub fn block_bytes(&self) -> u64 {
+        let bytes = match self.disk.is_memory() {
+            true => self.index.metadata().map_or(0, |info| info.blksize()),
+            false => rustix::fs::fstatvfs(&self.index).map_or(0, |info| info.f_frsize),
+        };
+        bytes.clamp(MIN_BLOCK_BYTES, CHUNK_BYTES).next_power_of_two()
     }
 
     /// Runs `work` while no cell is being written or erased.

@@ -86,14 +86,19 @@ impl Store {
         let (mut tiers, mut cell_map) = (Vec::<Cells>::new(), CellMap::default());
         for (name, tier) in [("ram", Some(&config.ram)), ("ssd", config.ssd.as_ref())] {
             let Some(tier) = tier else { continue };
-            let opened = Folder::open(&tier.dir, name, &config.name, &label).and_then(|(folder, store)| {
+            let opened = match config.unnamed_store {
+                true => Folder::unnamed(&tier.dir).map(|folder| (folder, None)),
+                false => Folder::open(&tier.dir, name, &config.name, &label),
+            };
+            let opened = opened.and_then(|(folder, store)| {
                 label.store = label.store.or(store);
                 Cells::open(folder)
             });
             let opened = opened
                 .inspect_err(|_| tiers.iter().filter(|_| label.store.is_none()).for_each(|tier| tier.folder.remove()));
-            tiers.push(opened.with_context(|| format!("cannot use the {name} store {:?}", tier.dir))?);
-            cell_map.tiers.push(TierUsage::new(tier.size_bytes));
+            let cells = opened.with_context(|| format!("cannot use the {name} store {:?}", tier.dir))?;
+            cell_map.tiers.push(TierUsage::new(tier.size_bytes, cells.block_bytes()));
+            tiers.push(cells);
         }
         let (closed, losses) = Default::default();
         let store = Self { closed, tiers, cell_map: Mutex::new(cell_map), losses, label, stats };

@@ -210,6 +210,8 @@ impl Pool {
             join_timeout: DEADLINE,
             ram: TierConfig { dir: self.path(name), size_bytes: self.ram_bytes as u64 },
             ssd: None,
+            unnamed_store: false,
+            ports: None,
             replicas: self.replicas,
             allow_other: false,
             labels: Vec::new(),

@@ -1,12 +1,15 @@
-//! The ways to start programs on a pool's machines: directly, through Slurm, or over ssh.
+//! The ways to start programs on a pool's machines: directly, through a scheduler, or over ssh.
 //!
 //! All that differs between them is behind [`Launcher`]. Processes tell each other which one to use by its
 //! [`LauncherKind`], and [`of`] is the only place that matches on that.
 
+mod batch;
+pub mod flux;
 mod local;
 pub mod slurm;
 pub mod ssh;
 
+use std::ffi::OsString;
 use std::process::Command;
 
 use anyhow::Result;
@@ -14,6 +17,9 @@ use ifs_proto::control::{LauncherKind, NodeStatus};
 use serde::{Deserialize, Serialize};
 
 use crate::processes::Variable;
+
+/// The cause that [`Launcher::failed_node`] gives when the whole machine is lost.
+pub const NODE_FAILED: &str = "the node has failed";
 
 pub trait Launcher {
     /// Builds a command that runs this same program on `host`, with `args`.
@@ -23,7 +29,7 @@ pub trait Launcher {
     fn start_nodes(&self, hosts: &[String]) -> Result<Vec<NodeCommand>> {
         let start = |host: &String| {
             let command = self.ifs_on(host, &["internal", "node", host])?;
-            Ok(NodeCommand { command, nodes: vec![ssh::host_of(host).to_owned()] })
+            Ok(NodeCommand { command, nodes: vec![ssh::host_of(host).to_owned()], warning: None })
         };
         hosts.iter().map(start).collect()
     }
@@ -51,6 +57,27 @@ pub trait Launcher {
         None
     }
 
+    /// Whether a [`NodeCommand`] that ended with these lines on its standard error was turned away by a server that is
+    /// busy, and so is worth starting again.
+    fn is_busy_refusal(&self, _errors: &[String]) -> bool {
+        false
+    }
+
+    /// What to tell the user when a [`NodeCommand`] ends before its nodes have started.
+    fn advice(&self) -> Option<&'static str> {
+        None
+    }
+
+    /// What a user who asks for replicas must know, if the pool may not outlive a node all the same.
+    fn replica_warning(&self) -> Option<&'static str> {
+        None
+    }
+
+    /// The variables to set or remove, so that a program that it starts sees the job as this process does.
+    fn job_variables(&self) -> Vec<(OsString, Option<OsString>)> {
+        Vec::new()
+    }
+
     /// The variable that every process of the batch job has, if the pool runs in one. Such a job is ended as a whole,
     /// and nothing new can be started in it once that has begun.
     fn job_marker(&self) -> Option<Variable> {
@@ -68,6 +95,10 @@ pub fn of(kind: &LauncherKind) -> Box<dyn Launcher> {
         LauncherKind::Local => Box::new(local::Local),
         LauncherKind::Slurm { job } => Box::new(slurm::Slurm { job: job.clone() }),
         LauncherKind::Ssh => Box::new(ssh::Ssh),
+        LauncherKind::Pbs { job } => Box::new(batch::Batch::Pbs { job: job.clone() }),
+        LauncherKind::Lsf => Box::new(batch::Batch::Lsf),
+        LauncherKind::GridEngine => Box::new(batch::Batch::GridEngine),
+        LauncherKind::Flux => Box::new(flux::Flux::default()),
     }
 }
 
@@ -75,6 +106,8 @@ pub fn of(kind: &LauncherKind) -> Box<dyn Launcher> {
 pub struct NodeCommand {
     pub command: Command,
     pub nodes: Vec<String>,
+    /// What these nodes will lack, then a semicolon, and the cure.
+    pub warning: Option<String>,
 }
 
 /// How to get from this machine to a node's.

@@ -4,24 +4,21 @@ use std::{env, fs, io, thread};
 
 use anyhow::{Context, Result};
 
+use super::answers::{self, report};
 use super::auto_checkpoint;
 use super::shutdown::{Cause, Daemon, Job};
 use crate::launcher::{self, ssh};
-use crate::protocol::{Abort, NodeEvent, NodeFacts, Plan, Report, Survey};
+use crate::protocol::{Assignment, Instruction, NodeEvent, Survey};
 use crate::settings::NodeSettings;
-use crate::{json_lines, machine, mounts, network, userns};
+use crate::{checks, json_lines, machine, mounts, userns};
 
 const MAX_ERROR_CHARS: usize = 600;
 
 /// `host` is absent under Slurm, where one command starts every node.
 pub fn run(host: Option<String>) -> Result<()> {
     let host = host.or_else(|| env::var("SLURMD_NODENAME").ok()).context("this node has no name")?;
-    report_end(ssh::host_of(&host), serve(&host).err());
+    report_end(ssh::host_of(&host), follow_assignment(&host).err());
     Ok(())
-}
-
-fn report(node: &str, event: NodeEvent) {
-    let _ = json_lines::send(io::stdout(), &Report { node: node.into(), event });
 }
 
 fn report_end(node: &str, error: Option<anyhow::Error>) {
@@ -30,34 +27,44 @@ fn report_end(node: &str, error: Option<anyhow::Error>) {
     report(node, NodeEvent::Gone { error: error.map(|error| brief(format!("{error:#}"))) });
 }
 
-fn serve(host: &str) -> Result<()> {
+fn follow_assignment(host: &str) -> Result<()> {
     let name = ssh::host_of(host);
-    let survey: Survey = json_lines::receive(&mut io::stdin().lock())?.context("the launcher has gone")?;
+    let assignment = json_lines::receive(&mut io::stdin().lock())?.context("the launcher has gone")?;
+    match assignment {
+        Assignment::Serve(survey) => return serve(host, *survey),
+        Assignment::Examine(questions) => {
+            checks::of_this_machine().into_iter().for_each(|check| report(name, NodeEvent::Checked(check)));
+            answers::await_plan(name, &questions, false)?;
+        }
+        Assignment::Clear(points) => points.get(name).into_iter().for_each(|point| mounts::clear_if_dead(point)),
+    }
+    Ok(())
+}
+
+fn serve(host: &str, survey: Survey) -> Result<()> {
+    let name = ssh::host_of(host);
+    ifs_fuse::fusermount::select();
+    mounts::clear_dead_defaults();
     let in_userns = survey.may_use_userns && userns::is_needed();
     if in_userns {
-        userns::create()?;
+        userns::create().context(userns::NO_FUSERMOUNT)?;
     }
+    userns::ensure_unneeded()?;
     // Programs that the daemon runs must not inherit the right to mount, which the supervisor may have passed on.
     let _ = userns::let_children_mount(false);
-    let claims: Vec<_> = survey.mounts.iter().map(|point| mounts::claim(point)).collect();
-    let facts = NodeFacts {
-        pid: std::process::id(),
-        mount_namespace: machine::namespace_id("mnt"),
-        net_namespace: machine::namespace_id("net"),
-        in_userns,
-        addresses: network::candidates(survey.settings.interface.as_deref())?,
-        mounts: claims.iter().map(Option::is_some).collect(),
-        pool_dirs: survey.pool_dirs.iter().map(|dir| machine::is_writable(dir)).collect(),
-    };
-    report(name, NodeEvent::Facts(facts));
-    let plan: Plan = json_lines::receive(&mut io::stdin().lock())?.context("the start was called off")?;
-    let _claim = claims.into_iter().zip(&survey.mounts).find(|(_, point)| **point == plan.mount);
+    let (plan, _claim) =
+        answers::await_plan(name, &survey.questions, in_userns)?.context("the start was called off")?;
+    if plan.needs_userns && !in_userns {
+        userns::create()
+            .context("no command could see the mount, because each step or login has its own mount table")?;
+    }
     let place = plan.nodes.get(name).context("the launcher does not know this node")?;
     if let Some(user_dir) = plan.extra_mounts.parent().filter(|dir| plan.mount_of(name).starts_with(dir)) {
         machine::make_own_dir(user_dir)?;
     }
     let mut settings = survey.settings;
-    settings.labels.extend(launcher::of(&survey.launcher).label(host));
+    let launcher = launcher::of(&survey.launcher);
+    settings.labels.extend(launcher.label(host));
     let node = NodeSettings {
         name: name.into(),
         pool_dir: plan.pool_dir.to_path_buf(),
@@ -66,10 +73,16 @@ fn serve(host: &str) -> Result<()> {
         expect: plan.nodes.len() as u32,
         nodes_on_machine: place.nodes_on_machine,
         launcher: survey.launcher,
+        // A daemon is restarted by hand, with its pool's folder. What a killed one leaves on another machine or after the
+        // end of a job would only take memory from the next user.
+        unnamed_store: settings.pool.is_none() && (survey.in_batch_job || !launcher.is_local()),
     };
     let config = settings.config(node, survey.attachments.into_iter().map(Into::into).collect())?;
+    if plan.nodes.keys().min().is_some_and(|first| first == name) {
+        settings.warn_of_shared_tiers();
+    }
     let (node, checkpoints) = (name.to_owned(), auto_checkpoint::checkpoints(&settings, name));
-    let job = Job { grace: settings.grace(), run_id: survey.run_id };
+    let job = Job { grace: settings.grace(), run_id: survey.run_id, is_batch: survey.in_batch_job };
     let on_signal = {
         let node = node.clone();
         move || report(&node, NodeEvent::Signalled)
@@ -80,7 +93,7 @@ fn serve(host: &str) -> Result<()> {
     };
     let (daemon, end) = Daemon::begin(config, job, on_mounted, on_signal)?;
     thread::spawn(move || match json_lines::receive(&mut io::stdin().lock()) {
-        Ok(Some(Abort)) => end.send(Cause::Aborted),
+        Ok(Some(Instruction::Abort)) => end.send(Cause::Aborted),
         _ => end.send(Cause::Abandoned),
     });
     let served = daemon.serve();

@@ -8,8 +8,8 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, OnceLock};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use anyhow::{Result, anyhow};
 use ifs_client::{Client, Mount};
@@ -49,6 +49,8 @@ pub struct Job {
     pub grace: Grace,
     /// Marks the processes of the command, if `ifs run` started the pool. Its launcher hangs up when that has ended.
     pub run_id: Option<String>,
+    /// Whether a scheduler will end it, whose signals reach the nodes at different times.
+    pub is_batch: bool,
 }
 
 pub struct Daemon {
@@ -169,8 +171,7 @@ impl Daemon {
 
     /// Says whether the whole pool is ending. A node that was not signalled serves the others for as long as they go on.
     fn await_others(&self, client: &mut Client, begun: Instant) -> Result<(bool, Vec<NodeStatus>)> {
-        let in_batch_job = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"].iter().any(|name| env::var_os(name).is_some());
-        let (unmounted, spread) = (Instant::now(), if in_batch_job { BATCH_SIGNAL_SPREAD } else { SIGNAL_SPREAD });
+        let (unmounted, spread) = (Instant::now(), if self.job.is_batch { BATCH_SIGNAL_SPREAD } else { SIGNAL_SPREAD });
         loop {
             let PoolStatus { nodes, .. } = client.query(&Command::Status)?;
             let live = || nodes.iter().filter(|node| node.state != NodeState::Down).map(|node| node.report.as_ref());

@@ -10,10 +10,13 @@ use super::auto_checkpoint;
 use super::shutdown::{Daemon, Job};
 use crate::settings::{NodeSettings, Settings};
 use crate::terminal::{self, Usage};
-use crate::{machine, mounts, network};
+use crate::{allocation, machine, mounts, network, userns};
 
 /// Serves until the daemon is told to end. A new pool mounts once `expect` nodes have joined.
 pub fn run(mut settings: Settings, name: Option<String>, listen: Option<IpAddr>, expect: u32) -> Result<()> {
+    ifs_fuse::fusermount::select();
+    userns::ensure_unneeded()?;
+    mounts::clear_dead_defaults();
     let name = name.unwrap_or_else(machine::hostname);
     let mut own_pool_dir = None;
     let pool_dir = match &settings.pool {
@@ -25,7 +28,7 @@ pub fn run(mut settings: Settings, name: Option<String>, listen: Option<IpAddr>,
         Some(ip) if ip.is_unspecified() => Err(Usage(format!("--listen {ip} is no address that a peer can reach")))?,
         Some(ip) => ip,
         None if settings.pool.is_none() && settings.interface.is_none() => network::LOOPBACK,
-        None => network::choose(&[&network::candidates(settings.interface.as_deref())?])[0],
+        None => network::candidates(settings.interface.as_deref())?[0].0,
     };
     let (mount, _claim) = match &settings.mount {
         Some(point) => (point.to_path_buf(), None),
@@ -37,8 +40,19 @@ pub fn run(mut settings: Settings, name: Option<String>, listen: Option<IpAddr>,
         }
     };
     settings.settle()?;
-    let node = NodeSettings { name, pool_dir, mount, listen, expect, nodes_on_machine: 1, launcher: LauncherKind::Ssh };
+    let node = NodeSettings {
+        name,
+        pool_dir,
+        mount,
+        listen,
+        expect,
+        nodes_on_machine: 1,
+        launcher: LauncherKind::Ssh,
+        unnamed_store: false,
+    };
     let config = settings.config(node, Vec::new())?;
     let checkpoints = auto_checkpoint::checkpoints(&settings, &config.name);
-    Daemon::begin(config, Job { grace: settings.grace(), run_id: None }, checkpoints, || ())?.0.serve()
+    settings.warn_of_shared_tiers();
+    let job = Job { grace: settings.grace(), run_id: None, is_batch: allocation::is_in_batch_job() };
+    Daemon::begin(config, job, checkpoints, || ())?.0.serve()
 }

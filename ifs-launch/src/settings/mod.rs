@@ -4,10 +4,11 @@ mod resume;
 mod values;
 
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use ifs_client::Mount;
 use ifs_daemon::{Attached, Config, TierConfig};
 use ifs_proto::control::LauncherKind;
@@ -18,6 +19,7 @@ pub use values::{AbsolutePath, Attachment, Interval, MIN_TIER_BYTES, Size};
 use crate::grace::Grace;
 use crate::launcher::slurm;
 use crate::machine;
+use crate::terminal::{self, size};
 
 const DEFAULT_RAM_DIR: &str = "/dev/shm";
 const DEFAULT_RAM_PERCENT: u64 = 25;
@@ -34,6 +36,7 @@ pub struct Settings {
     pub ssd: Option<AbsolutePath>,
     pub ssd_size: Option<Size>,
     pub interface: Option<String>,
+    pub ports: Option<RangeInclusive<u16>>,
     pub replicas: u8,
     pub allow_other: bool,
     pub labels: Vec<String>,
@@ -60,6 +63,7 @@ pub struct NodeSettings {
     /// The number of this pool's daemons on this machine. They divide the default sizes among them.
     pub nodes_on_machine: u64,
     pub launcher: LauncherKind,
+    pub unnamed_store: bool,
 }
 
 impl Settings {
@@ -85,13 +89,30 @@ impl Settings {
         Ok(())
     }
 
+    /// `--ssd $TMPDIR` is an easy way to send all of a pool's traffic to the file server that it is meant to spare.
+    pub fn warn_of_shared_tiers(&self) {
+        for (flag, dir) in [("--ram", &self.ram), ("--ssd", &self.ssd)] {
+            if let Some(dir) = dir.as_deref().filter(|dir| Mount::is_on_file_server(dir)) {
+                terminal::note(format_args!(
+                    "{flag} {dir:?} seems to be on a file server; name a folder on the node itself"
+                ));
+            }
+        }
+    }
+
     pub fn config(&self, node: NodeSettings, attachments: Vec<Attached>) -> Result<Config> {
         let tier = |dir: &Path, asked: Option<Size>, memory: Option<u64>| -> Result<TierConfig> {
             let disk = machine::disk_space(dir)?;
             let by_memory = memory.map_or(u64::MAX, |bytes| bytes / 100 * DEFAULT_RAM_PERCENT);
             let default = by_memory.min(disk.free_bytes / 100 * DEFAULT_FREE_PERCENT) / node.nodes_on_machine;
-            let size_bytes = asked.map_or(default, |size| size.bytes_of(memory.unwrap_or(disk.total_bytes)));
+            let size_bytes = asked.map_or(default, |asked| asked.bytes_of(memory.unwrap_or(disk.total_bytes)));
             ensure!(size_bytes >= MIN_TIER_BYTES, "{dir:?} has room for less than 1 MiB");
+            if let Some(memory) = memory.filter(|&memory| size_bytes > memory && machine::is_in_memory(dir)) {
+                let (asked, memory) = (size(size_bytes), size(memory));
+                bail!(
+                    "--ram-size {asked} is more than the job's {memory} of memory on this node; ask for more memory, or add --ssd"
+                );
+            }
             Ok(TierConfig { dir: dir.to_owned(), size_bytes })
         };
         let ram_dir = self.ram.as_deref().unwrap_or(Path::new(DEFAULT_RAM_DIR));
@@ -102,6 +123,8 @@ impl Settings {
             mount: Mount::resolve(&node.mount).unwrap_or(node.mount),
             name: node.name,
             listen: node.listen,
+            ports: self.ports.clone(),
+            unnamed_store: node.unnamed_store,
             expect: node.expect,
             join_timeout: self.join_timeout,
             replicas: self.replicas,

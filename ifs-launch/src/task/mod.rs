@@ -41,6 +41,8 @@ pub struct Task {
     pub cwd: OsString,
     /// These variables are added to the environment that the launcher provides.
     pub env: Vec<(OsString, OsString)>,
+    /// These are removed from it.
+    pub unset: Vec<OsString>,
 }
 
 /// The program could not be started. This is the status that a shell would give for that.
@@ -61,7 +63,7 @@ impl Target {
     /// Makes a task that runs an `ifs` command on this node.
     pub fn ifs<'a>(&self, args: impl IntoIterator<Item = &'a std::ffi::OsStr>) -> Result<Task> {
         let argv = [machine::own_program()?.into()].into_iter().chain(args.into_iter().map(Into::into)).collect();
-        Ok(Task { target: self.clone(), argv, cwd: "/".into(), env: Vec::new() })
+        Ok(Task { target: self.clone(), argv, cwd: "/".into(), env: Vec::new(), unset: Vec::new() })
     }
 }
 
@@ -132,6 +134,7 @@ impl Task {
         ensure!(Path::new(&seen_cwd).is_dir(), "{node}: cannot enter the directory {:?}", self.cwd);
         let cwd = CString::new(self.cwd.as_bytes())?;
         let mut command = Command::new(program);
+        self.unset.iter().for_each(|name| _ = command.env_remove(name));
         command.args(args).envs(self.env.iter().cloned()).env("IFS_MOUNT", mount).env("IFS_NODE", node);
         command.env("PWD", &self.cwd).env("PATH", self.search_path()?);
         // SAFETY: the closure makes system calls only.

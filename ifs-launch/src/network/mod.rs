@@ -1,7 +1,9 @@
-//! Chooses the address that each node listens on. It only reads the kernel's tables, and contacts nothing.
+//! Lists the addresses that nodes could listen on. It only reads the kernel's tables; [`probe`] tries them.
+
+pub mod probe;
 
 use std::cmp::Reverse;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -54,22 +56,27 @@ pub fn candidates(interface: Option<&str>) -> Result<Vec<Address>> {
     Ok(addresses.chain(all.is_empty().then_some(Address(LOOPBACK, 8))).collect())
 }
 
-/// Picks one address for each machine, on the best network where each has an address of its own. That rules out
-/// container bridges, which have the same address everywhere.
-pub fn choose(machines: &[&[Address]]) -> Vec<IpAddr> {
+/// Lists ways to pick one address for each machine, best first; there is at least one. Networks on which each has an
+/// address of its own come before those that need a router. Container bridges have the same address everywhere, and are
+/// left out.
+pub fn options(machines: &[&[Address]]) -> Vec<Vec<IpAddr>> {
     let on = |network: &Address| -> Option<Vec<IpAddr>> {
         let member = |own: &&[Address]| own.iter().map(|address| address.0).find(|&ip| network.is_beside(ip));
         let members: Vec<_> = machines.iter().map(member).collect::<Option<_>>()?;
         (members.iter().collect::<HashSet<_>>().len() == members.len()).then_some(members)
     };
-    let routed = |own: &&[Address]| {
-        let holders = |ip| machines.iter().filter(|other| other.iter().any(|address| address.0 == ip)).take(2).count();
-        own.iter().find(|address| holders(address.0) == 1).or(own.first()).map_or(LOOPBACK, |address| address.0)
+    let mut holders = HashMap::<_, u32>::new();
+    machines.iter().copied().flatten().for_each(|address| *holders.entry(address.0).or_default() += 1);
+    let routed = |rank: usize| -> Vec<IpAddr> {
+        let member = |own: &&[Address]| {
+            let unique = own.iter().filter(|address| holders[&address.0] == 1).take(rank + 1).last();
+            unique.or(own.first()).map_or(LOOPBACK, |address| address.0)
+        };
+        machines.iter().map(member).collect()
     };
-    machines
-        .first()
-        .and_then(|first| first.iter().find_map(on))
-        .unwrap_or_else(|| machines.iter().map(routed).collect())
+    let shared = machines.first().into_iter().copied().flatten().filter_map(on);
+    let mut seen = HashSet::new();
+    shared.chain((0..MAX_CANDIDATES).map(routed)).filter(|option| seen.insert(option.clone())).collect()
 }
 
 #[cfg(test)]
@@ -79,17 +86,24 @@ mod tests {
     fn chosen(machines: &[&[&str]]) -> Vec<String> {
         let parse = |own: &&[&str]| own.iter().map(|ip| Address(ip.parse().unwrap(), 24)).collect::<Vec<_>>();
         let machines: Vec<_> = machines.iter().map(parse).collect();
-        choose(&machines.iter().map(Vec::as_slice).collect::<Vec<_>>()).iter().map(IpAddr::to_string).collect()
+        let options = options(&machines.iter().map(Vec::as_slice).collect::<Vec<_>>());
+        options.iter().map(|option| Vec::from_iter(option.iter().map(IpAddr::to_string)).join(" ")).collect()
     }
 
     #[test]
     fn skips_bridges_and_networks_that_some_lack() {
         let nodes: [&[_]; 2] = [&["172.17.0.1", "10.9.0.1", "10.1.0.1"], &["172.17.0.1", "10.1.0.2"]];
-        assert_eq!(chosen(&nodes), ["10.1.0.1", "10.1.0.2"]);
+        assert_eq!(chosen(&nodes)[0], "10.1.0.1 10.1.0.2");
     }
 
     #[test]
     fn racks_on_different_networks_use_their_own_addresses() {
-        assert_eq!(chosen(&[&["172.17.0.1", "10.1.0.1"], &["172.17.0.1", "10.2.0.1"]]), ["10.1.0.1", "10.2.0.1"]);
+        assert_eq!(chosen(&[&["172.17.0.1", "10.1.0.1"], &["172.17.0.1", "10.2.0.1"]]), ["10.1.0.1 10.2.0.1"]);
+    }
+
+    #[test]
+    fn every_shared_network_and_every_routed_one_is_an_option() {
+        let nodes: [&[_]; 2] = [&["10.9.0.1", "10.8.0.1", "10.1.0.1"], &["10.9.0.2", "10.8.0.2", "10.2.0.1"]];
+        assert_eq!(chosen(&nodes), ["10.9.0.1 10.9.0.2", "10.8.0.1 10.8.0.2", "10.1.0.1 10.2.0.1"]);
     }
 }

@@ -1,4 +1,4 @@
-//! Runs the launcher's commands as children of the supervisor, and turns their output and exits into messages.
+//! Runs the launcher's commands as children of this process, and turns their output and exits into messages.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{ChildStdin, Stdio};
@@ -13,6 +13,8 @@ use crate::json_lines;
 use crate::launcher::NodeCommand;
 use crate::protocol::Report;
 
+const MAX_ERROR_LINES: usize = 8;
+
 pub enum Message {
     Report(Report),
     /// A line of a child's standard error.
@@ -25,6 +27,15 @@ pub enum Message {
         child: usize,
         how: String,
     },
+    /// It is time to start a child again that a busy server turned away.
+    Retry {
+        child: usize,
+    },
+    Interrupt(Interrupt),
+}
+
+/// What the supervisor hears from others than its nodes.
+pub enum Interrupt {
     /// Nobody listens to the supervisor any more.
     Released,
     /// The supervisor got a signal that asks it to end.
@@ -35,16 +46,25 @@ pub enum Message {
 
 pub struct Child {
     pub nodes: Vec<String>,
-    pub last_error_line: Option<String>,
-    pub running: bool,
-    pid: Pid,
+    /// The last lines of its standard error that were not empty.
+    pub errors: Vec<String>,
+    /// How often in a row it has been turned away, and how many other nodes had started by the last time.
+    pub tries: u32,
+    pub others_started: usize,
+    state: State,
     input: Option<ChildStdin>,
+}
+
+enum State {
+    Running(Pid),
+    AwaitsRetry,
+    Ended,
 }
 
 impl Child {
     pub fn start(
         child: usize,
-        NodeCommand { mut command, nodes }: NodeCommand,
+        NodeCommand { mut command, nodes, .. }: NodeCommand,
         inbox: &Sender<Message>,
     ) -> Result<Self> {
         let started = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
@@ -64,7 +84,24 @@ impl Child {
             }
             let _ = inbox.send(Message::Exited { child, how });
         });
-        Ok(Self { nodes, last_error_line: None, running: true, pid, input })
+        Ok(Self { nodes, errors: Vec::new(), tries: 0, others_started: 0, state: State::Running(pid), input })
+    }
+
+    pub fn note_error(&mut self, line: &str) {
+        self.errors.extend((!line.is_empty()).then(|| line.to_owned()));
+        self.errors.drain(..self.errors.len().saturating_sub(MAX_ERROR_LINES));
+    }
+
+    pub fn await_retry(&mut self) {
+        self.state = State::AwaitsRetry;
+    }
+
+    pub fn end(&mut self) {
+        self.state = State::Ended;
+    }
+
+    pub fn has_ended(&self) -> bool {
+        matches!(self.state, State::Ended)
     }
 
     /// A child that cannot be told has died, which its exit reports.
@@ -79,8 +116,8 @@ impl Child {
     }
 
     pub fn signal(&self, signal: Signal) {
-        if self.running {
-            let _ = rustix::process::kill_process(self.pid, signal);
+        if let State::Running(pid) = self.state {
+            let _ = rustix::process::kill_process(pid, signal);
         }
     }
 }
