@@ -14,7 +14,7 @@ use std::time::SystemTime;
 use fuser::*;
 use ifs_daemon::Node;
 use ifs_daemon::runtime::JobSupervisor;
-use ifs_daemon::vfs::{Attr, Creator, Handle, Listing, OpenDirectory, RenameMode, Vfs};
+use ifs_daemon::vfs::{Attr, Creator, Handle, Listing, Lookup, OpenDirectory, RenameMode, Vfs};
 use ifs_proto::limits::MAX_NAME_BYTES;
 use ifs_proto::{Attributes, Error, Lock, Name, Result};
 use parking_lot::Mutex;
@@ -102,6 +102,14 @@ fn entry(reply: ReplyEntry, attr: Attr) {
     reply.entry_with_ttls(&attr.ttl, &attr.name_ttl, &file_attr(&attr), Generation(0));
 }
 
+fn found(reply: ReplyEntry, lookup: Lookup) {
+    match lookup {
+        Lookup::Found(attr) => entry(reply, attr),
+        Lookup::Missing { ttl } if ttl.is_zero() => reply.error(Errno::ENOENT),
+        Lookup::Missing { ttl } => reply.entry_with_ttls(&ttl, &ttl, &convert::NO_FILE, Generation(0)),
+    }
+}
+
 fn attributes(reply: ReplyAttr, attr: Attr) {
     reply.attr(&attr.ttl, &file_attr(&attr));
 }
@@ -180,7 +188,7 @@ impl Filesystem for Adapter {
 
     fn lookup(&self, _: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let name = owned(name);
-        answer!(self, "lookup", reply, |fs| fs.vfs.lookup(id(dir), &name).await, entry);
+        answer!(self, "lookup", reply, |fs| fs.vfs.find(id(dir), &name).await, found);
     }
 
     fn forget(&self, _: &Request, inode: INodeNo, lookups: u64) {

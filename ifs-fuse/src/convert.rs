@@ -42,6 +42,25 @@ pub fn nanos(time: TimeOrNow) -> Nanos {
     time.duration_since(SystemTime::UNIX_EPOCH).map_or_else(|before| -clamped(before.duration()), clamped)
 }
 
+/// An entry with inode 0 tells the kernel that the name is missing.
+pub const NO_FILE: FileAttr = FileAttr {
+    ino: INodeNo(0),
+    size: 0,
+    blocks: 0,
+    atime: SystemTime::UNIX_EPOCH,
+    mtime: SystemTime::UNIX_EPOCH,
+    ctime: SystemTime::UNIX_EPOCH,
+    crtime: SystemTime::UNIX_EPOCH,
+    kind: FileType::RegularFile,
+    perm: 0,
+    nlink: 0,
+    uid: 0,
+    gid: 0,
+    rdev: 0,
+    blksize: 0,
+    flags: 0,
+};
+
 pub fn file_attr(attr: &Attr) -> FileAttr {
     FileAttr {
         ino: INodeNo(attr.id.0),

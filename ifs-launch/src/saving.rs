@@ -207,12 +207,17 @@ pub fn warn_of_dropped_files(mount: &Mount, deadline: Option<Deadline>) {
     if let Some(deadline) = deadline.filter(|deadline| deadline.is_firm) {
         end = end.min(deadline.at + ANSWER_TIME);
     }
-    let Ok(Dropped { total, folders }) = Call::start(mount, Command::Dropped).finish(Some(end)) else { return };
+    let Ok(Dropped { total, folders, scratch }) = Call::start(mount, Command::Dropped).finish(Some(end)) else {
+        return;
+    };
     let amount = |it: FileCount| format!("{}, {}", count(it.files as usize, "file"), size(it.bytes));
     let place = |(name, files): &(OsString, FileCount)| match name.is_empty() {
         true => format!("the top folder ({})", amount(*files)),
         false => format!("{}/ ({})", text(name), amount(*files)),
     };
+    if scratch.files > 0 {
+        terminal::note(format_args!("dropping scratch: {}", amount(scratch)));
+    }
     if total.files > 0 {
         let places = folders.iter().map(place).collect::<Vec<_>>().join(", ");
         let mostly = if places.is_empty() { "" } else { "; most is in " };

@@ -255,6 +255,9 @@ pub struct Dropped {
     pub total: FileCount,
     /// The top-level folders with the most of their bytes, largest first. An empty name is the mount's root.
     pub folders: Vec<(OsString, FileCount)>,
+    /// The scratch that the job has made or written to, which the figures above leave out.
+    #[serde(default)]
+    pub scratch: FileCount,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

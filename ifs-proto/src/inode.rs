@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Attachment, Error, Hints, InodeId, Layout, Name, Nanos, Origin, PartId, Result, hash_bytes};
+use crate::{Attachment, Error, Hints, InodeId, Layout, Name, Nanos, Origin, PartId, Result, Rules, hash_bytes};
 
 /// Without the weak count of the standard `Arc`, a small file's inode takes the allocator's next size down.
 pub type SharedInode = triomphe::Arc<Inode>;
@@ -127,6 +127,10 @@ impl Inode {
         self.origin().is_some_and(|origin| origin.root_path.is_some())
     }
 
+    pub fn rules(&self) -> Option<&Rules> {
+        self.origin()?.rules.as_deref()
+    }
+
     /// Whether this is a directory that may have names at its source for which the pool has no entry.
     pub fn is_unlisted(&self) -> bool {
         self.links > 0 && self.origin().is_some_and(|origin| origin.unlisted)
@@ -140,8 +144,16 @@ impl Inode {
     pub fn is_unsaved(&self) -> bool {
         let Some(origin) = self.origin().filter(|origin| origin.attachment.writable) else { return false };
         let shown = !origin.names.is_empty() || origin.root_path.is_some();
-        let differs = shown && (origin.saved.ctime != self.ctime || origin.unadopted);
+        let differs = shown && origin.saved.ctime != self.ctime || origin.unadopted && (shown || origin.is_scratch());
         differs || origin.names != origin.saved.names || origin.saving.is_some()
+    }
+
+    /// Whether this is scratch that the folder itself holds, and that the job has done nothing to.
+    pub fn is_untouched_scratch(&self) -> bool {
+        self.origin().is_some_and(|origin| {
+            let is_only_there = origin.scratch_copy.is_some() && origin.saved.names.is_empty();
+            origin.is_scratch() && is_only_there && origin.saved.ctime == self.ctime
+        })
     }
 
     /// Whether the global file system holds this regular file's bytes as they are now.

@@ -2,6 +2,8 @@
 
 use std::ffi::OsString;
 use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +26,51 @@ pub struct Attachment {
     pub writable: bool,
     /// Stands for the file system that holds the inode, which differs from the root's below a mount point.
     pub device: u32,
+}
+
+/// What the user has chosen for an attached folder.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rules {
+    /// The job sees the folder at the source's own path, so symbolic links keep their text.
+    pub in_place: bool,
+    /// Patterns for the names that are never written back.
+    pub scratch: Vec<String>,
+}
+
+/// What an inode becomes part of by getting a name in an attached folder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Destination {
+    pub attachment: Attachment,
+    pub is_scratch: bool,
+    /// What is scratch below a directory may change with this name, even if the directory itself stays as it is.
+    pub affects_below: bool,
+}
+
+/// Where the folder itself has something that is scratch. The pool reads from it, and never changes it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ScratchCopy {
+    /// From the folder's top, when it was found.
+    pub path: OsString,
+    /// The nearest directory above it that is no scratch, and so takes it along when it is renamed. The last `depth`
+    /// names of `path` lie below that.
+    pub anchor: InodeId,
+    pub depth: u32,
+    /// How many of the file's hard links the pool has come across in scratch.
+    pub links: u32,
+}
+
+impl ScratchCopy {
+    pub fn below_anchor(&self) -> PathBuf {
+        let names = Path::new(&self.path).iter();
+        names.clone().skip(names.count().saturating_sub(self.depth as usize)).collect()
+    }
+}
+
+/// How the target's own copy under a name is to count from now on.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum CopyChange {
+    BecomesScratch(ScratchCopy),
+    BecomesSaved,
 }
 
 /// Tells one state of a file on the global file system from another.
@@ -49,8 +96,12 @@ pub struct Origin {
     pub attachment: Attachment,
     /// The attached folder's own path. Only its root has this.
     pub root_path: Option<OsString>,
-    /// The inode's names in the mount, sorted.
+    /// Only the root has these, and only if they are not the default.
+    pub rules: Option<Arc<Rules>>,
+    /// The inode's names in the mount that are no scratch, and those that are. Both are sorted.
     pub names: Vec<Place>,
+    pub scratch_names: Vec<Place>,
+    pub scratch_copy: Option<Box<ScratchCopy>>,
     pub saved: SavedState,
     /// What has been done to the bytes since the last save began.
     pub edits: Edits,
@@ -62,16 +113,18 @@ pub struct Origin {
     pub imported: bool,
     /// The directory may have names at the source for which the pool has no entry yet.
     pub unlisted: bool,
-    /// The directory was moved in, and its entries have no origin yet.
+    /// The directory has been moved, and its entries may lack an origin, or be wrong about which names are scratch.
     pub unadopted: bool,
-    /// A node that has the file open for writing.
-    pub writer: Option<NodeId>,
+    /// Counts how often it has been marked so, for an adoption to tell that it was overtaken.
+    pub marks: u32,
+    /// The nodes that have the file open for writing.
+    pub writers: Vec<NodeId>,
 }
 
 /// What the global file system holds of an inode.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SavedState {
-    /// Sorted.
+    /// Sorted, and without those that are scratch.
     pub names: Vec<Place>,
     pub stamp: Option<Stamp>,
     /// The inode's `version`, `size` and `ctime` when it was saved. The stamp's size is larger if others append too.
@@ -168,6 +221,28 @@ pub struct Saving {
 }
 
 impl Origin {
+    pub fn mount_names(&self) -> impl Iterator<Item = &Place> {
+        self.names.iter().chain(&self.scratch_names)
+    }
+
+    pub fn has_name(&self, place: &Place) -> bool {
+        self.names.binary_search(place).is_ok() || self.scratch_names.binary_search(place).is_ok()
+    }
+
+    /// Whether it has names in the mount, and all of them are scratch.
+    pub fn is_scratch(&self) -> bool {
+        self.names.is_empty() && !self.scratch_names.is_empty()
+    }
+
+    /// How many of the file's links on the global file system the pool knows.
+    pub fn known_links(&self) -> u32 {
+        (self.saved.names.len() as u32 + self.scratch_copy.as_ref().map_or(0, |copy| copy.links)).max(1)
+    }
+
+    pub fn mark_unadopted(&mut self) {
+        (self.unadopted, self.marks) = (true, self.marks.wrapping_add(1));
+    }
+
     /// The names that the mount has given up, and the global file system still has.
     pub fn stale_names(&self) -> impl Iterator<Item = &Place> {
         self.saved.names.iter().filter(|name| self.names.binary_search(name).is_err())

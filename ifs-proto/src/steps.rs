@@ -6,8 +6,8 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Attachment, Cached, Entry, Extent, Guard, Hints, Home, Inode, InodeId, Layout, Leased, Lock, Name, Nanos, NodeId,
-    Packed, Part, PartId, Place, SavedState, SegmentId, Stamp, StoreId,
+    Attachment, Cached, CopyChange, Destination, Entry, Extent, Guard, Hints, Home, Inode, InodeId, Layout, Leased,
+    Lock, Name, Nanos, NodeId, Packed, Part, PartId, Place, Rules, SavedState, ScratchCopy, SegmentId, Stamp, StoreId,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -60,11 +60,11 @@ pub enum Step {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Update {
     Attributes(Attributes),
-    /// Adds a name, removes one, or both. `into` is the attachment of the new name's directory.
+    /// Adds a name, removes one, or both. `into` is for a new name in an attached folder.
     Relink {
         from: Option<Place>,
         to: Option<Place>,
-        into: Option<Attachment>,
+        into: Option<Destination>,
     },
     SetHome {
         from: Option<Box<Home>>,
@@ -109,16 +109,43 @@ pub enum OriginUpdate {
     Attach(Box<Inode>),
     /// Forgets all that the global file system has of the inode, which now belongs to another folder.
     Rebind(Attachment),
-    /// Gives an inode below a directory that was moved in its origin.
+    /// Gives a root other rules, and marks it as unadopted.
+    SetRules(Rules),
+    /// Gives an inode below a directory that was moved its origin, and the name.
     Adopt {
-        attachment: Attachment,
+        into: Destination,
         name: Place,
     },
-    Adopted,
+    /// Says whether a name is scratch, if the inode still has it.
+    Classify {
+        name: Place,
+        is_scratch: bool,
+        copy: Option<CopyChange>,
+    },
+    /// What the global file system has under this name is scratch, and so stays.
+    Spare {
+        name: Place,
+        copy: ScratchCopy,
+    },
+    /// The folder's own copy of this scratch is found in this way from now on.
+    Reanchor(ScratchCopy),
+    Unadopt,
+    /// Nothing happens if the directory has been marked again since it had this count.
+    Adopted {
+        marks: u32,
+    },
     Listed,
-    Writer(Option<NodeId>),
+    Writer {
+        node: NodeId,
+        is_open: bool,
+    },
     /// The global file system has this name for the file too, and the mount is about to.
-    Linked(Place),
+    Linked {
+        name: Place,
+        is_scratch: bool,
+        /// It has the name as scratch.
+        copy: Option<ScratchCopy>,
+    },
     /// Puts a [`Saving`](crate::Saving) on record. With a `ctime`, nothing happens if the inode has changed since.
     BeginSave {
         place: Place,

@@ -2,7 +2,8 @@
 //!
 //! The mount and the global file system have the folder at different paths, among different neighbours. So a link that
 //! leaves the folder is read with the text that leads to where it would have led, and one that leads into the pool is
-//! saved as something that outlives the pool.
+//! saved as something that outlives the pool. A folder that the job sees in place has the same path and neighbours on both
+//! sides, so there only links that name the pool's mount point are changed.
 
 use std::ffi::OsStr;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -50,6 +51,7 @@ struct Link<'a> {
     /// The paths of its directory and of the attached folder, on the global file system.
     dir: PathBuf,
     root: PathBuf,
+    in_place: bool,
 }
 
 pub struct Links {
@@ -96,7 +98,7 @@ impl Link<'_> {
 
     /// Its goal from the attached folder's root, if that lies outside.
     fn escape(&self) -> Option<PathBuf> {
-        let inside = self.dir.strip_prefix(&self.root).ok().filter(|_| self.text.is_relative())?;
+        let inside = self.dir.strip_prefix(&self.root).ok().filter(|_| self.text.is_relative() && !self.in_place)?;
         Some(normalize(&inside.join(self.text))).filter(|path| path.starts_with(".."))
     }
 }
@@ -111,16 +113,18 @@ impl Links {
         let (Body::Symlink(text), Some(origin)) = (&inode.body, inode.origin()) else { return Ok(None) };
         let text = Path::new(OsStr::from_bytes(text));
         let may_leave = text.components().any(|step| matches!(step, Component::RootDir | Component::ParentDir));
-        let Some(place) = origin.names.first().filter(|_| may_leave) else { return Ok(None) };
+        let Some(place) = origin.mount_names().next().filter(|_| may_leave) else { return Ok(None) };
         let mut dir = self.global.wanted_path(place).await?;
         dir.pop();
-        let root = self.global.locate_id(origin.attachment.root).await?.path.plain().into();
-        Ok(Some(Link { origin, text, dir, root }))
+        let top = self.namespace.inode(origin.attachment.root).await?;
+        let (root, in_place) =
+            (self.global.locate(&top).await?.path.plain().into(), top.rules().is_some_and(|it| it.in_place));
+        Ok(Some(Link { origin, text, dir, root, in_place }))
     }
 
     /// The text with which the link is read in the mount.
     pub async fn text_in_mount(&self, inode: &Inode) -> Result<Option<Name>> {
-        let Some(link) = self.describe(inode).await? else { return Ok(None) };
+        let Some(link) = self.describe(inode).await?.filter(|link| !link.in_place) else { return Ok(None) };
         let (goal, attachment) = (link.goal_at_source(), link.origin.attachment);
         let Some(escape) = link.escape() else {
             // Past the pool, it would show a result as it was before the job changed it.
@@ -162,6 +166,21 @@ impl Links {
             Goal::Missing { .. } | Goal::Pool(InodeId::ROOT) => Some(SavedForm::Dangling),
             Goal::Pool(id) => Some(SavedForm::Copy(id)),
         })
+    }
+
+    /// Whether the link, as it is saved, leads to scratch of its own folder.
+    pub async fn leads_to_scratch(&self, inode: &Inode, form: Option<&SavedForm>) -> Result<bool> {
+        let (Body::Symlink(text), Some(origin)) = (&inode.body, inode.origin()) else { return Ok(false) };
+        let text = match form {
+            None => text,
+            Some(SavedForm::Link(text)) => text,
+            Some(_) => return Ok(false),
+        };
+        let patterns = self.namespace.patterns(origin.attachment).await?;
+        let Some((patterns, place)) = patterns.zip(origin.names.first()) else { return Ok(false) };
+        let goal = normalize(&self.global.wanted_path(place).await?.with_file_name("").join(OsStr::from_bytes(text)));
+        let root = self.global.locate_id(origin.attachment.root).await?.path;
+        Ok(goal.strip_prefix(root.plain()).is_ok_and(|inside| patterns.match_path(inside, true)))
     }
 
     /// Changes whenever what stands for the link would.

@@ -18,7 +18,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use ifs_proto::control::Unsaved;
 use ifs_proto::messages::{ImportName, ListSource};
-use ifs_proto::{Error, Inode, InodeId, Result, SharedInode, rpc};
+use ifs_proto::{Error, Inode, InodeId, Result, Rules, SharedInode, rpc};
 use rustix::fs::{Access, AtFlags, CWD};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
@@ -26,7 +26,8 @@ use tokio::sync::OnceCell;
 use crate::Config;
 use crate::cluster::Cluster;
 use crate::config::Attached;
-use crate::namespace::Namespace;
+use crate::namespace::{KERNEL_TTL, Namespace};
+use crate::runtime::clock::sleep;
 use crate::transfer::{FetchPath, Transfer};
 use crate::vfs::{AttachedFolders, Vfs};
 use global::{Global, call};
@@ -47,6 +48,7 @@ rpc! {
 pub enum Job {
     Refresh(InodeId),
     Detach,
+    SetRules(Rules),
     /// The inode stands for the new folder.
     Rebind(Box<Inode>),
 }
@@ -70,7 +72,9 @@ impl Attachments {
         let global = Global::start(namespace.clone(), transfer.stats.clone(), config);
         let (links, source) =
             (Links::new(namespace.clone(), global.clone()), Source::start(transfer.clone(), global.clone()));
-        let write_back = WriteBack::start(transfer.clone(), vfs.clone(), global.clone(), source.clone(), links.clone());
+        let delay = config.write_back_delay;
+        let write_back =
+            WriteBack::start(transfer.clone(), vfs.clone(), global.clone(), source.clone(), links.clone(), delay);
         let (wanted, resumed) = (config.attachments.clone(), OnceCell::new());
         let this = Arc::new(Self { cluster, namespace, transfer, global, links, source, write_back, wanted, resumed });
         this.cluster.on(&this, |this, _, Work { root, job }| async move { this.work(root, job).await });
@@ -104,10 +108,15 @@ impl Attachments {
         self.write_back.flush(inodes, within).await
     }
 
-    pub async fn refresh(&self, inode: InodeId) -> Result<()> {
-        let attachment = self.namespace.inode(inode).await?.attachment();
-        let root = attachment.ok_or_else(|| Error::failed("not in an attached folder"))?.root;
-        self.order(root, Job::Refresh(inode)).await.map(drop)
+    pub async fn refresh(&self, id: InodeId) -> Result<()> {
+        let inode = self.namespace.inode(id).await?;
+        let attachment = inode.attachment().ok_or_else(|| Error::failed("not in an attached folder"))?;
+        let outcome = self.order(attachment.root, Job::Refresh(id)).await;
+        if inode.is_dir() && !attachment.writable {
+            // Kernels remember missing names there, and are not told of the new ones.
+            sleep(KERNEL_TTL).await;
+        }
+        outcome.map(drop)
     }
 
     pub async fn detach(&self, root: InodeId) -> Result<Vec<Unsaved>> {
@@ -139,6 +148,7 @@ impl Attachments {
                 self.source.forget_linked_files(root);
                 self.remove_tree(root).await.map(|()| self.write_back.forget(&turn))
             }
+            Job::SetRules(rules) => self.write_back.set_rules(&turn, rules).await.map(|()| Vec::new()),
             Job::Rebind(source) => self.rebind(&turn, *source).await.map(|()| Vec::new()),
         }
     }

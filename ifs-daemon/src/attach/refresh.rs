@@ -1,7 +1,8 @@
 //! Looking at an attached folder's source again, as far as the pool has seen it, one level of directories at a time.
 //!
 //! A file whose bytes have changed becomes a new inode, so that no descriptor reads some old bytes and some new. Its name
-//! passes to the new inode in one step. What the pool has not saved yet is left alone.
+//! passes to the new inode in one step. What the pool has not saved yet is left alone, and so is scratch, unless the job has
+//! only read it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,8 +10,8 @@ use futures_util::{StreamExt, stream};
 use ifs_proto::{Entry, Error, Inode, InodeId, Name, OriginUpdate, Place, Result, SharedInode, Step, Update};
 
 use super::Attachments;
-use super::dropping::AT_ONCE;
-use super::source::Arrival;
+use super::dropping::{AT_ONCE, Scratch};
+use super::source::{Arrival, OpenDirectory};
 use super::write_back::Turn;
 
 /// How a directory in the pool differs from its source.
@@ -39,8 +40,7 @@ fn is_same_file(known: &Inode, found: &Inode) -> bool {
 }
 
 fn has_same_attributes(known: &Inode, found: &Inode) -> bool {
-    let links =
-        |inode: &Inode| inode.origin().map(|origin| origin.saved.names.len().max(1) as u32 + origin.saved.other_links);
+    let links = |inode: &Inode| inode.origin().map(|origin| origin.known_links() + origin.saved.other_links);
     let times = |inode: &Inode| {
         // In a folder that is only read, any change of the ctime may be one of the bytes.
         let is_read_only = inode.attachment().is_some_and(|attachment| !attachment.writable);
@@ -52,12 +52,16 @@ fn has_same_attributes(known: &Inode, found: &Inode) -> bool {
         && known.xattrs().eq(found.xattrs())
 }
 
+fn has_own_changes(dir: &Inode) -> bool {
+    dir.is_unsaved() || dir.origin().is_some_and(|origin| origin.is_scratch()) && !dir.is_untouched_scratch()
+}
+
 impl Attachments {
     /// Goes on past a directory that cannot be read, and fails at the end.
     pub(super) async fn refresh_tree(&self, turn: &Turn, top: InodeId) -> Result<()> {
         let inode = self.namespace.inode(top).await?;
         let origin = inode.origin().ok_or(Error::Stale)?;
-        let names = origin.names.iter().map(|place| (place.dir, Some(place.name.clone())));
+        let names = origin.mount_names().map(|place| (place.dir, Some(place.name.clone())));
         let (mut level, mut outcome) = (if inode.is_dir() { vec![(top, None)] } else { names.collect() }, Ok(()));
         while !level.is_empty() {
             let comparisons: Vec<_> = level.iter().map(|(dir, only)| self.compare(*dir, only.as_ref())).collect();
@@ -135,24 +139,36 @@ impl Attachments {
             }
         }
         known.retain(|name, _| only.is_none_or(|only| only == name));
-        // In an unlisted directory a whiteout can simply go, and the next lookup asks the source.
-        let whiteouts =
-            known.extract_if(.., |_, entry| dir.inode.is_unlisted() && entry.is_some_and(|it| it.is_whiteout()));
+        // In an unlisted directory a whiteout can simply go, and the next lookup asks the source. One of scratch may stand
+        // for a removal, which the source never hears of.
+        let rule = self.namespace.scratch_rule(&dir.inode).await?;
+        let may_go = |name: &Name| dir.inode.is_unlisted() && !rule.covers(name, true) && !rule.covers(name, false);
+        let whiteouts = known.extract_if(.., |name, entry| entry.is_some_and(|it| it.is_whiteout()) && may_go(name));
         differences.new.extend(whiteouts.map(|(name, entry)| (name, entry, None)));
         let ids: Vec<_> =
             known.values().flatten().filter(|entry| !entry.is_whiteout()).map(|entry| entry.inode).collect();
         let mut inodes = self.namespace.locate_copies(&ids).await?.into_iter().map(|holdings| Some(holdings?.0));
-        let names: Vec<_> = known.keys().cloned().collect();
-        for ((name, entry), found) in known.into_iter().zip(self.source.examine(&dir, &names, true).await?) {
-            let Some(entry) = entry.filter(|entry| !entry.is_whiteout()) else {
-                differences.new.extend(found.map(|found| (name, entry, Some(found))));
+        let mut asked = Vec::new();
+        for (name, entry) in known {
+            let Some(real) = entry.filter(|entry| !entry.is_whiteout()) else {
+                let is_scratch = rule.covers(&name, true) && rule.covers(&name, false);
+                asked.extend((!is_scratch).then_some((name, entry, None)));
                 continue;
             };
             let Some(inode) = inodes.next().flatten() else { continue };
-            let is_pools =
-                inode.origin().is_none() || inode.is_unsaved() || self.write_back.collector().is_being_written(&inode);
+            match self.is_pools(&dir, &name, &inode).await {
+                true => differences.subdirectories.extend(real.is_dir().then_some(real.inode)),
+                false => asked.push((name, entry, Some(inode))),
+            }
+        }
+        let names: Vec<_> = asked.iter().map(|asked| asked.0.clone()).collect();
+        for ((name, entry, inode), found) in asked.into_iter().zip(self.source.examine(&dir, &names, true).await?) {
+            let Some((entry, inode)) = entry.zip(inode) else {
+                let found = found.filter(|found| found.origin().is_some_and(|origin| !origin.is_scratch()));
+                differences.new.extend(found.map(|found| (name, entry, Some(found))));
+                continue;
+            };
             match found {
-                _ if is_pools => differences.subdirectories.extend(entry.is_dir().then_some(entry.inode)),
                 Some(found) if is_same_file(&inode, &found) && entry.is_dir() => {
                     differences.subdirectories.push(entry.inode)
                 }
@@ -167,6 +183,20 @@ impl Attachments {
             }
         }
         Ok(differences)
+    }
+
+    /// Whether what the pool has under the name is its own work, and so not to be compared with the source.
+    async fn is_pools(&self, dir: &OpenDirectory, name: &Name, inode: &Inode) -> bool {
+        let Some(origin) = inode.origin() else { return true };
+        if inode.is_unsaved() || self.write_back.collector().is_being_written(inode) {
+            return true;
+        }
+        if origin.scratch_names.binary_search(&Place { dir: dir.id, name: name.clone() }).is_err() {
+            return false;
+        }
+        // Its directory may have been copied out of scratch without it.
+        let here = dir.located.as_ref().map(|dir| dir.path.join(name));
+        !inode.is_untouched_scratch() || self.global.locate(inode).await.ok().map(|located| located.path) != here
     }
 
     /// An inode that the job has changed since it was compared keeps what it has.
@@ -208,7 +238,7 @@ impl Attachments {
             let steps = if entry.is_whiteout() {
                 Vec::new()
             } else {
-                self.drop_below(Place { dir, name: name.clone() }, entry).await?
+                self.drop_below(Place { dir, name: name.clone() }, entry, Scratch::Stays).await?
             };
             self.source.enter(root, dir, vec![Arrival { name, inode, replaces: Some((entry, steps)) }]).await
         };
@@ -221,7 +251,7 @@ impl Attachments {
             })?;
         }
         if let Some((known, found)) =
-            own.filter(|(known, found)| !known.is_unsaved() && (is_changed || !has_same_attributes(known, found)))
+            own.filter(|(known, found)| !has_own_changes(known) && (is_changed || !has_same_attributes(known, found)))
         {
             self.reload(dir, known, found).await;
         }

@@ -2,11 +2,16 @@
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use futures_util::future::join_all;
-use ifs_proto::{Attachment, Entry, Error, Inode, InodeId, OriginUpdate, Place, Result, SavedState, Step, Update};
+use ifs_proto::scratch::Patterns;
+use ifs_proto::{
+    Attachment, Entry, Error, Inode, InodeId, OriginUpdate, Place, Result, Rules, SavedState, Step, Update,
+};
 use rustix::fs::{Access, AtFlags};
 
+use super::dropping::Scratch;
 use super::global::call;
 use super::source::Found;
 use super::write_back::{Scope, Turn, update_all};
@@ -21,7 +26,11 @@ fn is_attached_as(dir: &Inode, source: &Inode) -> bool {
 
 impl Attachments {
     /// The inode that stands for the folder `source` when it is attached at `root`.
-    async fn examine_root(&self, source: &Path, root: InodeId, writable: bool) -> Result<Inode> {
+    async fn examine_root(&self, source: &Path, root: InodeId, writable: bool, rules: Rules) -> Result<Inode> {
+        if !writable && !rules.scratch.is_empty() {
+            return Err(Error::failed("scratch patterns need a folder that is written back"));
+        }
+        Patterns::new(&rules.scratch).map_err(Error::Failed)?;
         let path = source.to_owned();
         // Which file system it is on is not known yet.
         let looked = self.namespace.cluster.runtime.jobs.blocking("attach.examine_root", move || {
@@ -33,21 +42,28 @@ impl Attachments {
         });
         let (found, real) = looked.await?.map_err(|error| Error::Failed(format!("{source:?}: {error}")))?;
         let mut inode = self.source.mirror(Attachment { root, writable, device: found.info.device }, None, found);
-        inode.origin_mut().into_iter().for_each(|origin| origin.root_path = Some(real.clone().into()));
+        if let Some(origin) = inode.origin_mut() {
+            (origin.root_path, origin.rules) =
+                (Some(real.into()), (rules != Rules::default()).then(|| Arc::new(rules)));
+        }
         Ok(inode)
     }
 
-    /// Attaching the same folder at the same place again does nothing, so that a resumed job can run its script anew.
-    pub async fn attach(&self, source: PathBuf, root: InodeId, writable: bool) -> Result<()> {
+    /// Attaching the same folder at the same place again only sets its rules, so that a resumed job can run its script
+    /// anew.
+    pub async fn attach(&self, source: PathBuf, root: InodeId, writable: bool, rules: Rules) -> Result<()> {
         if root == InodeId::ROOT {
             return Err(Error::failed("a folder cannot be attached at the mount's root"));
         }
-        let source = self.examine_root(&source, root, writable).await?;
+        let source = self.examine_root(&source, root, writable, rules).await?;
         self.cluster
             .retry(|| async {
                 let dir = self.namespace.inode(root).await?;
                 if dir.origin().is_some() {
-                    return if is_attached_as(&dir, &source) { Ok(()) } else { Err(Error::Attached) };
+                    return match is_attached_as(&dir, &source) {
+                        true => self.follow_rules(root, &dir, &source).await,
+                        false => Err(Error::Attached),
+                    };
                 }
                 let mut steps = dissolve(root, &dir)?;
                 steps.insert(0, Step::Update(root, Update::Origin(OriginUpdate::Attach(Box::new(source.clone())))));
@@ -56,10 +72,18 @@ impl Attachments {
             .await
     }
 
+    async fn follow_rules(&self, root: InodeId, dir: &Inode, source: &Inode) -> Result<()> {
+        if dir.rules() != source.rules() {
+            self.order(root, Job::SetRules(source.rules().cloned().unwrap_or_default())).await?;
+        }
+        Ok(())
+    }
+
     pub(super) async fn remove_tree(&self, root: InodeId) -> Result<()> {
         let (place, entry) = self.name_of(root).await?;
-        let dropped =
-            async { self.drop_entry(place.clone(), entry, self.drop_below(place.clone(), entry).await?).await };
+        let dropped = async {
+            self.drop_entry(place.clone(), entry, self.drop_below(place.clone(), entry, Scratch::Goes).await?).await
+        };
         dropped.await.map_err(|error| match error {
             Error::Conflict | Error::NotEmpty => Error::failed("it is being changed"),
             error => error,
@@ -91,7 +115,8 @@ impl Attachments {
     }
 
     /// A name that the restored pool lacks is attached later, like any other.
-    async fn follow_command_line(&self, Attached { name, source, writable, .. }: &Attached) -> Result<()> {
+    async fn follow_command_line(&self, attached: &Attached) -> Result<()> {
+        let Attached { name, source, writable, in_place, scratch } = attached;
         let mut root = InodeId::ROOT;
         for name in name {
             let is_plain = self.namespace.inode(root).await?.origin().is_none();
@@ -99,8 +124,11 @@ impl Attachments {
             let Some(entry) = found.filter(Entry::is_dir) else { return Ok(()) };
             root = entry.inode;
         }
-        let (dir, mut source) = (self.namespace.inode(root).await?, self.examine_root(source, root, *writable).await?);
-        if dir.is_attachment_root() && !is_attached_as(&dir, &source) {
+        let (dir, rules) = (self.namespace.inode(root).await?, Rules { in_place: *in_place, scratch: scratch.clone() });
+        let mut source = self.examine_root(source, root, *writable, rules).await?;
+        if is_attached_as(&dir, &source) {
+            self.follow_rules(root, &dir, &source).await?;
+        } else if dir.is_attachment_root() {
             self.order(root, Job::Rebind(Box::new(source))).await?;
         } else if dir.origin().is_none() && *writable {
             // The job has left its results there before they had a target.
@@ -111,8 +139,8 @@ impl Attachments {
     }
 
     /// Ties the root to another folder. What was saved stays in the old one and leaves the mount, and what was not goes to
-    /// the new one. Call it only while nothing uses the mount.
-    pub(super) async fn rebind(&self, turn: &Turn, source: Inode) -> Result<()> {
+    /// the new one, by the new one's patterns. Call it only while nothing uses the mount.
+    pub(super) async fn rebind(&self, turn: &Turn, mut source: Inode) -> Result<()> {
         let (root, attachment) = (turn.root, source.attachment().ok_or(Error::Invalid)?);
         if !attachment.writable
             && let Some(unsaved) = self.write_back.save(turn, Scope::All).await?.pop()
@@ -122,7 +150,9 @@ impl Attachments {
         let (place, entry) = self.name_of(root).await?;
         let (names, mut kept) = (self.names_below(place, entry).await?, std::collections::BTreeSet::new());
         for (place, entry) in names.iter().skip(1) {
-            if self.namespace.inode(entry.inode).await?.is_unsaved() {
+            let inode = self.namespace.inode(entry.inode).await?;
+            let is_scratch = inode.origin().is_some_and(|origin| origin.is_scratch());
+            if inode.is_unsaved() || is_scratch && !inode.is_untouched_scratch() {
                 self.write_back
                     .copy_up(entry.inode)
                     .await
@@ -135,8 +165,8 @@ impl Attachments {
                 || kept.contains(&entry.inode)
                 || self.namespace.inode(entry.inode).await?.origin().is_none();
             if !is_kept {
-                self.ready_to_drop(place, entry.inode).await?;
-                self.drop_name(place.clone(), *entry).await?;
+                self.ready_to_drop(place, entry.inode, Scratch::Goes).await?;
+                self.drop_name(place.clone(), *entry, Scratch::Goes).await?;
                 continue;
             }
             kept.insert(place.dir);
@@ -144,7 +174,7 @@ impl Attachments {
                 if entry.is_dir() { self.namespace.list_with_whiteouts(entry.inode).await? } else { Vec::new() }
             {
                 if whiteout.is_whiteout() {
-                    self.drop_name(Place { dir: entry.inode, name }, whiteout).await?;
+                    self.drop_name(Place { dir: entry.inode, name }, whiteout, Scratch::Goes).await?;
                 }
             }
         }
@@ -173,6 +203,7 @@ impl Attachments {
             outcome.map(drop).or_else(|error| if error == Error::Stale { Ok(()) } else { Err(error) })
         })?;
         self.source.forget_linked_files(root);
+        source.origin_mut().into_iter().for_each(|origin| origin.unadopted = attachment.writable);
         self.namespace.update(root, Update::Origin(OriginUpdate::Attach(Box::new(source)))).await.map(drop)
     }
 }

@@ -126,9 +126,18 @@ fn everything(dir: &Path, version: u32) -> Vec<Change> {
         inode.links = 0;
         origin(Origin { saved: saved(b"removed"), ..Origin::default() })(inode);
     });
-    let entries = [(&b"saved"[..], at_source), (b"pending", pending), (b"removed", Entry::WHITEOUT)];
-    let head = sample.part(13, id(6), Role::Whole, &entries[..1 + version as usize]);
+    let mut entries = vec![(&b"saved"[..], at_source), (b"pending", pending)];
+    if version > 1 {
+        let copy = ScratchCopy { path: "work/old.tmp".into(), anchor: id(6), depth: 2, links: 1 };
+        let (scratch_names, scratch_copy) = (place(b"moved.tmp"), Some(Box::new(copy)));
+        let saved = SavedState { names: Vec::new(), ..saved(b"") };
+        let scratch = origin(Origin { scratch_names, scratch_copy, saved, imported: true, ..Origin::default() });
+        let scratch = sample.file(15, backed(6, 9, Backing::Source), scratch);
+        entries.extend([(&b"removed"[..], Entry::WHITEOUT), (b"moved.tmp", scratch)]);
+    }
+    let head = sample.part(13, id(6), Role::Whole, &entries);
     let root = Origin {
+        rules: (version > 1).then(|| Arc::new(Rules { in_place: true, scratch: vec!["work/".into(), "*.tmp".into()] })),
         root_path: Some("/nonexistent/results".into()),
         unadopted: true,
         changed: Changed::ALL,
@@ -291,6 +300,21 @@ fn names_cannot_lead_out_of_the_target() {
             let mut sample = Sample::default();
             let file = sample.file(1, inline(1, b"x"), |_| {});
             sample.root(&[(name, file)])
+        });
+        site.assert_refused("is no file name");
+    }
+}
+
+#[test]
+fn scratch_cannot_be_read_from_outside_its_folder() {
+    for path in ["../secret", "/secret", "a//b", ""] {
+        let site = Site::with(|_| {
+            let (mut sample, copy) =
+                (Sample::default(), ScratchCopy { path: path.into(), anchor: id(6), depth: 1, links: 1 });
+            let attachment = Attachment { root: id(6), writable: true, device: 0 };
+            let origin = Origin { attachment, scratch_copy: Some(Box::new(copy)), ..Origin::default() };
+            let file = sample.file(1, inline(1, b"x"), |inode| inode.extra_mut().origin = Some(origin));
+            sample.root(&[(b"file", file)])
         });
         site.assert_refused("is no file name");
     }

@@ -24,8 +24,8 @@ const BATCH: usize = 1024;
 const CALLS_AT_ONCE: usize = 64;
 
 rpc! {
-    /// Counts the dropped files whose inodes the receiver serves.
-    CountDropped {} -> FileCount, cancellable;
+    /// Counts the dropped files whose inodes the receiver serves: those outside every output, and the scratch.
+    CountDropped {} -> [FileCount; 2], cancellable;
     /// Counts the dropped files whose names the receiver serves, by the top-level folder that they lie below.
     CountDroppedByFolder {} -> BTreeMap<InodeId, FileCount>, cancellable;
     /// Answered with each file's size, or `None` if it is not dropped.
@@ -34,11 +34,20 @@ rpc! {
     NameFolders { folders: Vec<InodeId> } -> Vec<(InodeId, Name)>;
 }
 
+fn is_scratch(inode: &Inode) -> bool {
+    inode.origin().is_some_and(|origin| origin.is_scratch())
+}
+
 impl Control {
     pub(super) fn answer_dropped(self: &Arc<Self>) {
         self.cluster.on(self, |control, _, CountDropped {}| async move {
-            let files = control.transfer.scan(|inode, _| control.is_dropped(inode)).await;
-            Ok(files.iter().map(|(_, inode)| FileCount { files: 1, bytes: inode.size }).sum())
+            let files =
+                control.transfer.scan(|inode, _| control.is_dropped(inode) || control.is_dropped_scratch(inode));
+            let mut counts = [FileCount::default(); 2];
+            for (_, inode) in files.await {
+                counts[usize::from(is_scratch(&inode))] += FileCount { files: 1, bytes: inode.size };
+            }
+            Ok(counts)
         });
         self.cluster.on(self, |control, _, CountDroppedByFolder {}| async move { control.count_by_folder().await });
         self.cluster.on(self, |control, _, DroppedSizes { inodes }| async move { Ok(control.dropped_sizes(&inodes)) });
@@ -47,7 +56,8 @@ impl Control {
 
     pub(super) async fn dropped(&self) -> Result<Dropped> {
         let counts = self.cluster.with_stable_ring(|_| self.cluster.ask_all(&CountDropped {})).await?;
-        let mut dropped = Dropped { total: counts.into_iter().sum(), folders: Vec::new() };
+        let [total, scratch] = [0, 1].map(|kind| counts.iter().map(|counts| counts[kind]).sum());
+        let mut dropped = Dropped { total, folders: Vec::new(), scratch };
         if dropped.total.files > 0
             && let Ok(Ok(folders)) = timeout(FOLDERS_TIMEOUT, self.largest_folders()).await
         {
@@ -57,8 +67,14 @@ impl Control {
     }
 
     fn is_dropped(&self, inode: &Inode) -> bool {
-        let is_attached = inode.origin().is_some_and(|origin| !origin.names.is_empty());
+        let is_attached = inode.origin().is_some_and(|origin| origin.mount_names().next().is_some());
         inode.layout().is_ok() && inode.links > 0 && !is_attached && !self.checkpoints.holds(inode)
+    }
+
+    fn is_dropped_scratch(&self, inode: &Inode) -> bool {
+        let is_in_folder =
+            inode.origin().is_some_and(|it| it.scratch_copy.is_some() && it.saved.version == inode.version);
+        inode.layout().is_ok() && is_scratch(inode) && !is_in_folder && !self.checkpoints.holds(inode)
     }
 
     async fn largest_folders(&self) -> Result<Vec<(OsString, FileCount)>> {

@@ -110,8 +110,9 @@ impl Control {
             Command::Slow(change) => output.done(self.monitor.slow_detector.change(change).await?).await,
             Command::Jobs => output.done(self.jobs().await).await,
             Command::Lost => output.done(self.lost().await?).await,
-            Command::Attach { source, inode, write_back, .. } => {
-                output.done(self.attachments.attach(source.into(), InodeId(inode), write_back).await?).await
+            Command::Attach { source, inode, write_back, in_place, scratch } => {
+                let rules = ifs_proto::Rules { in_place, scratch };
+                output.done(self.attachments.attach(source.into(), InodeId(inode), write_back, rules).await?).await
             }
             Command::Flush { inodes, within_ms } => {
                 self.flush(&ids(inodes)?, within_ms.map(Duration::from_millis), output).await

@@ -9,5 +9,7 @@
 mod client;
 mod owner;
 
-pub use client::{Bucket, KERNEL_TTL, KernelView, Namespace, RenameMode, Sequence, Template, check_name, dissolve};
+pub use client::{
+    Bucket, KERNEL_TTL, KernelView, Namespace, RenameMode, ScratchRule, Sequence, Template, check_name, dissolve,
+};
 pub use owner::{file_needs_repair, needs_repair, wanted_copies};

@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use ifs_proto::messages::Repair;
-use ifs_proto::{Attributes, Body, Error, Inode, InodeId, Layout, OriginUpdate, Placement, Result, Update, acl};
+use ifs_proto::{
+    Attributes, Body, Error, Inode, InodeId, Layout, OriginUpdate, Placement, Result, SharedInode, Update, acl,
+};
 use parking_lot::Mutex;
 
 use super::kernel_cache::EntryReply;
@@ -41,7 +43,19 @@ impl Vfs {
     pub(super) fn hold_open(self: &Arc<Self>, id: InodeId) -> Opened {
         let fresh = || {
             let (unpublished, holders, unlocking, member, broken, writers, cachers, mappers) = Default::default();
-            Arc::new(OpenFile { id, unpublished, holders, unlocking, member, broken, writers, cachers, mappers })
+            let announcing = Default::default();
+            Arc::new(OpenFile {
+                id,
+                unpublished,
+                holders,
+                unlocking,
+                member,
+                broken,
+                writers,
+                announcing,
+                cachers,
+                mappers,
+            })
         };
         let (me, mut kernel_cache) = (self.cluster.me(), self.kernel_cache.lock());
         let (file, count) = kernel_cache.open.entry(id).or_insert_with(|| (fresh(), 0));
@@ -71,8 +85,10 @@ impl Vfs {
         {
             inode = attached.before_reading(id, inode).await?;
         }
+        let (file, mut _announcing) = (opened.file.clone(), None);
         if flags & libc::O_ACCMODE != libc::O_RDONLY && inode.origin().is_some() {
-            inode = self.namespace.update(id, Update::Origin(OriginUpdate::Writer(Some(self.cluster.me())))).await?;
+            _announcing = Some(file.announcing.lock().await);
+            inode = self.announce_writer(id, true).await?;
         }
         if flags & libc::O_TRUNC != 0 {
             *opened.file.unpublished.lock().await = None;
@@ -277,15 +293,22 @@ impl Vfs {
             if file.unpublished.try_lock().is_ok_and(|buffer| buffer.is_none() && file.holders.lock().is_empty()) {
                 file.member.store(0, SeqCst);
             }
-            self.after_writing(file.id).await?;
+            self.after_writing(file).await?;
         }
         published.and(unlocked)
     }
 
-    async fn after_writing(&self, id: InodeId) -> Result<()> {
+    async fn announce_writer(&self, id: InodeId, is_open: bool) -> Result<SharedInode> {
+        let update = Update::Origin(OriginUpdate::Writer { node: self.cluster.me(), is_open });
+        Box::pin(self.namespace.update(id, update)).await
+    }
+
+    async fn after_writing(&self, file: &OpenFile) -> Result<()> {
+        let (id, _announcing) = (file.id, file.announcing.lock().await);
         let inode = self.namespace.inode(id).await?;
-        if inode.origin().is_some_and(|origin| origin.writer == Some(self.cluster.me())) {
-            Box::pin(self.namespace.update(id, Update::Origin(OriginUpdate::Writer(None)))).await?;
+        let is_on_record = inode.origin().is_some_and(|origin| origin.writers.contains(&self.cluster.me()));
+        if is_on_record && file.writers.load(SeqCst) == 0 {
+            self.announce_writer(id, false).await?;
         }
         if inode.hints().placement == Some(Placement::Broadcast) && inode.links > 0 {
             self.to_broadcast.push(id);

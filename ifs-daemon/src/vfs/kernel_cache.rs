@@ -1,8 +1,9 @@
 //! Records what the kernel has cached, and makes it drop what other nodes change.
 //!
 //! The kernel caches a name or attributes only under a lease, for at most [`KERNEL_TTL`] and never past the membership
-//! lease. It never caches that a name is missing. A recall leaves a file's pages alone, since dropping them would wait
-//! behind reads. They are dropped when the file is next opened or locked.
+//! lease. It caches that a name is missing only in a read-only attached folder, where nothing but a refresh makes names,
+//! and that waits for the time to run out. A recall leaves a file's pages alone, since dropping them would wait behind
+//! reads. They are dropped when the file is next opened or locked.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,6 +23,11 @@ const CONTENDED_FOR: Duration = Duration::from_secs(10);
 const STALLED_AFTER: Duration = Duration::from_millis(100);
 /// The kernel rounds timeouts up to its timer tick.
 const SLACK: Duration = Duration::from_millis(30);
+
+/// How long the kernel may keep that a read-only directory lacks a name, which was still so at `asked`.
+pub fn missing_ttl(asked: Instant) -> Duration {
+    KERNEL_TTL.saturating_sub(asked.elapsed() + 2 * SLACK)
+}
 
 /// Notifications to the kernel. Dropping pages or a name may block.
 pub trait Kernel: Send + Sync {

@@ -32,7 +32,7 @@ pub use attributes::{Attr, NOW, Space};
 pub use data::Position;
 pub use kernel_cache::Kernel;
 use kernel_cache::KernelCache;
-pub use names::{Creator, Listing, OpenDirectory};
+pub use names::{Creator, Listing, Lookup, OpenDirectory};
 pub use open_file::Handle;
 
 /// How often appended records are published unasked, so that a log can be followed from another node.

@@ -1,13 +1,15 @@
 //! Calls on names and directories.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use ifs_proto::{Body, Entry, Error, Inode, InodeId, Layout, Name, Result, SharedInode};
 use parking_lot::Mutex;
 
-use super::kernel_cache::EntryReply;
+use super::kernel_cache::{EntryReply, missing_ttl};
 use super::{Attr, READ, SEARCH, Vfs, WRITE};
 use crate::namespace::{RenameMode, Template, check_name};
+use crate::runtime::clock::Instant;
 
 /// Who makes an inode, and with what type and permissions.
 #[derive(Clone, Copy)]
@@ -21,6 +23,14 @@ pub struct Creator {
 /// A directory as it was at one moment, so that changes during a listing neither skip nor repeat other names.
 pub type Listing = Arc<Vec<(Name, Entry)>>;
 
+pub enum Lookup {
+    Found(Attr),
+    /// The kernel may remember that for this long.
+    Missing {
+        ttl: Duration,
+    },
+}
+
 pub struct OpenDirectory {
     id: InodeId,
     listing: Mutex<Option<Listing>>,
@@ -28,23 +38,35 @@ pub struct OpenDirectory {
 
 impl Vfs {
     pub async fn lookup(&self, dir: InodeId, name: &[u8]) -> Result<Attr> {
+        match self.find(dir, name).await? {
+            Lookup::Found(attr) => Ok(attr),
+            Lookup::Missing { .. } => Err(Error::NotFound),
+        }
+    }
+
+    pub async fn find(&self, dir: InodeId, name: &[u8]) -> Result<Lookup> {
         check_name(name)?;
         self.cluster
             .retry(|| async {
+                let asked = Instant::now();
                 let (begun, mut parent) = (self.namespace.next_sequence(), self.namespace.inode(dir).await?);
                 self.permit(&parent, SEARCH).await?;
                 if parent.is_unlisted() {
                     parent = Box::pin(self.namespace.directory(dir, name)).await?;
                 }
                 let (entry, leased) = self.namespace.entry(&parent, name).await?;
-                let id = entry.ok_or(Error::NotFound)?.inode;
+                let Some(Entry { inode: id, .. }) = entry else {
+                    let is_fixed = super::writable(&parent).is_err();
+                    let ttl = if is_fixed { missing_ttl(asked) } else { Duration::ZERO };
+                    return Ok(Lookup::Missing { ttl });
+                };
                 if !self.namespace.is_local(id) {
                     Box::pin(self.namespace.missed_inode(&parent, name)).await?;
                 }
                 let mut attr =
                     self.attr(id).await.map_err(|error| if error == Error::Stale { Error::Conflict } else { error })?;
                 self.record_reply(begun, &mut attr, Some(EntryReply { dir, name, leased }));
-                Ok(attr)
+                Ok(Lookup::Found(attr))
             })
             .await
     }

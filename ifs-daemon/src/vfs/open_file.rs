@@ -22,6 +22,9 @@ pub struct OpenFile {
     /// Writes or locks were lost, so its descriptors give EIO.
     pub broken: AtomicBool,
     pub writers: AtomicU32,
+    /// This is held while the inode's owner is told that this node writes to the file, or no longer does. The kernel
+    /// reports a last close late, and that must not undo the next open.
+    pub announcing: tokio::sync::Mutex<()>,
     /// These count the opens that go through the page cache, and those of them that can map the file writably.
     pub cachers: AtomicU32,
     pub mappers: AtomicU32,

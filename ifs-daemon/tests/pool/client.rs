@@ -32,6 +32,10 @@ impl Daemon {
 
     pub fn mkdir(&self, path: impl AsRef<Path>) -> Result<()> {
         let (dir, name) = self.place(&path)?;
+        self.mkdir_in(dir, name)
+    }
+
+    pub fn mkdir_in(&self, dir: InodeId, name: &[u8]) -> Result<()> {
         self.run(self.node.vfs.mknod(dir, name, creator(libc::S_IFDIR | 0o700), 0)).map(drop)
     }
 

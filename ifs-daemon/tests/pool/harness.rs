@@ -7,8 +7,8 @@ use std::sync::{Arc, Barrier};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ifs_daemon::{Config, Node, Socket, TierConfig};
-use ifs_proto::control::{Answer, Command, LauncherKind, LostFile, PoolStatus, Saved};
+use ifs_daemon::{Attached, Config, Node, Socket, TierConfig};
+use ifs_proto::control::{Answer, Command, LauncherKind, LostFile, NodeReport, PoolStatus, Saved};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;
@@ -107,6 +107,11 @@ impl Daemon {
         self.status().nodes.into_iter().filter_map(|node| node.report).map(|node| node.ram.used_bytes as usize).sum()
     }
 
+    /// The sum of a figure over all nodes.
+    pub fn total(&self, figure: fn(&NodeReport) -> u64) -> u64 {
+        self.status().nodes.iter().flat_map(|node| &node.report).map(figure).sum()
+    }
+
     pub fn lost(&self) -> Vec<PathBuf> {
         self.command::<Vec<LostFile>>(Command::Lost).unwrap().into_iter().map(|file| file.path.into()).collect()
     }
@@ -141,6 +146,9 @@ pub struct Pool {
     pub nodes: Vec<Arc<Daemon>>,
     replicas: u8,
     ram_bytes: usize,
+    delay: Duration,
+    /// What the command line of the next restore attaches.
+    pub attachments: Vec<Attached>,
     /// Counts restarts.
     life: u32,
     dir: TempDir,
@@ -152,7 +160,12 @@ impl Pool {
     }
 
     pub fn with(count: usize, replicas: u8, ram_bytes: usize) -> Self {
-        let mut pool = Self { nodes: Vec::new(), replicas, ram_bytes, life: 0, dir: TempDir::new().unwrap() };
+        Self::with_delay(count, replicas, ram_bytes, Duration::from_secs(1))
+    }
+
+    pub fn with_delay(count: usize, replicas: u8, ram_bytes: usize, delay: Duration) -> Self {
+        let (nodes, attachments) = Default::default();
+        let mut pool = Self { nodes, replicas, ram_bytes, delay, attachments, life: 0, dir: TempDir::new().unwrap() };
         pool.start(count);
         pool
     }
@@ -199,8 +212,8 @@ impl Pool {
     fn open(&self, name: &str, expect: usize) -> Arc<Daemon> {
         let config = Config {
             global_calls: 128,
-            write_back_delay: Duration::from_secs(1),
-            attachments: Vec::new(),
+            write_back_delay: self.delay,
+            attachments: self.attachments.clone(),
             generation: None,
             pool_dir: self.path(format!("pool{}", self.life)),
             mount: self.path("mount"),

@@ -9,5 +9,6 @@ mod failover;
 mod races;
 mod random;
 mod resize;
+mod scratch;
 mod space;
 mod write_back;

@@ -2,13 +2,14 @@
 
 use std::fs;
 use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
 
 use ifs_daemon::vfs::{Position, RenameMode};
-use ifs_proto::control::{Command, Unsaved};
+use ifs_proto::control::{Command, NodeJobs, Unsaved};
 use ifs_proto::{NodeId, Ring};
 
 use crate::harness::{Daemon, MIB, Pool, eventually, noise, seed};
@@ -30,12 +31,12 @@ fn attach(pool: &Pool, name: &str, model: &Model) {
 }
 
 /// What is not saved, and then the notes.
-fn flush_with_notes(node: &Daemon) -> (Vec<Unsaved>, Vec<Unsaved>) {
+pub fn flush_with_notes(node: &Daemon) -> (Vec<Unsaved>, Vec<Unsaved>) {
     let lines: Vec<Unsaved> = node.command(Command::Flush { inodes: Vec::new(), within_ms: None }).unwrap();
     lines.into_iter().partition(|line| !line.is_note)
 }
 
-fn flush(node: &Daemon) -> Vec<Unsaved> {
+pub fn flush(node: &Daemon) -> Vec<Unsaved> {
     flush_with_notes(node).0
 }
 
@@ -54,7 +55,7 @@ fn with_target(names: &[&str]) -> (Pool, Arc<Daemon>) {
 }
 
 /// A file may have further names outside the folder.
-fn without_links(top: &Path) -> Tree {
+pub fn without_links(top: &Path) -> Tree {
     let mut tree = local_tree(top);
     tree.values_mut().for_each(|item| item.links = 0);
     tree
@@ -68,7 +69,7 @@ fn flush_and_compare(pool: &Pool, name: &str, model: &mut Model) {
     assert_same(&without_links(&pool.path(name)), &without_links(&model.reference.join(name)));
 }
 
-fn steps(pool: &Pool, model: &mut Model, most: u32) {
+pub fn steps(pool: &Pool, model: &mut Model, most: u32) {
     for _ in 0..model.random.u32(1..most) {
         let node = model.random.choice(&pool.nodes).unwrap();
         model.step(node);
@@ -192,6 +193,94 @@ fn an_open_file_is_flushed_and_keeps_its_folder_attached() {
     assert!(detach().unwrap().is_empty());
     assert_eq!(fs::read(pool.path("out/log")).unwrap(), b"onetwo");
     node.expect("link", &linked);
+}
+
+/// Returns once the background has saved a file that was written after all before this call.
+fn let_the_background_catch_up(pool: &Pool, name: &str) {
+    pool.nodes[0].write(format!("out/{name}"), b"later").unwrap();
+    eventually("the later file is saved", || pool.path("out").join(name).exists());
+}
+
+#[test]
+fn a_file_is_open_until_its_last_writer_on_any_node_closes_it() {
+    let (pool, node) = with_target(&["out"]);
+    let slow = node.open("out/shared", libc::O_CREAT | libc::O_WRONLY).unwrap();
+    let quick = pool.nodes[0].open("out/shared", libc::O_WRONLY).unwrap();
+    quick.write(Position::At(0), b"one").and(quick.close()).unwrap();
+    let_the_background_catch_up(&pool, "later");
+    assert!(!pool.path("out/shared").exists());
+    slow.write(Position::At(3), b"two").and(slow.close()).unwrap();
+    eventually("it is saved whole", || fs::read(pool.path("out/shared")).is_ok_and(|bytes| bytes == b"onetwo"));
+}
+
+#[test]
+fn a_log_that_is_rotated_while_open_stays_in_sight() {
+    let (pool, node) = with_target(&["out"]);
+    let (old, log) = (node.read("out/b").unwrap(), node.open("out/b", libc::O_WRONLY | libc::O_APPEND).unwrap());
+    node.rename("out/b", "out/b.1", RenameMode::Replace).unwrap();
+    node.write("out/b", b"new").unwrap();
+    let_the_background_catch_up(&pool, "later");
+    assert_eq!(fs::read(pool.path("out/b")).unwrap(), b"new");
+    assert!(fs::read(pool.path("out/b.1")).unwrap() == old);
+    log.write(Position::End, b"more").and(log.close()).unwrap();
+    assert!(flush(&node).is_empty());
+    assert!(fs::read(pool.path("out/b.1")).unwrap() == [&old[..], b"more"].concat());
+}
+
+#[test]
+fn a_marker_follows_the_tree_that_was_moved_in_before_it() {
+    let (pool, node) = with_target(&["out"]);
+    ["tree", "tree/a", "tree/a/b"].into_iter().for_each(|dir| node.mkdir(dir).unwrap());
+    node.write("tree/a/b/result", b"result").unwrap();
+    node.rename("tree", "out/tree", RenameMode::Replace).unwrap();
+    node.write("out/done", b"").unwrap();
+    assert!(flush(&node).is_empty());
+    let named = |path: &str| fs::metadata(pool.path(path)).map(|info| (info.ctime(), info.ctime_nsec())).unwrap();
+    assert!(named("out/tree/a/b/result") <= named("out/done"));
+}
+
+#[test]
+fn what_is_gone_within_the_delay_costs_the_target_nothing() {
+    let pool = Pool::with_delay(2, 1, 4 * MIB, Duration::from_secs(3600));
+    attach(&pool, "out", &Model::new(0, pool.path("reference"), &["out"]));
+    let (node, calls) = (&pool.nodes[1], || pool.nodes[0].total(|node| node.global_calls));
+    node.list("out").unwrap();
+    let before = calls();
+    node.mkdir("out/brief").and(node.write("out/brief/file", b"brief")).and(node.write("out/kept", b"kept")).unwrap();
+    eventually("a round has passed them over", || {
+        let nodes: Vec<NodeJobs> = node.command(Command::Jobs).unwrap();
+        nodes.iter().filter_map(|node| node.jobs.get("attach.round")).any(|rounds| rounds.started > rounds.running)
+    });
+    node.remove("out/brief/file", false).and(node.remove("out/brief", true)).unwrap();
+    assert_eq!(calls(), before);
+    // Neither a flush nor a pool that is short of room waits for the delay.
+    assert!(flush(node).is_empty() && pool.path("out/kept").exists());
+    (0..5).for_each(|number| node.write(format!("out/{number}"), &noise(number, 3 * MIB)).unwrap());
+    (0..5).for_each(|number| node.expect(format!("out/{number}"), &noise(number, 3 * MIB)));
+}
+
+#[test]
+fn a_missing_name_costs_one_call_for_the_whole_pool() {
+    let pool = Pool::new(3);
+    let (source, node, calls) = (pool.path("in"), &pool.nodes[0], || pool.nodes[0].total(|node| node.global_calls));
+    fs::create_dir(&source).unwrap();
+    (0..100).for_each(|number| fs::write(source.join(format!("file{number}")), "").unwrap());
+    node.mkdir("in").unwrap();
+    let (source, inode, scratch) = (source.into(), node.stat("in").unwrap().id.0, Vec::new());
+    node.command::<()>(Command::Attach { source, inode, write_back: false, in_place: true, scratch }).unwrap();
+    let miss = |node: &Daemon, count| (0..count).all(|number| node.stat(format!("in/missing{number}")).is_err());
+    let before = calls();
+    assert!(pool.nodes.iter().all(|node| miss(node, 3)));
+    // Opening the directory takes two calls, and it may have been closed once meanwhile.
+    assert!(calls() - before <= 3 + 2 * 2, "{} calls", calls() - before);
+    // Many misses pay for reading the directory, with two calls a file, and further ones are free.
+    assert!(pool.nodes.iter().all(|node| miss(node, 500)));
+    assert!(calls() - before <= 2 * 100 + 20, "{} calls", calls() - before);
+    let answers = || pool.nodes.iter().map(|node| node.node.runtime.jobs.counts()["net.answer"].started).sum::<u64>();
+    eventually("the nodes remember them, and only heartbeats cross the network", || {
+        let before = answers();
+        pool.nodes.iter().all(|node| miss(node, 500)) && answers() - before < 100
+    });
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod calls;
 mod limit;
+mod located;
 mod path;
 
 use std::ffi::OsStr;
@@ -10,17 +11,20 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ifs_proto::limits::MAX_DEPTH;
-use ifs_proto::{Attachment, Error, Inode, InodeId, Place, Result};
+use ifs_proto::{Attachment, Error, Inode, InodeId, Place, Result, ScratchCopy};
 
 use crate::Config;
 use crate::namespace::Namespace;
 use crate::stats::Stats;
 pub use calls::{Info, Xattrs, call, is_missing, read_names, read_xattrs};
 use limit::Limit;
+pub use located::Located;
 pub use path::{Anchored, GlobalPath};
 
 /// Starts the names of write-back's own files in a target, which the mount never shows.
 pub const TEMPORARY_PREFIX: &str = ".ifs-tmp-";
+/// The anchor of scratch is scratch itself only after the patterns have changed.
+const MAX_ANCHORS: u32 = 8;
 
 pub struct Global {
     namespace: Arc<Namespace>,
@@ -29,14 +33,6 @@ pub struct Global {
     guards_paths: bool,
     /// This node's mount point, with links resolved.
     mount: PathBuf,
-}
-
-/// Where the global file system has an inode.
-#[derive(PartialEq)]
-pub struct Located {
-    pub path: GlobalPath,
-    /// Write-back is about to rename it, or a directory above it.
-    pub is_moving: bool,
 }
 
 impl Global {
@@ -69,22 +65,48 @@ impl Global {
 
     /// `SourceChanged` says that the global file system does not have the inode.
     pub async fn locate(&self, inode: &Inode) -> Result<Located> {
+        self.locate_within(inode, MAX_ANCHORS).await
+    }
+
+    async fn locate_within(&self, inode: &Inode, anchors: u32) -> Result<Located> {
         let (mut above, mut names, mut is_moving) = (None, Vec::<Place>::new(), false);
         while names.len() <= MAX_DEPTH {
             let origin = above.as_deref().unwrap_or(inode).origin().ok_or(Error::SourceChanged)?;
-            if let Some(root) = &origin.root_path {
-                let path = names
-                    .iter()
-                    .rev()
-                    .fold(PathBuf::from(root), |path, place| path.join(OsStr::from_bytes(&place.name)));
-                return Ok(Located { path: self.path(path), is_moving });
-            }
-            let place = origin.saved.names.first().ok_or(Error::SourceChanged)?.clone();
-            is_moving |= origin.names.binary_search(&place).is_err();
-            above = Some(self.namespace.inode(place.dir).await?);
-            names.push(place);
+            let top = match (&origin.root_path, origin.saved.names.first(), &origin.scratch_copy) {
+                (Some(root), ..) => Located::at_top(self.path(root)),
+                (None, None, Some(copy)) => Box::pin(self.follow_copy(origin.attachment.root, copy, anchors)).await?,
+                (None, place, _) => {
+                    let place = place.ok_or(Error::SourceChanged)?.clone();
+                    is_moving |= origin.names.binary_search(&place).is_err();
+                    above = Some(self.namespace.inode(place.dir).await?);
+                    names.push(place);
+                    continue;
+                }
+            };
+            let top = Located { is_moving: is_moving || top.is_moving, ..top };
+            return Ok(
+                top.descend(&names.iter().rev().map(|place| OsStr::from_bytes(&place.name)).collect::<PathBuf>())
+            );
         }
         Err(Error::NameTooLong)
+    }
+
+    pub async fn locate_copy(&self, root: InodeId, copy: &ScratchCopy) -> Result<Located> {
+        self.follow_copy(root, copy, MAX_ANCHORS).await
+    }
+
+    /// An anchor that the job has removed has stayed on the target, for the sake of the scratch in it.
+    async fn follow_copy(&self, root: InodeId, copy: &ScratchCopy, anchors: u32) -> Result<Located> {
+        let (path, anchors) = (Path::new(&copy.path), anchors.checked_sub(1).ok_or(Error::SourceChanged)?);
+        let located =
+            match async { self.locate_within(&*self.namespace.inode(copy.anchor).await?, anchors).await }.await {
+                Ok(anchor) => anchor.descend(&copy.below_anchor()),
+                Err(Error::Stale | Error::SourceChanged) => {
+                    self.locate_within(&*self.namespace.inode(root).await?, anchors).await?.descend(path)
+                }
+                Err(error) => return Err(error),
+            };
+        Ok(Located { anchor: Some((copy.anchor, copy.depth)), ..located })
     }
 
     pub async fn locate_id(&self, id: InodeId) -> Result<Located> {
@@ -103,7 +125,7 @@ impl Global {
                     .rev()
                     .fold(root.into(), |path: PathBuf, place| path.join(OsStr::from_bytes(&place.name))));
             }
-            names.push(origin.names.iter().chain(&origin.saved.names).next().ok_or(Error::Stale)?.clone());
+            names.push(origin.mount_names().chain(&origin.saved.names).next().ok_or(Error::Stale)?.clone());
         }
         Err(Error::NameTooLong)
     }

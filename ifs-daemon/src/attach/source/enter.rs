@@ -45,7 +45,8 @@ pub struct LinkedFiles {
 
 /// For a file that has links which the pool has not come across.
 fn file_key(inode: &Inode) -> Option<FileKey> {
-    let origin = inode.origin().filter(|origin| origin.saved.other_links > 0 && !origin.saved.names.is_empty())?;
+    let origin = inode.origin().filter(|origin| !origin.saved.names.is_empty() || origin.scratch_copy.is_some());
+    let origin = origin.filter(|origin| origin.saved.other_links > 0)?;
     Some((origin.attachment.device, origin.saved.stamp?.inode))
 }
 
@@ -135,10 +136,9 @@ impl Source {
                 }
                 None => vec![Step::Import { part, entries: vec![(name, entry, None)] }],
             };
-            steps.push(Step::Update(
-                id,
-                Update::Origin(OriginUpdate::Linked(Place { dir, name: arrival.name.clone() })),
-            ));
+            let (name, theirs) = (Place { dir, name: arrival.name.clone() }, found.origin().ok_or(Error::Invalid)?);
+            let (is_scratch, copy) = (theirs.is_scratch(), theirs.scratch_copy.as_deref().cloned());
+            steps.push(Step::Update(id, Update::Origin(OriginUpdate::Linked { name, is_scratch, copy })));
             self.namespace.transact_and_invalidate(steps).await.map(drop)
         };
         match if arrival.replaces.is_some() { link().await } else { self.cluster.retry(link).await } {

@@ -10,13 +10,14 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ifs_proto::limits::MAX_XATTR_BYTES;
 use ifs_proto::{
-    Attachment, Body, Error, Inode, InodeId, Layout, Name, Origin, Place, Result, SavedState, SharedInode, acl,
+    Attachment, Body, Error, Inode, InodeId, Layout, Name, Origin, Place, Result, SavedState, ScratchCopy, SharedInode,
+    acl,
 };
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, SeekFrom};
 
 use super::{RENAME_SETTLES, Source};
 use crate::attach::global::{
-    Anchored, GlobalPath, Info, TEMPORARY_PREFIX, Xattrs, call, is_missing, read_names, read_xattrs,
+    Anchored, Info, Located, TEMPORARY_PREFIX, Xattrs, call, is_missing, read_names, read_xattrs,
 };
 use crate::runtime::clock::{Instant, sleep};
 
@@ -24,6 +25,8 @@ use crate::runtime::clock::{Instant, sleep};
 const HOLE_BYTES: u64 = 4096;
 /// Past this many stretches of data, the rest of a file counts as data.
 const MAX_STRETCHES: usize = 1 << 16;
+/// Directories that stay open for a moment, so that a further lookup in one is a single call.
+const MAX_PINNED: usize = 128;
 const NAMES_PER_CALL: usize = 4;
 const CALLS_PER_DIRECTORY: usize = 16;
 
@@ -80,15 +83,31 @@ fn find_data(path: &Path, size: u64) -> Result<Vec<Range<u64>>> {
     Ok(data)
 }
 
+/// For an inode that has just been found under one name. The mount may have that as scratch, and so may the folder.
+fn set_scratch(inode: &mut Inode, in_mount: bool, copy: Option<ScratchCopy>) {
+    let is_dir = inode.is_dir();
+    let Some(origin) = inode.origin_mut() else { return };
+    origin.unadopted = is_dir && in_mount != copy.is_some();
+    if in_mount {
+        origin.scratch_names = std::mem::take(&mut origin.names);
+    }
+    if let Some(copy) = copy {
+        (origin.saved.names, origin.scratch_copy) = (Vec::new(), Some(Box::new(copy)));
+    }
+}
+
 /// An attached directory, held by a descriptor so that write-back cannot rename it away from under a lookup.
 pub struct OpenDirectory {
     pub id: InodeId,
     pub inode: SharedInode,
     pub attachment: Attachment,
-    pub path: GlobalPath,
+    /// `None` if the source has never had it.
+    pub located: Option<Located>,
     /// `None` if the source no longer has it.
-    pinned: Option<Arc<(Anchored, Info)>>,
+    pinned: Option<Pinned>,
 }
+
+pub type Pinned = Arc<(Anchored, Info)>;
 
 impl Source {
     /// With `afresh`, this node's cached names for the path are not trusted.
@@ -100,10 +119,14 @@ impl Source {
             let (attachment, number) = (origin.attachment, origin.saved.stamp.map(|stamp| stamp.inode));
             let before = match self.global.locate(&inode).await {
                 Err(Error::SourceChanged) => {
-                    return Ok(OpenDirectory { id, inode, attachment, path: self.global.path(""), pinned: None });
+                    return Ok(OpenDirectory { id, inode, attachment, located: None, pinned: None });
                 }
                 located => located?,
             };
+            let kept = self.pinned.lock().get(&id).cloned();
+            if let Some(pinned) = kept.filter(|pinned| !afresh && Some(pinned.1.stamp.inode) == number) {
+                return Ok(OpenDirectory { id, inode, attachment, located: Some(before), pinned: Some(pinned) });
+            }
             let path = before.path.clone();
             let pin = move || {
                 let is_it = |pinned: &(Anchored, Info)| Some(pinned.1.stamp.inode) == number;
@@ -124,7 +147,11 @@ impl Source {
             let is_at_rest = async || Ok::<_, Error>(!before.is_moving && self.global.locate_id(id).await? == before);
             if is_it || begun.elapsed() > RENAME_SETTLES || is_at_rest().await? {
                 let pinned = pinned.filter(|pinned| pinned.1.is_dir()).map(Arc::new);
-                return Ok(OpenDirectory { id, inode, attachment, path: before.path, pinned });
+                let mut kept = self.pinned.lock();
+                if is_it && kept.len() < MAX_PINNED {
+                    kept.extend(pinned.clone().map(|pinned| (id, pinned)));
+                }
+                return Ok(OpenDirectory { id, inode, attachment, located: Some(before), pinned });
             }
             sleep(Duration::from_millis(20)).await;
         }
@@ -141,10 +168,10 @@ impl Source {
 
     /// The inodes for these names of the directory, in order. With `afresh`, the server is asked about each.
     pub async fn examine(&self, dir: &OpenDirectory, names: &[Name], afresh: bool) -> Result<Vec<Option<Inode>>> {
-        let Some(pinned) = &dir.pinned else { return Ok(vec![None; names.len()]) };
-        let mounts = Arc::new(self.global.mounts_in(dir.path.plain()));
+        let (Some(pinned), Some(located)) = (&dir.pinned, &dir.located) else { return Ok(vec![None; names.len()]) };
+        let mounts = Arc::new(self.global.mounts_in(located.path.plain()));
         let examine = |names: &[Name]| {
-            let (names, pinned, mounts, path) = (names.to_vec(), pinned.clone(), mounts.clone(), dir.path.clone());
+            let (names, pinned, mounts, path) = (names.to_vec(), pinned.clone(), mounts.clone(), located.path.clone());
             let one = move |name: &Name| match () {
                 () if name.starts_with(TEMPORARY_PREFIX.as_bytes()) => Ok(None),
                 () if mounts.contains(name) => Ok(Some(None)),
@@ -157,15 +184,22 @@ impl Source {
         };
         let batches: Vec<_> = names.chunks(NAMES_PER_CALL).map(examine).collect();
         let found = stream::iter(batches).buffered(CALLS_PER_DIRECTORY).try_concat().await?;
+        let (rule, patterns) =
+            (self.namespace.scratch_rule(&dir.inode).await?, self.namespace.patterns(dir.attachment).await?);
         let mirror = |(name, found): (&Name, Option<Option<Found>>)| {
-            let place = Some(Place { dir: dir.id, name: name.clone() });
+            let place = Place { dir: dir.id, name: name.clone() };
             let mut inode = match found? {
                 Some(found) => {
                     let is_mount_point = found.info.is_dir() && found.info.device != pinned.1.device;
                     let device = if is_mount_point { found.info.device } else { dir.attachment.device };
-                    self.mirror(Attachment { device, ..dir.attachment }, place, found)
+                    let (is_dir, is_scratch) = (found.info.is_dir(), rule.covers(name, found.info.is_dir()));
+                    let is_kept = located.holds_as_scratch(patterns.as_deref(), name, is_dir, is_scratch);
+                    let copy = is_kept.then(|| located.copy_of(&place));
+                    let mut inode = self.mirror(Attachment { device, ..dir.attachment }, Some(place), found);
+                    set_scratch(&mut inode, is_scratch, copy);
+                    inode
                 }
-                None => self.stand_in_for_own_mount(dir.attachment, place, pinned.1),
+                None => self.stand_in_for_own_mount(dir.attachment, Some(place), pinned.1),
             };
             inode.extra_mut().hints = dir.inode.hints().clone();
             Some(inode)

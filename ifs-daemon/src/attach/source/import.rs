@@ -38,6 +38,8 @@ rpc! {
     /// Enters the directory whole if it is small.
     ListAhead { dir: InodeId } -> ();
     ForgetNames { dir: InodeId } -> ();
+    /// Answered once the lookups that are under way have ended. With `enters_all`, it then enters the directory whole.
+    FinishLookups { dir: InodeId, enters_all: bool } -> ();
 }
 
 pub struct Directory {
@@ -54,6 +56,10 @@ struct History {
     /// The position after the last name that was examined, and how many were examined with it.
     ahead: (usize, usize),
     listed_below: usize,
+}
+
+fn too_many_names() -> Error {
+    Error::Failed(format!("a directory has more than {MAX_NAMES} names"))
 }
 
 impl Directory {
@@ -82,7 +88,16 @@ impl Source {
         });
         self.cluster.on(self, |this, _, ForgetNames { dir }| async move {
             this.directory(dir)?.history.lock().names = None;
+            this.close_directories();
             Ok(())
+        });
+        self.cluster.on(self, |this, _, FinishLookups { dir, enters_all }| async move {
+            drop(this.directory(dir)?.turn.write().await);
+            match if enters_all { this.read_directory(dir, MAX_NAMES, MAX_NAMES).await? } else { return Ok(()) } {
+                Some(left) if left.is_empty() => Ok(()),
+                Some(_) => Err(Error::Os(libc::EACCES)),
+                None => Err(too_many_names()),
+            }
         });
     }
 
@@ -100,6 +115,10 @@ impl Source {
     /// Has the next lookups in an unlisted directory ask the source again.
     pub async fn forget_names(&self, dir: InodeId) -> Result<()> {
         self.namespace.slots.call(dir.slot(), &ForgetNames { dir }).await
+    }
+
+    pub async fn finish_lookups(&self, dir: InodeId, enters_all: bool) -> Result<()> {
+        self.namespace.slots.call(dir.slot(), &FinishLookups { dir, enters_all }).await
     }
 
     pub async fn import_name(self: &Arc<Self>, id: InodeId, name: Name) -> Result<()> {
@@ -173,7 +192,7 @@ impl Source {
     }
 
     pub async fn list(self: &Arc<Self>, ListSource { dir, after }: ListSource) -> Result<Vec<(Name, u32)>> {
-        let place = self.namespace.inode(dir).await?.origin().and_then(|origin| origin.names.first().cloned());
+        let place = self.namespace.inode(dir).await?.origin().and_then(|origin| origin.mount_names().next().cloned());
         if let Some(place) = place.filter(|_| after.is_none()) {
             let slots = self.namespace.slots.clone();
             self.cluster
@@ -182,7 +201,7 @@ impl Source {
                 .spawn("attach.list_ahead", async move { slots.call(place.dir.slot(), &ListedBelow { place }).await });
         }
         let names = self.read_directory(dir, MAX_NAMES, SMALL_DIRECTORY).await?;
-        let names = names.ok_or_else(|| Error::Failed(format!("a directory has more than {MAX_NAMES} names")))?;
+        let names = names.ok_or_else(too_many_names)?;
         let first = after.map_or(0, |after| names.partition_point(|named| named.0 <= after));
         Ok(names[first..].iter().take(PAGE_NAMES).cloned().collect())
     }

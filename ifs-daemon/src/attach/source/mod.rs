@@ -19,7 +19,7 @@ use crate::namespace::Namespace;
 use crate::runtime::SingleFlight;
 use crate::transfer::Transfer;
 pub use enter::Arrival;
-pub use found::Found;
+pub use found::{Found, OpenDirectory};
 
 /// How long write-back may take to record that it has renamed something in the target.
 const RENAME_SETTLES: Duration = Duration::from_secs(3);
@@ -37,6 +37,7 @@ pub struct Source {
     /// By attachment root.
     linked_files: Mutex<FxHashMap<InodeId, Arc<tokio::sync::Mutex<enter::LinkedFiles>>>>,
     open_files: Mutex<FxHashMap<InodeId, Arc<read::OpenSource>>>,
+    pinned: Mutex<FxHashMap<InodeId, found::Pinned>>,
     /// By directory.
     readers: Mutex<FxHashMap<InodeId, read_ahead::Reader>>,
 }
@@ -45,7 +46,7 @@ impl Source {
     pub fn start(transfer: Arc<Transfer>, global: Arc<Global>) -> Arc<Self> {
         let (cluster, namespace) = (transfer.cluster.clone(), transfer.namespace.clone());
         let lookups = SingleFlight::new(&cluster.runtime.jobs, "attach.look_up");
-        let (directories, linked_files, open_files, readers) = Default::default();
+        let (directories, linked_files, open_files, pinned, readers) = Default::default();
         let source = Arc::new(Self {
             cluster,
             namespace,
@@ -55,6 +56,7 @@ impl Source {
             lookups,
             linked_files,
             open_files,
+            pinned,
             readers,
         });
         source.answer_imports();
@@ -64,12 +66,20 @@ impl Source {
         source
     }
 
+    fn close_directories(&self) {
+        let closed = std::mem::take(&mut *self.pinned.lock());
+        if !closed.is_empty() {
+            self.cluster.runtime.jobs.blocking("attach.close_sources", move || drop(closed));
+        }
+    }
+
     async fn expire(self: Arc<Self>) {
         loop {
             self.cluster.runtime.tick(EXPIRE_EVERY).await;
             self.directories.lock().retain(|_, directory| Arc::strong_count(directory) > 1 || directory.is_recent());
             self.readers.lock().retain(|_, reader| reader.is_recent());
             drop(self.close_files(false));
+            self.close_directories();
         }
     }
 }

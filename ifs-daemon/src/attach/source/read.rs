@@ -36,7 +36,8 @@ fn is_unchanged(origin: &Origin, now: &Info) -> bool {
     let same_ctime = then.ctime == now.stamp.ctime || origin.attachment.writable || now.links == 0;
     let others_append = then.size > origin.saved.size && now.stamp.size >= then.size;
     // A save that is under way changes only bytes that the pool has itself.
-    then.has_bytes_of(&now.stamp) && same_ctime || others_append || origin.saving.is_some()
+    let is_being_saved = origin.saving.is_some() && !origin.saved.names.is_empty();
+    then.has_bytes_of(&now.stamp) && same_ctime || others_append || is_being_saved
 }
 
 fn open(path: &GlobalPath) -> Result<File> {

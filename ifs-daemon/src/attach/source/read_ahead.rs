@@ -42,7 +42,7 @@ impl Reader {
 
 fn directory_of(inode: &Inode) -> Option<InodeId> {
     let origin = inode.origin().filter(|_| inode.size <= SMALL_FILE_BYTES && inode.has_source_bytes())?;
-    Some(origin.names.first()?.dir)
+    Some(origin.mount_names().next()?.dir)
 }
 
 impl Source {

@@ -1,15 +1,17 @@
 //! Finding an attachment's unsaved inodes, which lie with their owners all over the pool.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use ifs_proto::{Change, Inode, InodeId, NodeId, Result, SharedInode, rpc};
+use ifs_proto::{Change, Inode, InodeId, NodeId, Result, ScratchCopy, SharedInode, rpc};
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::Cluster;
 use crate::namespace::{KernelView, Namespace};
 use crate::runtime::clock::{Instant, sleep};
+use crate::transfer::Transfer;
 use crate::vfs::Vfs;
 
 const PAGE_BYTES: usize = 4 << 20;
@@ -21,6 +23,8 @@ rpc! {
     Collect { root: InodeId, from: InodeId, displaced: bool } -> Vec<Collected>;
     /// Those of the inodes that are open on the receiver.
     FindOpen { inodes: Vec<InodeId> } -> Vec<InodeId>;
+    /// The scratch that the receiver serves and that has one of these anchors.
+    FindAnchored { anchors: BTreeSet<InodeId> } -> Vec<(InodeId, ScratchCopy)>;
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -34,12 +38,21 @@ pub struct Collected {
 pub struct Collector {
     cluster: Arc<Cluster>,
     namespace: Arc<Namespace>,
+    transfer: Arc<Transfer>,
     vfs: Arc<Vfs>,
 }
 
 impl Collector {
-    pub fn start(namespace: Arc<Namespace>, vfs: Arc<Vfs>) -> Arc<Self> {
-        let this = Arc::new(Self { cluster: namespace.cluster.clone(), namespace, vfs });
+    pub fn start(transfer: Arc<Transfer>, vfs: Arc<Vfs>) -> Arc<Self> {
+        let (cluster, namespace) = (transfer.cluster.clone(), transfer.namespace.clone());
+        let this = Arc::new(Self { cluster, namespace, transfer, vfs });
+        this.cluster.on(&this, |this, _, FindAnchored { anchors }| async move {
+            let copy = |inode: &Inode| {
+                inode.origin()?.scratch_copy.as_deref().filter(|it| anchors.contains(&it.anchor)).cloned()
+            };
+            let found = this.transfer.scan(|inode, _| copy(inode).is_some()).await;
+            Ok(found.into_iter().filter_map(|(id, inode)| Some((id, copy(&inode)?))).collect())
+        });
         this.cluster.on(&this, |this, _, collect| async move { this.page(collect).await });
         this.cluster.on(&this, |this, _, FindOpen { mut inodes }| async move {
             inodes.retain(|&id| this.vfs.is_open_or_special(id));
@@ -49,7 +62,9 @@ impl Collector {
     }
 
     pub fn is_being_written(&self, inode: &Inode) -> bool {
-        inode.origin().and_then(|origin| origin.writer).is_some_and(|node| self.cluster.routing().view.is_live(node))
+        inode
+            .origin()
+            .is_some_and(|origin| origin.writers.iter().any(|&node| self.cluster.routing().view.is_live(node)))
     }
 
     /// Whether the file is open for writing, and not just waiting for the kernel to report its last close.
@@ -69,6 +84,11 @@ impl Collector {
             return Ok(inodes);
         }
         let request = FindOpen { inodes };
+        Ok(self.cluster.with_stable_ring(|_| self.cluster.ask_all(&request)).await?.concat())
+    }
+
+    pub async fn find_anchored(&self, anchors: BTreeSet<InodeId>) -> Result<Vec<(InodeId, ScratchCopy)>> {
+        let request = FindAnchored { anchors };
         Ok(self.cluster.with_stable_ring(|_| self.cluster.ask_all(&request)).await?.concat())
     }
 

@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use ifs_proto::control::Unsaved;
-use ifs_proto::{Error, Inode, InodeId, Nanos, OriginUpdate, Result, SavedState, Update, rpc};
+use ifs_proto::{Error, Inode, InodeId, Nanos, OriginUpdate, Result, Rules, SavedState, Update, rpc};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::OwnedMutexGuard;
@@ -41,8 +41,9 @@ pub use round::Scope;
 use round::{Report, Round, Tools};
 use writer::{InterruptWrites, Writer};
 
-/// How long changes gather before a round, so that short-lived files never leave.
+/// How long changes gather before a round. A delay that is shorter shortens this too.
 const LINGER: Duration = Duration::from_millis(1500);
+const MIN_LINGER: Duration = Duration::from_millis(100);
 /// The longest that the background leaves a full target alone.
 const MAX_BACK_OFF: Duration = Duration::from_secs(60);
 /// Rounds without progress after which a flush gives up.
@@ -106,11 +107,12 @@ impl WriteBack {
         global: Arc<Global>,
         source: Arc<Source>,
         links: Arc<Links>,
+        delay: Duration,
     ) -> Arc<Self> {
         let (cluster, namespace) = (transfer.cluster.clone(), transfer.namespace.clone());
         let (collector, writer) =
-            (Collector::start(namespace.clone(), vfs.clone()), Writer::start(transfer.clone(), global.clone()));
-        let tools = Arc::new(Tools { namespace: namespace.clone(), global, source, links, collector, writer });
+            (Collector::start(transfer.clone(), vfs.clone()), Writer::start(transfer.clone(), global.clone()));
+        let tools = Arc::new(Tools { namespace: namespace.clone(), global, source, links, collector, writer, delay });
         let (woken, folders, making_room) = Default::default();
         let this = Arc::new(Self { cluster, namespace, transfer, vfs, tools, woken, folders, making_room });
         this.cluster.on(&this, |this, _, Wake { root }| async move {
@@ -191,7 +193,9 @@ impl WriteBack {
         loop {
             let since = self.cluster.routing().view.since;
             self.namespace.owner.queues.unsaved.take();
-            let roots = self.unsaved_roots();
+            let (begun, roots) = (Instant::now(), self.unsaved_roots());
+            // Going through a large backlog must stay a small part of this node's work.
+            let pause = (self.linger() / 3).max(20 * begun.elapsed()).min(MAX_BACK_OFF);
             for &root in &roots {
                 let _ = self.namespace.slots.call(root.slot(), &Wake { root }).await;
             }
@@ -201,7 +205,7 @@ impl WriteBack {
                     _ = self.cluster.wait_for_view(|now| now.view.since != since) => {}
                 }
             } else {
-                sleep(LINGER / 3).await;
+                sleep(pause).await;
             }
         }
     }
@@ -209,7 +213,7 @@ impl WriteBack {
     async fn keep_saving(self: Arc<Self>) {
         loop {
             self.woken.filled().await;
-            sleep(LINGER).await;
+            sleep(self.linger()).await;
             for root in self.woken.take() {
                 // A round that hangs with its target must not hold up other attachments.
                 let (this, folder, begun) = (self.clone(), self.folder(root), Instant::now());
@@ -220,9 +224,8 @@ impl WriteBack {
                 let mut turn = Turn { root, folder, not_before };
                 self.cluster.runtime.jobs.spawn("attach.round", async move {
                     let report = this.round(&turn, Scope::Rested, &BTreeSet::new()).await;
-                    // A large file would otherwise be written up to the quota again and again.
-                    let is_full = report.as_ref().is_ok_and(|report| report.target_full);
-                    *turn.not_before = is_full.then(|| Instant::now() + (10 * begun.elapsed()).min(MAX_BACK_OFF));
+                    let pause = report.as_ref().ok().and_then(|report| this.pause_after(report, begun.elapsed()));
+                    *turn.not_before = pause.map(|pause| Instant::now() + pause);
                     let failure = report.map(|report| report.failed.into_values().next());
                     if !matches!(failure, Ok(None)) {
                         tracing::info!(?failure, "cannot write back yet");
@@ -230,6 +233,30 @@ impl WriteBack {
                 });
             }
         }
+    }
+
+    fn linger(&self) -> Duration {
+        self.tools.delay.clamp(MIN_LINGER, LINGER)
+    }
+
+    /// How long a further round would be of no use, after one that took this long.
+    fn pause_after(&self, report: &Report, took: Duration) -> Option<Duration> {
+        if report.target_full {
+            // A large file would otherwise be written up to the quota again and again.
+            return Some((10 * took).min(MAX_BACK_OFF));
+        }
+        let since = report.resting_since.filter(|_| report.failed.is_empty() && report.again.is_empty())?;
+        let rested = Duration::from_nanos(self.cluster.net.clock.now().saturating_sub(since).max(0) as u64);
+        Some(self.tools.delay.saturating_sub(rested))
+    }
+
+    /// Gives the folder other rules, and sets its records right by them before anything more is saved.
+    pub async fn set_rules(&self, turn: &Turn, rules: Rules) -> Result<()> {
+        let root = self.namespace.update(turn.root, Update::Origin(OriginUpdate::SetRules(rules))).await?;
+        let Some(attachment) = root.attachment().filter(|attachment| attachment.writable) else { return Ok(()) };
+        // What fails here is left to the rounds, which report it.
+        self.tools.adopt_below([turn.root].into()).await;
+        self.tools.spare_scratch(attachment).await
     }
 
     async fn round(&self, Turn { root, folder, .. }: &Turn, scope: Scope, owed: &BTreeSet<InodeId>) -> Result<Report> {
@@ -265,9 +292,9 @@ impl WriteBack {
             if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return self.left_over(turn.root).await;
             }
-            let Report { mut failed, again, adopted, .. } = self.round(turn, scope, &owed).await?;
+            let Report { mut failed, again, .. } = self.round(turn, scope, &owed).await?;
             failed.retain(|id, _| tries == 0 || owed.contains(id));
-            let left: BTreeSet<_> = failed.keys().chain(&again).chain(&adopted).copied().collect();
+            let left: BTreeSet<_> = failed.keys().chain(&again).copied().collect();
             let was_interrupted = failed.values().any(|failure| failure.cause == OUT_OF_TIME);
             // A flush with a time limit is waiting for the turn, and does this one's work too.
             if was_interrupted && deadline.is_none() && turn.folder.hurries.load(SeqCst) > 0 {
@@ -276,7 +303,10 @@ impl WriteBack {
             tries = if owed == left && !was_interrupted { tries + 1 } else { 1 };
             if left.is_empty() || tries >= if again.is_empty() { FLUSH_TRIES } else { MENDING_TRIES } {
                 for id in again {
-                    let inode = self.namespace.inode(id).await?;
+                    let inode = match self.namespace.inode(id).await {
+                        Err(Error::Stale) => continue,
+                        inode => inode?,
+                    };
                     failed.entry(id).or_insert(self.line_for(turn.root, &inode, KEEPS_CHANGING).await);
                 }
                 return Ok(failed.into_values().collect());
@@ -354,7 +384,9 @@ impl WriteBack {
     }
 
     async fn line_for(&self, root: InodeId, inode: &Inode, cause: &str) -> Unsaved {
-        let place = inode.origin().and_then(|origin| origin.names.iter().chain(&origin.saved.names).next());
+        let place = inode
+            .origin()
+            .and_then(|origin| origin.names.iter().chain(&origin.saved.names).chain(&origin.scratch_names).next());
         self.tools.line(root, place, cause.into()).await
     }
 

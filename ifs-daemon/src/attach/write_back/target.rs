@@ -1,19 +1,27 @@
 //! Write-back's calls on names in the target. All of them block, and none follows a final symbolic link.
 
+use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, Permissions};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::Path;
 
+use ifs_proto::scratch::Patterns;
 use ifs_proto::{Error, InodeId, Name, Nanos, Result, Stamp};
 use rustix::fs::OFlags;
 
-use crate::attach::global::{GlobalPath, Info, TEMPORARY_PREFIX, call, is_missing};
+use crate::attach::global::{GlobalPath, Info, TEMPORARY_PREFIX, call, is_missing, read_names};
 
 const SECOND: Nanos = 1_000_000_000;
 
 /// `role` keeps a file's new bytes apart from its old ones, which may be waiting in the same directory.
 pub fn temporary_name(id: InodeId, role: &str) -> Name {
     format!("{TEMPORARY_PREFIX}{role}-{:x}", { id.0 }).into_bytes().into()
+}
+
+/// For a directory that must make way, and that holds files which are not the job's to remove.
+pub fn displaced_name(id: InodeId) -> String {
+    format!("ifs-displaced-{:x}", { id.0 })
 }
 
 /// Whether a file that was given the time `set` may show `found`. Lustre keeps whole seconds.
@@ -179,12 +187,30 @@ pub fn remove_directory(id: InodeId, path: &GlobalPath) -> Result<bool> {
         path.plain().file_name().is_some_and(|name| name.as_bytes().starts_with(TEMPORARY_PREFIX.as_bytes()));
     match path.anchor().and_then(|path| call(|| fs::remove_dir(&*path))) {
         Err(Error::Os(libc::ENOTEMPTY | libc::EEXIST)) if is_parked => {
-            rename(path, &path.sibling(format!("ifs-displaced-{:x}", { id.0 }).as_bytes())).map(|()| false)
+            rename(path, &path.sibling(displaced_name(id).as_bytes())).map(|()| false)
         }
         Err(Error::Os(libc::ENOTEMPTY | libc::EEXIST)) => Ok(false),
         Err(error) if !is_missing(&error) => Err(error),
         _ => Ok(true),
     }
+}
+
+/// Whether this is a directory that holds scratch, and besides that only directories. `inside` is its path from the
+/// folder's top.
+pub fn holds_only_scratch(path: &GlobalPath, inside: &Path, patterns: &Patterns) -> Result<bool> {
+    let (mut dirs, mut any) = (vec![(path.clone(), inside.to_owned())], false);
+    while let Some((path, inside)) = dirs.pop() {
+        let (pinned, found) = path.pin()?;
+        if patterns.match_name(&inside, found.is_dir()) {
+            any = true;
+        } else if found.is_dir() {
+            let names = read_names(&pinned, usize::MAX)?.unwrap_or_default();
+            dirs.extend(names.iter().map(|(name, _)| (path.join(name), inside.join(OsStr::from_bytes(name)))));
+        } else {
+            return Ok(false);
+        }
+    }
+    Ok(any)
 }
 
 pub fn sync_directory(path: &GlobalPath) -> Result<()> {

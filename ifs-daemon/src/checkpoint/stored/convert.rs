@@ -8,10 +8,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use ifs_proto::limits::{MAX_FILE_BYTES, MAX_LINKS, MAX_NAME_BYTES, MAX_XATTR_BYTES};
+use ifs_proto::scratch::Patterns;
 use ifs_proto::{
     Attachment, Backing, Body, Change, Changed, Edits, Entry, Extent, Extra, HINT_KEYS, Hints, Home, Inode, InodeId,
-    Layout, NODE_BITS, Name, Origin, Packed, Part, PartId, Place, Role, SERIAL_BITS, SavedState, Segment, SegmentId,
-    SharedInode, Stamp, StoreId,
+    Layout, NODE_BITS, Name, Origin, Packed, Part, PartId, Place, Role, Rules, SERIAL_BITS, SavedState, ScratchCopy,
+    Segment, SegmentId, SharedInode, Stamp, StoreId,
 };
 
 use super::manifest::{Checkpoint, MAX_COUNT};
@@ -41,7 +42,8 @@ pub fn origin_record(change: &Change) -> Option<v2::Record> {
     let Change::Inode(id, Some(inode)) = change else { return None };
     let mut origin = inode.origin()?.clone();
     origin.abandon_save(true);
-    let Origin { attachment, imported, saved, edits, changed, .. } = origin;
+    let Origin { attachment, imported, saved, edits, changed, rules, scratch_names, scratch_copy, .. } = origin;
+    let Rules { in_place, scratch } = rules.as_deref().cloned().unwrap_or_default();
     Some(v2::Record::Origin(v2::Origin {
         inode: id.0,
         device: attachment.device,
@@ -56,7 +58,18 @@ pub fn origin_record(change: &Change) -> Option<v2::Record> {
         changed_owner: changed.owner,
         changed_times: changed.times,
         changed_xattrs: changed.xattrs,
+        in_place,
+        scratch_patterns: v1::List(scratch),
+        scratch_names: scratch_names.iter().map(store_place).collect(),
+        scratch_copy: scratch_copy.map(|copy| {
+            let ScratchCopy { path, anchor, depth, links } = *copy;
+            v2::ScratchCopy { path: path.into_vec(), anchor: anchor.0, depth, links }
+        }),
     }))
+}
+
+fn store_place(place: &Place) -> v1::Place {
+    v1::Place { dir: place.dir.0, name: place.name.to_vec() }
 }
 
 fn store_part(id: PartId) -> v1::PartId {
@@ -98,15 +111,14 @@ fn store_inode(id: InodeId, inode: &Inode, mut pack_number: impl FnMut(&Arc<OsSt
 
 fn store_origin(origin: &Origin) -> Box<v1::Origin> {
     let Origin { attachment, root_path, names, saved, unlisted, unadopted, .. } = origin;
-    let place = |place: &Place| v1::Place { dir: place.dir.0, name: place.name.to_vec() };
     Box::new(v1::Origin {
         root: attachment.root.0,
         writable: attachment.writable,
         root_path: root_path.as_ref().map(|path| path.as_bytes().to_vec()),
-        names: names.iter().map(place).collect(),
+        names: names.iter().map(store_place).collect(),
         unlisted: *unlisted,
         unadopted: *unadopted,
-        saved_names: saved.names.iter().map(place).collect(),
+        saved_names: saved.names.iter().map(store_place).collect(),
         saved_stamp: saved.stamp.map(|Stamp { inode, size, mtime, ctime }| v1::Stamp { inode, size, mtime, ctime }),
         saved_version: saved.version,
         saved_ctime: saved.ctime,
@@ -137,12 +149,17 @@ impl<'a> Intake<'a> {
                 return Ok(None);
             }
             v2::Record::Inode(inode) => {
-                let (id, origin) = (self.id(inode.id)?, self.origin.take());
+                let (id, mut origin) = (self.id(inode.id)?, self.origin.take());
                 ensure!(
                     origin.as_ref().is_none_or(|origin| origin.inode == inode.id),
                     "inode {id} has another's origin"
                 );
-                let inode = self.inode(inode).and_then(|inode| complete_origin(inode, origin));
+                let inode = self.inode(inode).and_then(|mut inode| {
+                    if let Some((origin, stored)) = inode.origin_mut().zip(origin.as_mut()) {
+                        self.add_scratch(origin, stored)?;
+                    }
+                    complete_origin(inode, origin)
+                });
                 Change::Inode(id, Some(SharedInode::new(inode.with_context(|| format!("inode {id}"))?)))
             }
             v2::Record::Origin(origin) => {
@@ -260,20 +277,38 @@ impl<'a> Intake<'a> {
         Ok(Segment { id, len, holders: Default::default(), backing: backing.map(Box::new) })
     }
 
+    fn places(&self, places: Vec<v1::Place>) -> Result<Vec<Place>> {
+        places.into_iter().map(|place| Ok(Place { dir: self.id(place.dir)?, name: file_name(place.name)? })).collect()
+    }
+
+    fn add_scratch(&self, origin: &mut Origin, stored: &mut v2::Origin) -> Result<()> {
+        let rules = Rules { in_place: stored.in_place, scratch: std::mem::take(&mut stored.scratch_patterns.0) };
+        if rules != Rules::default() {
+            Patterns::new(&rules.scratch).map_err(anyhow::Error::msg)?;
+            origin.rules = Some(Arc::new(rules));
+        }
+        origin.scratch_names = self.places(std::mem::take(&mut stored.scratch_names.0))?;
+        if let Some(v2::ScratchCopy { path, anchor, depth, links }) = stored.scratch_copy.take() {
+            let steps = path
+                .split(|&byte| byte == b'/')
+                .try_fold(0, |steps, name| file_name(name.into()).map(|_| steps + 1))?;
+            ensure!((1..=steps).contains(&(depth as usize)) && links < u32::MAX / 4, "its scratch is out of range");
+            let (path, anchor) = (OsString::from_vec(path), self.id(anchor)?);
+            origin.scratch_copy = Some(Box::new(ScratchCopy { path, anchor, depth, links }));
+        }
+        Ok(())
+    }
+
     fn origin(&self, stored: v1::Origin) -> Result<Origin> {
-        let places = |places: v1::List<v1::Place>| -> Result<_> {
-            let place = |place: v1::Place| Ok(Place { dir: self.id(place.dir)?, name: file_name(place.name)? });
-            places.0.into_iter().map(place).collect()
-        };
         let absolute = |path: &Vec<u8>| is_path(path) && path.starts_with(b"/");
         ensure!(stored.root_path.as_ref().is_none_or(absolute), "its attached folder has no absolute path");
         let stamp = |v1::Stamp { inode, size, mtime, ctime }| Stamp { inode, size, mtime, ctime };
         Ok(Origin {
             attachment: Attachment { root: self.id(stored.root)?, writable: stored.writable, device: 0 },
             root_path: stored.root_path.map(OsString::from_vec),
-            names: places(stored.names)?,
+            names: self.places(stored.names.0)?,
             saved: SavedState {
-                names: places(stored.saved_names)?,
+                names: self.places(stored.saved_names.0)?,
                 stamp: stored.saved_stamp.map(stamp),
                 version: stored.saved_version,
                 ctime: stored.saved_ctime,
@@ -290,7 +325,8 @@ impl<'a> Intake<'a> {
 fn complete_origin(mut inode: Inode, stored: Option<v2::Origin>) -> Result<Inode> {
     let Inode { version, ctime, .. } = inode;
     let Some(origin) = inode.origin_mut() else { return Ok(inode) };
-    let has_edits = origin.saved.version != version || origin.saved.names.is_empty() && origin.root_path.is_none();
+    let is_there = !origin.saved.names.is_empty() || origin.root_path.is_some() || origin.scratch_copy.is_some();
+    let has_edits = origin.saved.version != version || !is_there;
     if let Some(stored) = stored {
         let in_range = stored.saved_size <= MAX_FILE_BYTES;
         ensure!(in_range && stored.other_links < u32::MAX / 2, "its origin is out of range");

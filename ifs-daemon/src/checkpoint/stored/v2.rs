@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::v1::{Inode, List, PartId, Role};
+use super::v1::{Inode, List, PartId, Place, Role};
 
 #[derive(Serialize, Deserialize)]
 pub enum Record {
@@ -45,4 +45,17 @@ pub struct Origin {
     pub changed_owner: bool,
     pub changed_times: bool,
     pub changed_xattrs: bool,
+    /// The rules, which only an attached folder's root has.
+    pub in_place: bool,
+    pub scratch_patterns: List<String>,
+    pub scratch_names: List<Place>,
+    pub scratch_copy: Option<ScratchCopy>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ScratchCopy {
+    pub path: Vec<u8>,
+    pub anchor: u64,
+    pub depth: u32,
+    pub links: u32,
 }

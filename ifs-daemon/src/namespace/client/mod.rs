@@ -8,6 +8,7 @@ mod cache;
 mod names;
 mod reads;
 mod release;
+mod scratch;
 mod split;
 mod transact;
 mod unlisted;
@@ -30,6 +31,7 @@ use crate::slots::Slots;
 pub use cache::{Bucket, Sequence};
 use cache::{Cache, Invalidations};
 pub use names::{RenameMode, Template, check_name, dissolve};
+pub use scratch::ScratchRule;
 
 /// The longest that the kernel caches a name or attributes.
 pub const KERNEL_TTL: Duration = Duration::from_secs(1);
@@ -61,6 +63,7 @@ pub struct Namespace {
     recalled: Invalidations,
     /// The requests that may still be sent again. Owners must remember their outcomes.
     pending: Mutex<BTreeSet<RequestId>>,
+    compiled: Mutex<scratch::Compiled>,
 }
 
 impl Namespace {
@@ -75,6 +78,7 @@ impl Namespace {
             cache: Mutex::default(),
             recalled: Invalidations::default(),
             pending: Mutex::default(),
+            compiled: Mutex::default(),
         });
         let (cluster, ns) = (&namespace.cluster, &namespace);
         cluster.on(

@@ -3,8 +3,8 @@
 
 use ifs_proto::limits::{MAX_DEPTH, MAX_NAME_BYTES};
 use ifs_proto::{
-    Body, Edits, Entry, Error, Home, Inode, InodeId, NodeId, Origin, OriginUpdate, Part, PartId, Place, Result,
-    SharedInode, Step, Update, acl,
+    Body, Destination, Edits, Entry, Error, Home, Inode, InodeId, NodeId, Origin, OriginUpdate, Part, PartId, Place,
+    Result, SharedInode, Step, Update, acl,
 };
 
 use super::Namespace;
@@ -45,12 +45,18 @@ impl NameInDir {
     }
 }
 
-fn relink(inode: InodeId, from: Option<&NameInDir>, to: Option<&NameInDir>) -> Step {
-    let place = |at_name: &NameInDir| at_name.place.clone();
-    Step::Update(
-        inode,
-        Update::Relink { from: from.map(place), to: to.map(place), into: to.and_then(|to| to.dir.attachment()) },
-    )
+/// A name that an inode is about to get.
+struct NewName<'a> {
+    at_name: &'a NameInDir,
+    entry: Entry,
+    into: Option<Destination>,
+}
+
+impl NewName<'_> {
+    fn relink(&self, from: Option<&NameInDir>) -> Step {
+        let (from, to) = (from.map(|from| from.place.clone()), Some(self.at_name.place.clone()));
+        Step::Update(self.entry.inode, Update::Relink { from, to, into: self.into })
+    }
 }
 
 pub fn check_name(name: &[u8]) -> Result<()> {
@@ -93,17 +99,28 @@ impl Namespace {
         Ok(part)
     }
 
-    /// The directory may have been moved into a write-back folder, and listed by write-back, since it was read.
-    async fn follow_adoption(&self, at_name: &NameInDir, id: InodeId) {
-        if at_name.dir.attachment().is_none()
-            && let Ok(dir) = self.inode(at_name.place.dir).await
-            && let (Some(attachment), Ok(Some(home))) = (dir.attachment(), dir.home())
-        {
-            let name = at_name.place.name.clone();
-            let still_there = Step::ExpectEntry { part: home.part_for(&name), name, inode: id };
-            let adopt = Update::Origin(OriginUpdate::Adopt { attachment, name: at_name.place.clone() });
-            // Whoever has changed the name since has seen the attachment.
-            let _ = Box::pin(self.transact(vec![still_there, Step::Update(id, adopt)])).await;
+    async fn new_name<'a>(&self, at_name: &'a NameInDir, entry: Entry) -> Result<NewName<'a>> {
+        Ok(NewName { at_name, entry, into: self.destination(&at_name.dir, &at_name.place.name, entry.is_dir()).await? })
+    }
+
+    /// Since the directory was read, it may have been moved into a write-back folder, or into scratch or out of it, and
+    /// write-back may have listed it without this name.
+    async fn follow_adoption(&self, NewName { at_name, entry, into: mut sent }: NewName<'_>) {
+        let Place { dir, name } = &at_name.place;
+        loop {
+            let follow = || async move {
+                let dir = self.inode(*dir).await?;
+                let now = self.destination(&dir, name, entry.is_dir()).await?;
+                let Some(into) = now.filter(|_| now != sent) else { return Ok(None) };
+                // Whoever has changed the name since has seen the directory as it is now.
+                Box::pin(self.entry(&dir, name)).await?.0.filter(|found| *found == entry).ok_or(Error::Stale)?;
+                let part = dir.home()?.ok_or(Error::Stale)?.part_for(name);
+                let still_there = Step::ExpectEntry { part, name: name.clone(), inode: entry.inode };
+                let adopt = Update::Origin(OriginUpdate::Adopt { into, name: at_name.place.clone() });
+                Box::pin(self.transact(vec![still_there, Step::Update(entry.inode, adopt)])).await.map(|_| now)
+            };
+            let Ok(Some(into)) = self.cluster.retry(follow).await else { return };
+            sent = Some(into);
         }
     }
 
@@ -120,17 +137,20 @@ impl Namespace {
                 let (at_name, mut steps) = (self.at_name(dir, name).await?, Vec::with_capacity(2));
                 let part = self.part_at(&at_name, &mut steps)?;
                 let (id, mut inode) = (self.slots.new_number(part.slot()), inherit(template, &at_name.dir));
-                if let Some(attachment) = at_name.dir.attachment() {
-                    let (names, edits) =
-                        (vec![at_name.place.clone()], Edits { overwrites: !template.appends, ..Edits::default() });
-                    inode.extra_mut().origin =
-                        Some(Origin { attachment, names, edits, writer: template.writer, ..Origin::default() });
+                let new = self.new_name(&at_name, Entry { inode: id, kind: inode.mode & libc::S_IFMT }).await?;
+                if let Some(Destination { attachment, is_scratch, .. }) = new.into {
+                    let edits = Edits { overwrites: !template.appends, ..Edits::default() };
+                    let mut origin =
+                        Origin { attachment, edits, writers: Vec::from_iter(template.writer), ..Origin::default() };
+                    *(if is_scratch { &mut origin.scratch_names } else { &mut origin.names }) =
+                        vec![at_name.place.clone()];
+                    inode.extra_mut().origin = Some(origin);
                 }
-                steps.push(at_name.set(part, None, Some(Entry { inode: id, kind: inode.mode & libc::S_IFMT })));
+                steps.push(at_name.set(part, None, Some(new.entry)));
                 steps.push(Step::NewInode(id, Box::new(inode)));
                 let announced = announce(id);
                 let made = self.transact(steps).await?.inode(id).cloned();
-                self.follow_adoption(&at_name, id).await;
+                self.follow_adoption(new).await;
                 Ok((id, if let Some(made) = made { made } else { self.inode(id).await? }, announced))
             })
             .await
@@ -152,10 +172,10 @@ impl Namespace {
                     return Err(Error::NotPermitted);
                 }
                 let part = self.part_at(&at_name, &mut steps)?;
-                steps.push(at_name.set(part, None, Some(Entry { inode: id, kind: inode.mode & libc::S_IFMT })));
-                steps.push(relink(id, None, Some(&at_name)));
+                let new = self.new_name(&at_name, Entry { inode: id, kind: inode.mode & libc::S_IFMT }).await?;
+                steps.extend([at_name.set(part, None, Some(new.entry)), new.relink(None)]);
                 self.transact(steps).await?;
-                self.follow_adoption(&at_name, id).await;
+                self.follow_adoption(new).await;
                 Ok(())
             })
             .await
@@ -191,7 +211,10 @@ impl Namespace {
                 steps.extend(dissolve(entry.inode, &dir)?);
             }
         }
-        steps.push(relink(entry.inode, Some(at_name), None));
+        steps.push(Step::Update(
+            entry.inode,
+            Update::Relink { from: Some(at_name.place.clone()), to: None, into: None },
+        ));
         Ok(())
     }
 
@@ -213,19 +236,19 @@ impl Namespace {
                 let exchanged = target.filter(|_| mode == RenameMode::Exchange);
                 self.forbid_cycle(moved, &old, &new, &mut steps).await?;
                 steps.extend([old.set(old_part, Some(moved), exchanged), new.set(new_part, target, Some(moved))]);
-                steps.push(relink(moved.inode, Some(&old), Some(&new)));
+                let (there, mut back) = (self.new_name(&new, moved).await?, None);
+                steps.push(there.relink(Some(&old)));
                 if let Some(exchanged) = exchanged {
                     self.forbid_cycle(exchanged, &new, &old, &mut steps).await?;
-                    steps.push(relink(exchanged.inode, Some(&new), Some(&old)));
+                    steps.push(back.insert(self.new_name(&old, exchanged).await?).relink(Some(&new)));
                 } else if let Some(replaced) = target {
                     self.remove_name(&new, replaced, moved.is_dir(), &mut steps).await?;
                 }
                 self.transact(steps)
                     .await
                     .map_err(|error| if error == Error::Exists { Error::Conflict } else { outdated_entry(error) })?;
-                self.follow_adoption(&new, moved.inode).await;
-                if let Some(exchanged) = exchanged {
-                    self.follow_adoption(&old, exchanged.inode).await;
+                for name in [there].into_iter().chain(back) {
+                    self.follow_adoption(name).await;
                 }
                 Ok(())
             })

@@ -1,8 +1,10 @@
 //! What each change does to an inode's tie to the global file system.
 
+use std::sync::Arc;
+
 use ifs_proto::{
-    Attachment, Body, Changed, Edits, Error, Inode, Layout, Nanos, Origin, OriginUpdate, Place, Result, SavedState,
-    Saving, Update, acl,
+    Attachment, Body, Changed, CopyChange, Destination, Edits, Error, Inode, Layout, Nanos, Origin, OriginUpdate,
+    Place, Result, Rules, SavedState, Saving, ScratchCopy, Update, acl,
 };
 
 use super::expect;
@@ -43,13 +45,79 @@ pub fn note_change(inode: &mut Inode, update: &Update) {
     }
 }
 
-/// Gives the inode a name in an attached folder, and an origin if it has none.
-pub fn adopt(inode: &mut Inode, attachment: Attachment, name: &Place) {
-    let unadopted = inode.is_dir();
-    let origin = inode.extra_mut().origin.get_or_insert_with(|| Origin { unadopted, ..never_saved(attachment) });
-    if origin.attachment == attachment {
-        insert(&mut origin.names, name);
+/// Gives the inode a name in an attached folder, and an origin if it has none. Returns whether the name was there
+/// already, and on the other side of scratch.
+pub fn adopt(inode: &mut Inode, into: Destination, name: &Place) -> bool {
+    let (is_dir, is_new) = (inode.is_dir(), inode.origin().is_none());
+    let origin = inode.extra_mut().origin.get_or_insert_with(|| never_saved(into.attachment));
+    if origin.attachment != into.attachment {
+        return false;
     }
+    let reaches_below = into.affects_below && (!into.is_scratch || !origin.saved.names.is_empty());
+    if is_dir && (is_new || origin.is_scratch() != into.is_scratch || reaches_below) {
+        origin.mark_unadopted();
+    }
+    let Origin { names, scratch_names, .. } = origin;
+    let (right, wrong) = if into.is_scratch { (scratch_names, names) } else { (names, scratch_names) };
+    insert(right, name);
+    wrong.binary_search(name).map(|at| wrong.remove(at)).is_ok()
+}
+
+/// For a name that has stayed as it is, while a directory above it has moved or the patterns have changed.
+fn follow_directory(inode: &mut Inode, into: Destination, name: &Place, now: Nanos) {
+    let has_crossed = adopt(inode, into, name);
+    let Some(origin) = inode.origin_mut().filter(|_| has_crossed) else { return };
+    if !into.is_scratch && origin.saved.names.is_empty() {
+        (origin.edits.overwrites, origin.changed) = (true, Changed::ALL);
+    } else if into.is_scratch && origin.saved.names.binary_search(name).is_ok() {
+        // Its removal from the target takes its turn by this time, after the files that were closed before.
+        inode.ctime = now.max(inode.ctime + 1);
+    }
+}
+
+fn spare(origin: &mut Origin, name: &Place, copy: &ScratchCopy) {
+    let was_saved = origin.saved.names.binary_search(name).map(|at| origin.saved.names.remove(at)).is_ok();
+    if was_saved || origin.scratch_copy.is_some() {
+        let links = origin.scratch_copy.as_ref().map_or(0, |known| known.links) + u32::from(was_saved);
+        origin.scratch_copy = Some(Box::new(ScratchCopy { links, ..copy.clone() }));
+    }
+}
+
+fn classify(inode: &mut Inode, name: &Place, is_scratch: bool, copy: Option<&CopyChange>, now: Nanos) {
+    let is_dir = inode.is_dir();
+    let Some(origin) = inode.origin_mut() else { return };
+    match copy {
+        Some(CopyChange::BecomesScratch(copy)) => spare(origin, name, copy),
+        Some(CopyChange::BecomesSaved) if origin.has_name(name) && origin.scratch_copy.take().is_some() => {
+            insert(&mut origin.saved.names, name);
+        }
+        _ => {}
+    }
+    if is_dir && copy.is_some() {
+        origin.mark_unadopted();
+    }
+    if origin.has_name(name) {
+        let into = Destination { attachment: origin.attachment, is_scratch, affects_below: true };
+        follow_directory(inode, into, name, now);
+    }
+}
+
+fn add_link(inode: &mut Inode, name: &Place, is_scratch: bool, copy: Option<&ScratchCopy>) -> Result<()> {
+    let origin = inode.origin_mut().ok_or(Error::Stale)?;
+    // Scratch that is on its way out of scratch becomes another file on the target.
+    let stays_scratch = origin.scratch_copy.is_some() && origin.names.is_empty() && origin.saving.is_none();
+    if origin.saved.names.is_empty() && !stays_scratch {
+        return Err(Error::Stale);
+    }
+    insert(if is_scratch { &mut origin.scratch_names } else { &mut origin.names }, name);
+    match (copy, &mut origin.scratch_copy) {
+        (None, _) => insert(&mut origin.saved.names, name),
+        (Some(_), Some(known)) => known.links += 1,
+        (Some(copy), unknown) => *unknown = Some(Box::new(copy.clone())),
+    }
+    origin.saved.other_links = origin.saved.other_links.saturating_sub(1);
+    inode.links += 1;
+    Ok(())
 }
 
 fn never_saved(attachment: Attachment) -> Origin {
@@ -65,7 +133,8 @@ fn insert(names: &mut Vec<Place>, name: &Place) {
 pub fn apply(inode: &mut Inode, update: &OriginUpdate, now: Nanos) -> Result<()> {
     match update {
         OriginUpdate::Attach(source) => attach(inode, source)?,
-        OriginUpdate::Adopt { attachment, name } => adopt(inode, *attachment, name),
+        OriginUpdate::Adopt { into, name } => follow_directory(inode, *into, name, now),
+        OriginUpdate::Classify { name, is_scratch, copy } => classify(inode, name, *is_scratch, copy.as_ref(), now),
         OriginUpdate::Demote(segment) => {
             expect(inode.is_data_saved())?;
             inode.body = Body::File(Layout::at_source(*segment, inode.size, inode.layout()?.data_ranges()));
@@ -75,13 +144,7 @@ pub fn apply(inode: &mut Inode, update: &OriginUpdate, now: Nanos) -> Result<()>
             expect(inode.ctime == *ctime)?;
             reload(inode, source, *bytes, now)?;
         }
-        OriginUpdate::Linked(place) => {
-            let origin = inode.origin_mut().filter(|origin| !origin.saved.names.is_empty()).ok_or(Error::Stale)?;
-            insert(&mut origin.names, place);
-            insert(&mut origin.saved.names, place);
-            origin.saved.other_links = origin.saved.other_links.saturating_sub(1);
-            inode.links += 1;
-        }
+        OriginUpdate::Linked { name, is_scratch, copy } => add_link(inode, name, *is_scratch, copy.as_ref())?,
         _ => update_origin(inode, update)?,
     }
     Ok(())
@@ -94,12 +157,30 @@ fn update_origin(inode: &mut Inode, update: &OriginUpdate) -> Result<()> {
     let Some(origin) = inode.origin_mut() else { return Ok(()) };
     match update {
         OriginUpdate::Rebind(attachment) => {
-            let (names, imported, unlisted) = (std::mem::take(&mut origin.names), is_dir, is_dir);
-            *origin = Origin { names, imported, unlisted, unadopted: origin.unadopted, ..never_saved(*attachment) };
+            let (Origin { names, scratch_names, unadopted, .. }, fresh) =
+                (std::mem::take(origin), never_saved(*attachment));
+            *origin = Origin { names, scratch_names, imported: is_dir, unlisted: is_dir, unadopted, ..fresh };
         }
-        OriginUpdate::Adopted => origin.unadopted = false,
+        OriginUpdate::SetRules(rules) => {
+            origin.rules = (*rules != Rules::default()).then(|| Arc::new(rules.clone()));
+            if origin.attachment.writable {
+                origin.mark_unadopted();
+            }
+        }
+        OriginUpdate::Spare { name, copy } => spare(origin, name, copy),
+        OriginUpdate::Reanchor(copy) => {
+            origin
+                .scratch_copy
+                .iter_mut()
+                .for_each(|known| **known = ScratchCopy { links: known.links, ..copy.clone() });
+        }
+        OriginUpdate::Unadopt => origin.mark_unadopted(),
+        OriginUpdate::Adopted { marks } if *marks == origin.marks => origin.unadopted = false,
         OriginUpdate::Listed => origin.unlisted = false,
-        OriginUpdate::Writer(node) => origin.writer = *node,
+        OriginUpdate::Writer { node, is_open } => {
+            origin.writers.retain(|writer| writer != node);
+            origin.writers.extend(is_open.then_some(*node));
+        }
         OriginUpdate::BeginSave { place, ctime } if ctime.is_none_or(|ctime| ctime == now_ctime) => {
             origin.abandon_save(true);
             let edits = std::mem::take(&mut origin.edits);
@@ -109,7 +190,7 @@ fn update_origin(inode: &mut Inode, update: &OriginUpdate) -> Result<()> {
         OriginUpdate::Restamp(stamp) => origin.saved.stamp = Some(*stamp),
         OriginUpdate::Forget(place) => {
             // Forgetting one name of several moves the ctime, which does not make the others unsaved.
-            expect(origin.names == origin.saved.names && origin.saved.version == version && origin.writer.is_none())?;
+            expect(origin.names == origin.saved.names && origin.saved.version == version && origin.writers.is_empty())?;
             origin.saved.names.retain(|name| name != place);
             origin.root_path = None;
         }
@@ -124,7 +205,7 @@ fn update_origin(inode: &mut Inode, update: &OriginUpdate) -> Result<()> {
 
 fn attach(inode: &mut Inode, source: &Inode) -> Result<()> {
     // A directory that has been rebound has an origin already, but no names.
-    if inode.origin().is_some_and(|origin| origin.root_path.is_some() || !origin.names.is_empty()) {
+    if inode.origin().is_some_and(|origin| origin.root_path.is_some() || origin.mount_names().next().is_some()) {
         return Err(Error::Attached);
     }
     let mut origin = source.origin().cloned().ok_or(Error::Invalid)?;
@@ -146,6 +227,10 @@ fn record_saved(inode: &mut Inode, attachment: Attachment, gone: &[Place], state
     let origin = inode.extra_mut().origin.get_or_insert_with(|| never_saved(attachment));
     expect(origin.attachment == attachment)?;
     let mut names = std::mem::take(&mut origin.saved.names);
+    if names.is_empty() && !state.names.is_empty() {
+        // The target has a new file, and the pool reads from that one now.
+        (origin.scratch_copy, origin.saved.other_links) = (None, 0);
+    }
     names.retain(|name| gone.binary_search(name).is_err());
     names.extend_from_slice(&state.names);
     names.sort();
@@ -168,8 +253,8 @@ fn reload(inode: &mut Inode, source: &Inode, bytes: bool, now: Nanos) -> Result<
     }
     let (version, size, ctime) = (inode.version, inode.size, inode.ctime);
     let origin = inode.origin_mut().ok_or(Error::Stale)?;
+    let other_links = (theirs.other_links + 1).saturating_sub(origin.known_links());
     let names = std::mem::take(&mut origin.saved.names);
-    let other_links = (theirs.other_links + 1).saturating_sub(names.len().max(1) as u32);
     origin.saved = SavedState { names, stamp: theirs.stamp, version, size, ctime, other_links };
     (origin.edits, origin.changed, origin.saving) = Default::default();
     Ok(())

@@ -2,7 +2,7 @@
 
 use ifs_proto::limits::{MAX_EXTENTS, MAX_FILE_BYTES, MAX_LINKS, MAX_XATTR_BYTES};
 use ifs_proto::{
-    Attachment, Attributes, Backing, Body, Error, Extra, Inode, Layout, Name, Nanos, Origin, Place, Result, SegmentId,
+    Attributes, Backing, Body, Destination, Error, Extra, Inode, Layout, Name, Nanos, Origin, Place, Result, SegmentId,
     StoreId, Update, acl,
 };
 
@@ -52,7 +52,7 @@ pub fn apply(inode: &mut Inode, update: &Update, now: Nanos) -> Result<()> {
         Update::Origin(update) => origin::apply(inode, update, now)?,
     }
     let untied = |origin: &Origin| {
-        origin.names.is_empty()
+        origin.mount_names().next().is_none()
             && origin.saved.names.is_empty()
             && origin.root_path.is_none()
             && origin.saving.is_none()
@@ -110,7 +110,7 @@ fn relink(
     inode: &mut Inode,
     from: Option<&Place>,
     to: Option<&Place>,
-    into: Option<Attachment>,
+    into: Option<Destination>,
     now: Nanos,
 ) -> Result<()> {
     // An attached folder cannot be moved, like a mount point. After `mv results old; mkdir results`, output would
@@ -118,10 +118,13 @@ fn relink(
     if inode.is_attachment_root() {
         return Err(Error::Attached);
     }
-    let own = inode.attachment();
-    let leaves =
-        to.is_some() && own.is_some_and(|own| into != Some(own) && (into.is_some() || inode.is_dir() || !own.writable));
-    if leaves {
+    // Write-back brings in the bytes of a file that leaves its folder, but it does not look at scratch.
+    let is_bound = |origin: &Origin| {
+        let reads_scratch = origin.scratch_copy.is_some() && inode.has_source_bytes();
+        inode.is_dir() || !origin.attachment.writable || reads_scratch
+    };
+    let crosses = |origin: &Origin| into.map_or_else(|| is_bound(origin), |into| into.attachment != origin.attachment);
+    if to.is_some() && inode.origin().is_some_and(crosses) {
         return Err(Error::CrossesAttachment);
     }
     let links = (inode.links + u32::from(to.is_some())).checked_sub(from.is_some().into()).ok_or(Error::Conflict)?;
@@ -133,11 +136,12 @@ fn relink(
     if let (Body::Directory { parent, .. }, Some(to)) = (&mut inode.body, to) {
         *parent = to.dir;
     }
+    if let (Some(into), Some(to)) = (into, to) {
+        origin::adopt(inode, into, to);
+    }
     if let Some(origin) = inode.origin_mut() {
         origin.names.retain(|name| Some(name) != from);
-    }
-    if let (Some(attachment), Some(to)) = (into, to) {
-        origin::adopt(inode, attachment, to);
+        origin.scratch_names.retain(|name| Some(name) != from);
     }
     Ok(())
 }

@@ -113,12 +113,12 @@ impl Round<'_> {
         Ok(any)
     }
 
-    /// Returns whether it found names in directories that the target no longer has.
+    /// Returns whether it found names in directories that the target no longer has, or has as scratch.
     async fn forget_vanished(&mut self) -> Result<bool> {
         let (dirs, mut any) = (self.occupants.keys().map(|place| place.dir).collect::<BTreeSet<InodeId>>(), false);
         for dir in dirs {
             match self.tools.namespace.inode(dir).await {
-                Ok(dir) if dir.origin().is_some() => continue,
+                Ok(dir) if dir.origin().is_some_and(|it| it.scratch_copy.is_none()) => continue,
                 Ok(_) | Err(Error::Stale) => any = true,
                 Err(error) => return Err(error),
             }

@@ -257,6 +257,9 @@ impl Round<'_> {
             );
             self.report.links.push((save.id, self.tools.links.sum(form).await));
         }
+        if self.tools.links.leads_to_scratch(&save.inode, save.form.as_ref()).await == Ok(true) {
+            notes.push("it is a link into scratch, and what the job has put there is not saved".into());
+        }
         self.note(save.id, notes).await;
     }
 

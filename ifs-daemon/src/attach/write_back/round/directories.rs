@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 
 use futures_util::{StreamExt, stream};
-use ifs_proto::{Changed, Error, Inode, InodeId, Nanos, OriginUpdate, Place, Result, SharedInode, Stamp, Step, Update};
+use ifs_proto::{Changed, Error, Inode, InodeId, Name, Nanos, OriginUpdate, Place, Result, SharedInode, Stamp};
 use rustix::fs::OFlags;
 
+use super::leftovers::Shift;
 use super::moves::Renamed;
 use super::{AT_ONCE, Round, Visited};
 use crate::attach::global::{GlobalPath, Info};
@@ -33,7 +34,7 @@ impl Round<'_> {
     /// replaced on the target, so the user's own are opened up.
     pub(super) async fn open_directories(&mut self) -> Result<()> {
         let working = self.items.iter().filter(|item| !item.1.waits);
-        let own = |(&id, item): (&InodeId, &super::Item)| (item.inode.is_dir() && item.inode.links > 0).then_some(id);
+        let own = |(&id, item): (&InodeId, &super::Item)| (item.inode.is_dir() && item.is_shown()).then_some(id);
         let parents =
             working.clone().flat_map(|(_, item)| item.names.iter().chain(&item.saved.names)).map(|place| place.dir);
         let mut closed = Vec::new();
@@ -79,7 +80,7 @@ impl Round<'_> {
     }
 
     pub(super) async fn place_directories(&mut self) {
-        let mut waiting = self.chosen(|item| item.inode.is_dir() && item.inode.links > 0);
+        let mut waiting = self.chosen(|item| item.inode.is_dir() && item.is_shown() && !item.waits);
         loop {
             let before = waiting.len();
             while self.make_plain_directories(&mut waiting).await {}
@@ -92,9 +93,17 @@ impl Round<'_> {
                 }
             }
             if waiting.len() == before {
+                self.follow_scratch(self.reused_directories()).await;
                 return self.fail_all(waiting.into_iter().map(|id| (id, Error::Conflict))).await;
             }
         }
+    }
+
+    /// The new directories that the target had already. One may have been left there for its scratch.
+    fn reused_directories(&self) -> Vec<Shift> {
+        let reused = self.visited.iter().filter(|it| it.1.is_reused);
+        let places = reused.filter_map(|(&id, _)| Some((id, self.items.get(&id)?.saved.names.first()?.clone())));
+        places.map(|(id, place)| Shift { from: (place.dir, place.name), to: (id, Name::default()) }).collect()
     }
 
     /// Makes, all at once, the new directories that are in nobody's way and whose parents are there and unchanged.
@@ -104,7 +113,7 @@ impl Round<'_> {
             let item = &self.items[id];
             let has_parent = |place: &Place| self.items.get(&place.dir).is_none_or(|dir| dir.names == dir.saved.names);
             let is_free = |place: &Place| !self.occupants.contains_key(place) && has_parent(place);
-            item.saved.names.is_empty() && item.names.first().is_some_and(is_free) && !is_unadopted(&item.inode)
+            item.saved.names.is_empty() && item.names.first().is_some_and(is_free)
         };
         let ids: Vec<_> = waiting.extract_if(.., is_plain).collect();
         let makes: Vec<_> = ids.iter().map(|&id| self.make_directory(id, false)).collect();
@@ -123,11 +132,6 @@ impl Round<'_> {
     }
 
     async fn place_directory(&mut self, id: InodeId) -> Result<()> {
-        // Until it is known that it hides no files.
-        let unadopted = is_unadopted(&self.items[&id].inode);
-        if unadopted {
-            self.unsaved_since = self.unsaved_since.min(self.items[&id].inode.ctime);
-        }
         let mut is_there = self.visited.get(&id).is_some_and(|visited| visited.before.is_some());
         let mut replaced = None;
         if let Some(place) = self.items[&id].missing().pop() {
@@ -148,10 +152,7 @@ impl Round<'_> {
                 return Err(error);
             }
         }
-        if let Some(removed) = replaced {
-            self.inherit(removed, id).await?;
-        }
-        if unadopted { self.adopt_children(id).await } else { Ok(()) }
+        if let Some(removed) = replaced { self.inherit(removed, id).await } else { Ok(()) }
     }
 
     /// `Conflict` if something has the name, and the round cannot tell that it is from outside.
@@ -194,7 +195,7 @@ impl Round<'_> {
 
     async fn take_in(&mut self, id: InodeId, Made { stamp, is_new, notes }: Made) -> (InodeId, OriginUpdate) {
         self.note(id, notes).await;
-        self.visited.insert(id, Visited { before: Some(stamp), is_new, is_touched: true });
+        self.visited.insert(id, Visited { before: Some(stamp), is_new, is_reused: !is_new, is_touched: true });
         let names = self.items[&id].names.clone();
         self.progress(id, |saved| (saved.names, saved.stamp) = (names, Some(stamp)))
     }
@@ -220,38 +221,14 @@ impl Round<'_> {
             })
             .await?;
         }
+        self.follow_scratch(vec![Shift { from: (removed, Name::default()), to: (heir, Name::default()) }]).await;
         self.record(removed, |saved| saved.names.clear()).await
-    }
-
-    async fn adopt_children(&mut self, dir: InodeId) -> Result<()> {
-        let (namespace, attachment) = (&self.tools.namespace, self.items[&dir].attachment);
-        let adopted = namespace.cluster.retry(|| async {
-            let listing = namespace.list_loaded(dir).await?;
-            let (inode, mut foreign) = (namespace.inode(dir).await?, None);
-            for (name, entry) in &listing {
-                let part = inode.home()?.ok_or(Error::Conflict)?.part_for(name);
-                let adopt = OriginUpdate::Adopt { attachment, name: Place { dir, name: name.clone() } };
-                let still_there = Step::ExpectEntry { part, name: name.clone(), inode: entry.inode };
-                namespace.transact(vec![still_there, Step::Update(entry.inode, Update::Origin(adopt))]).await?;
-                let child = namespace.inode(entry.inode).await;
-                if child.is_ok_and(|child| child.attachment().is_some_and(|other| other != attachment)) {
-                    foreign = Some(name.clone());
-                }
-            }
-            Ok((listing, foreign))
-        });
-        let (listing, foreign) = adopted.await?;
-        self.report.adopted.extend(listing.into_iter().map(|(_, entry)| entry.inode));
-        if let Some(name) = foreign {
-            return Err(Error::Failed(format!("its \"{}\" belongs to another attached folder", name.escape_ascii())));
-        }
-        namespace.update(dir, Update::Origin(OriginUpdate::Adopted)).await.map(drop)
     }
 
     /// Gives the directories that the round has worked in their times back, and those that were changed their modes.
     pub(super) async fn finish_directories(&mut self) -> Result<()> {
         let is_due = |id: &InodeId| match self.items.get(id) {
-            Some(item) => item.inode.links > 0 && !self.report.failed.contains_key(id),
+            Some(item) => item.is_shown() && !self.report.failed.contains_key(id),
             None => self.visited[id].is_touched,
         };
         let ids = self.visited.keys().copied().filter(is_due);
@@ -308,10 +285,6 @@ impl Round<'_> {
         let changed = Changed { mode: changed.mode || was_opened, ..changed };
         self.on_target(origin.attachment, move || finish(&path, &inode, changed, mtime, visited.is_touched)).await
     }
-}
-
-fn is_unadopted(inode: &Inode) -> bool {
-    inode.origin().is_some_and(|origin| origin.unadopted)
 }
 
 fn finish(

@@ -87,7 +87,7 @@ impl Round<'_> {
             ids.sort_by_key(|id| self.items[id].inode.layout().map_or(0, |layout| layout.data_bytes().wrapping_sub(1)));
         }
         self.park_directories_in_the_way(&ids).await;
-        ids.splice(0..0, self.chosen(Item::changes_other_links));
+        ids.splice(0..0, self.chosen(|item| item.changes_other_links() && !item.waits));
         let (mut saves, mut directories, syncs) = (Vec::new(), BTreeMap::new(), ids.len() <= SYNCED_SINGLY);
         for id in ids {
             match self.plan(id, &mut directories, syncs).await {

@@ -6,15 +6,19 @@
 //! under a hidden one. A removal waits for the files that were closed before it, since they may be what has become of
 //! its bytes.
 
+mod adoption;
 mod catch_up;
 mod commit;
 mod directories;
 mod files;
+mod leftovers;
 mod moves;
 mod removals;
+mod resting;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use ifs_proto::control::Unsaved;
 use ifs_proto::{Attachment, Error, InodeId, Nanos, OriginUpdate, Place, Result, SavedState, SharedInode, Stamp};
@@ -29,8 +33,6 @@ use crate::attach::links::{Links, SavedForm};
 use crate::attach::source::Source;
 use crate::namespace::Namespace;
 
-/// The background leaves an inode alone until it has been at rest this long.
-const REST_NANOS: Nanos = 1_000_000_000;
 /// How many directories or removals a round works on at once.
 const AT_ONCE: usize = 64;
 
@@ -53,6 +55,8 @@ pub struct Tools {
     pub links: Arc<Links>,
     pub collector: Arc<Collector>,
     pub writer: Arc<Writer>,
+    /// The background leaves an inode alone until it has been at rest this long.
+    pub delay: Duration,
 }
 
 #[derive(Default)]
@@ -62,8 +66,8 @@ pub struct Report {
     pub notes: Vec<Unsaved>,
     /// Inodes that this round has left unsaved in a way that the next can mend.
     pub again: Vec<InodeId>,
-    /// Inodes that it has found in a directory that was moved in, and that may be unsaved.
-    pub adopted: Vec<InodeId>,
+    /// When the first of the inodes that it has left to rest was last changed.
+    pub resting_since: Option<Nanos>,
     /// The links into the pool that it has saved, each with a sum of what stands for it on the target.
     pub links: Vec<(InodeId, u64)>,
     pub saved_files: u64,
@@ -79,12 +83,17 @@ struct Item {
     is_open: bool,
     /// Seen by the first pass, and so before everything that it displaces was collected.
     is_early: bool,
-    /// The round leaves its bytes and its new names for later.
+    /// The round leaves it for later, unless it is in the way.
     waits: bool,
     form: Option<SavedForm>,
 }
 
 impl Item {
+    /// Whether the target is to have it.
+    fn is_shown(&self) -> bool {
+        !self.names.is_empty() || self.inode.is_attachment_root()
+    }
+
     fn stale(&self) -> Vec<Place> {
         self.saved.names.iter().filter(|name| self.names.binary_search(name).is_err()).cloned().collect()
     }
@@ -113,7 +122,9 @@ impl Item {
 struct Visited {
     /// As the target had it before that work.
     before: Option<Stamp>,
+    /// The round has made it, or was about to and found it there.
     is_new: bool,
+    is_reused: bool,
     /// Its entries on the target have been changed.
     is_touched: bool,
 }
@@ -135,6 +146,8 @@ pub struct Round<'a> {
     /// Which item the target has under each name.
     occupants: BTreeMap<Place, InodeId>,
     visited: BTreeMap<InodeId, Visited>,
+    /// The items that have found a directory under one of their names.
+    obstructed: BTreeSet<InodeId>,
     report: Report,
 }
 
@@ -152,16 +165,24 @@ impl<'a> Round<'a> {
             scope,
             hurries,
             owed,
-            horizon: tools.namespace.cluster.net.clock.now() - if scope == Scope::Rested { REST_NANOS } else { 0 },
+            horizon: 0,
             unsaved_since: Nanos::MAX,
             interruptions: tools.writer.interruptions.get(),
             items: BTreeMap::new(),
             occupants: BTreeMap::new(),
             visited: BTreeMap::new(),
+            obstructed: BTreeSet::new(),
             report: Report::default(),
         };
         round.collect().await?;
+        let (unadopted, mut failures) = (round.chosen(|item| adoption::is_unadopted(&item.inode)), BTreeMap::new());
+        if !unadopted.is_empty() {
+            // What they hold must take its turn among the other changes.
+            failures = tools.adopt_below(unadopted.into_iter().collect()).await;
+            round.collect().await?;
+        }
         round.choose_files().await;
+        round.choose_the_rest(failures).await;
         if round.items.values().any(|item| !item.waits) {
             match round.check_target().await {
                 Ok(()) => round.reconcile().await?,
@@ -172,6 +193,9 @@ impl<'a> Round<'a> {
     }
 
     async fn collect(&mut self) -> Result<()> {
+        let rest = if self.scope == Scope::Rested { self.tools.delay } else { Duration::ZERO };
+        self.horizon = self.tools.namespace.cluster.net.clock.now().saturating_sub_unsigned(rest.as_nanos() as u64);
+        (self.items, self.occupants) = Default::default();
         for displaced in [false, true] {
             for collected in self.tools.collector.collect(self.root, displaced).await? {
                 self.add(collected, !displaced);
@@ -208,6 +232,7 @@ impl<'a> Round<'a> {
         self.open_directories().await?;
         self.place_directories().await;
         self.place_files().await;
+        self.displace_scratch().await;
         self.remove().await;
         self.finish_directories().await
     }
@@ -231,6 +256,9 @@ impl<'a> Round<'a> {
     }
 
     async fn fail(&mut self, id: InodeId, error: &Error) {
+        if matches!(error, Error::Os(libc::EISDIR | libc::ENOTEMPTY | libc::EEXIST)) {
+            self.obstructed.insert(id);
+        }
         let cause = match error {
             // The file has been removed since it was collected.
             Error::Stale => return,
@@ -257,7 +285,9 @@ impl<'a> Round<'a> {
 
     async fn line(&self, id: InodeId, cause: String) -> Unsaved {
         let item = &self.items[&id];
-        self.tools.line(self.root, item.names.iter().chain(&item.saved.names).next(), cause).await
+        let scratch_names = item.inode.origin().into_iter().flat_map(|origin| &origin.scratch_names);
+        let place = item.names.iter().chain(&item.saved.names).chain(scratch_names).next();
+        self.tools.line(self.root, place, cause).await
     }
 
     async fn on_target<T: Send + 'static>(
@@ -273,6 +303,7 @@ impl<'a> Round<'a> {
     async fn dir_path(&self, dir: InodeId) -> Result<GlobalPath> {
         match self.tools.global.locate_id(dir).await {
             Err(Error::SourceChanged | Error::Stale) => Err(Error::Conflict),
+            Ok(located) if located.is_scratch() => Err(Error::Conflict),
             located => Ok(located?.path),
         }
     }

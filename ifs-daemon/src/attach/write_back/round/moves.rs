@@ -26,15 +26,26 @@ impl Round<'_> {
             return Err(Error::Conflict);
         }
         let dispensable = occupant.names.is_empty() || occupant.saved.names.len() > 1;
+        let (waits, is_new) = (occupant.waits, item.saved.names.is_empty());
         match (occupant.inode.is_dir(), item.inode.is_dir()) {
             (false, false) if dispensable => self.rescue(other).await.map(|()| Some(other)),
             // A directory that was removed and made again may still hold files that the mount never saw.
-            (true, true) if dispensable && item.saved.names.is_empty() => Ok(Some(other)),
+            (true, true) if dispensable && is_new => Ok(Some(other)),
+            (false, _) if waits && self.move_on(other, place).await => Ok(None),
             _ => {
                 let name = target::temporary_name(other, &format!("old-{:x}", ifs_proto::hash_bytes(&place.name)));
                 self.rename(other, place, &Place { dir: place.dir, name }, None).await.map(|_| None)
             }
         }
+    }
+
+    /// A file that is open may wait for hours, and must not spend them under a hidden name if its own is free. Returns
+    /// whether it has left `from`.
+    async fn move_on(&mut self, id: InodeId, from: &Place) -> bool {
+        let free = self.items[&id].missing().into_iter().find(|place| !self.occupants.contains_key(place));
+        let (Some(to), Ok(claim)) = (free, self.claim(id, None).await) else { return false };
+        // Whatever is there already is left to the file's own turn.
+        self.rename(id, from, &to, Some(Claim { knows_all: false, ..claim })).await.is_ok()
     }
 
     /// Whether something under one of the item's new names, of which the round knows nothing, must be from outside.

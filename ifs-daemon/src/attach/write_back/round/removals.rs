@@ -1,9 +1,11 @@
 //! Removing from the target the names that the mount has given up.
 
 use futures_util::{StreamExt, stream};
-use ifs_proto::{Error, InodeId, Place, Result};
+use ifs_proto::{Error, InodeId, Name, Place, Result};
 
+use super::leftovers::Shift;
 use super::{AT_ONCE, Round};
+use crate::attach::global::TEMPORARY_PREFIX;
 use crate::attach::write_back::save::is_own_copy;
 use crate::attach::write_back::target::{self, Likeness};
 
@@ -12,6 +14,7 @@ const BATCH: usize = 1024;
 
 const CHANGED_STAYS: &str = "this job removed it, but it was changed there from outside, so it stays";
 const FILLED_STAYS: &str = "this job removed it, but it holds files from outside, so it stays";
+const SCRATCH_STAYS: &str = "this job removed it, but it holds scratch or other files that were there, so it stays";
 
 impl Round<'_> {
     pub(super) async fn remove(&mut self) {
@@ -38,12 +41,19 @@ impl Round<'_> {
     async fn decide(&mut self, id: InodeId, place: &Place) -> Result<Option<bool>> {
         let (item, namespace) = (&self.items[&id], &self.tools.namespace);
         // A name that the mount has given to another file is replaced in one step, when that file is saved.
-        let heir = namespace.lookup(place.dir, &place.name).await?.filter(|entry| !entry.is_dir());
-        if let Some(heir) = heir.filter(|heir| heir.inode != id)
-            && let Ok(heir) = namespace.inode(heir.inode).await
-            && heir.origin().is_some_and(|origin| origin.saved.names.contains(place))
+        // The source is not asked, since that may wait for this very round.
+        let entry = namespace
+            .cluster
+            .retry(|| async { namespace.entry(&*namespace.inode(place.dir).await?, &place.name).await });
+        let mut heir = entry.await?.0.filter(|entry| !entry.is_dir());
+        if let Some(entry) = heir
+            && let Ok(inode) = namespace.inode(entry.inode).await
+            && let Some(origin) = inode.origin()
         {
-            return Ok(Some(true));
+            if entry.inode != id && origin.saved.names.contains(place) {
+                return Ok(Some(true));
+            }
+            heir.take_if(|_| origin.scratch_names.contains(place));
         }
         let is_still_needed =
             !item.names.is_empty() && !item.names.iter().any(|name| item.saved.names.binary_search(name).is_ok());
@@ -102,7 +112,7 @@ impl Round<'_> {
 
     /// The deepest first, each as soon as the target has nothing of the round's in it.
     async fn remove_directories(&mut self) {
-        let mut waiting = self.chosen(|item| item.inode.is_dir() && !item.stale().is_empty());
+        let mut waiting = self.chosen(|item| item.inode.is_dir() && !item.stale().is_empty() && !item.waits);
         loop {
             let is_ready = |id: &mut InodeId| {
                 self.items[id].names.is_empty() && self.is_settled(*id) && self.saved_children(*id).next().is_none()
@@ -117,8 +127,15 @@ impl Round<'_> {
                 self.on_target(self.items[&id].attachment, move || target::remove_directory(id, &path)).await
             };
             let removals: Vec<_> = ready.iter().map(|(id, place)| remove(*id, place)).collect();
-            let outcomes = stream::iter(removals).buffered(AT_ONCE).collect().await;
-            self.record_removals(ready.iter().map(|name| (name.0, &name.1)), outcomes, FILLED_STAYS).await;
+            let outcomes: Vec<_> = stream::iter(removals).buffered(AT_ONCE).collect().await;
+            let left = ready.iter().zip(&outcomes).filter(|it| *it.1 == Ok(false)).map(|((id, place), _)| {
+                let is_parked = place.name.starts_with(TEMPORARY_PREFIX.as_bytes());
+                let name = if is_parked { target::displaced_name(*id).as_bytes().into() } else { place.name.clone() };
+                Shift { from: (*id, Name::default()), to: (place.dir, name) }
+            });
+            self.follow_scratch(left.collect()).await;
+            let stays = if self.has_scratch().await { SCRATCH_STAYS } else { FILLED_STAYS };
+            self.record_removals(ready.iter().map(|name| (name.0, &name.1)), outcomes, stays).await;
         }
     }
 }
