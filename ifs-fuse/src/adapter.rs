@@ -417,7 +417,7 @@ impl Filesystem for Adapter {
 
     fn fallocate(&self, req: &Request, _: INodeNo, fh: FileHandle, offset: u64, len: u64, mode: i32, reply: ReplyEmpty) {
         // Unlike a write, this request does not say whether the caller may keep a setuid bit.
-        let is_ordinary = req.uid() != 0;
+        let is_ordinary = req.uid() != Some(0);
         answer!(self, "fallocate", reply, |fs| fs.vfs.fallocate(&*fs.file(fh)?, offset, len, mode, is_ordinary).await, empty);
     }
 

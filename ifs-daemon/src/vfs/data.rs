@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ifs_proto::limits::MAX_FILE_BYTES;
-use ifs_proto::{Attributes, Error, Result, Update};
+use ifs_proto::{Attributes, Error, InodeId, Result, Update};
 
 use super::Vfs;
 use super::open_file::{Handle, OpenFile, Pages, Unpublished};
