@@ -22,19 +22,21 @@ HEADER = struct.Struct("iIII")
 
 
 class Watcher:
-    def __init__(self):
+    def __init__(self) -> None:
         self.libc = ctypes.CDLL(None, use_errno=True)
         self.fd = self.libc.inotify_init()
-        self.folders, self.closed, self.lives = {}, {}, []
+        self.folders: dict[int, str] = {}
+        self.closed: dict[str, float] = {}
+        self.lives: list[float] = []
 
-    def watch(self, top, is_new):
+    def watch(self, top: str, is_new: bool) -> None:
         for folder, _, files in os.walk(top):
             events = CLOSE_WRITE | MOVED_FROM | MOVED_TO | CREATE | DELETE
             self.folders[self.libc.inotify_add_watch(self.fd, os.fsencode(folder), events)] = folder
             if is_new:
                 self.closed.update((os.path.join(folder, name), time.monotonic()) for name in files)
 
-    def take_events(self):
+    def take_events(self) -> None:
         data, now = os.read(self.fd, 1 << 20), time.monotonic()
         while data:
             watch, mask, _, size = HEADER.unpack_from(data)
@@ -51,7 +53,7 @@ class Watcher:
                 self.lives.append(now - self.closed.pop(path))
 
 
-def main():
+def main() -> None:
     if len(sys.argv) < 2:
         sys.exit(__doc__)
     temporary, watcher = Path("tmp").absolute(), Watcher()

@@ -92,6 +92,7 @@ impl Node {
             mount: config.mount.clone().into(),
             labels: config.labels.clone(),
             capacity_bytes: store.space().iter().map(|tier| tier.size_bytes).sum(),
+            incarnation: self.runtime.random().u64(..),
         };
         if self.founder {
             let first_id = self.checkpoints.choose(config).await?;

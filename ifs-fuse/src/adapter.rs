@@ -415,10 +415,25 @@ impl Filesystem for Adapter {
         answer!(self, "fsync", reply, |fs| fs.vfs.fsync(&*fs.file(fh)?).await, empty);
     }
 
-    fn fallocate(&self, req: &Request, _: INodeNo, fh: FileHandle, offset: u64, len: u64, mode: i32, reply: ReplyEmpty) {
+    fn fallocate(
+        &self,
+        req: &Request,
+        _: INodeNo,
+        fh: FileHandle,
+        offset: u64,
+        len: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
         // Unlike a write, this request does not say whether the caller may keep a setuid bit.
         let is_ordinary = req.uid() != Some(0);
-        answer!(self, "fallocate", reply, |fs| fs.vfs.fallocate(&*fs.file(fh)?, offset, len, mode, is_ordinary).await, empty);
+        answer!(
+            self,
+            "fallocate",
+            reply,
+            |fs| fs.vfs.fallocate(&*fs.file(fh)?, offset, len, mode, is_ordinary).await,
+            empty
+        );
     }
 
     fn lseek(&self, _: &Request, _: INodeNo, fh: FileHandle, offset: i64, whence: i32, reply: ReplyLseek) {

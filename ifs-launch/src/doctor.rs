@@ -18,6 +18,8 @@ use crate::protocol::{Assignment, NodeEvent, NodeFacts, Questions};
 use crate::survey::{self, Answers, Candidates};
 use crate::userns;
 
+type ByNode<T> = Vec<(String, T)>;
+
 /// Where to look, and with which of a pool's flags.
 pub struct Examination {
     pub launcher: LauncherKind,
@@ -71,7 +73,7 @@ pub fn examine(examination: Examination) -> Result<Vec<Finding>> {
 }
 
 /// Gives each node's checks, the first of which says whether it started, and the answers of those that did.
-fn hear_nodes(group: &mut NodeGroup, patience: Duration) -> (Vec<(String, Check)>, Vec<(String, NodeFacts)>) {
+fn hear_nodes(group: &mut NodeGroup, patience: Duration) -> (ByNode<Check>, ByNode<NodeFacts>) {
     let (names, deadline) = (group.names(), Instant::now() + patience);
     let mut heard = HashMap::<String, (Vec<Check>, Option<Result<NodeFacts, String>>)>::new();
     let mut finished = 0;
@@ -111,7 +113,7 @@ fn hear_nodes(group: &mut NodeGroup, patience: Duration) -> (Vec<(String, Check)
 }
 
 /// Makes one finding of the checks that found nothing wrong, and one of each set that found the same fault.
-fn merge(on_nodes: Vec<(String, Check)>) -> Vec<Finding> {
+fn merge(on_nodes: ByNode<Check>) -> Vec<Finding> {
     let mut merged = Vec::<(Finding, bool)>::new();
     for (node, check) in on_nodes {
         let is_alike = |other: &Check| {

@@ -18,6 +18,7 @@ fn join(view: &mut View, number: u32) {
         mount: "/ifs".into(),
         labels: Vec::new(),
         capacity_bytes: 64 << 30,
+        incarnation: 0,
     };
     view.apply(Proposal::Join { profile, store: None });
 }

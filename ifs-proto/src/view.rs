@@ -47,6 +47,8 @@ pub struct Profile {
     pub mount: OsString,
     pub labels: Vec<String>,
     pub capacity_bytes: u64,
+    /// A random number, which tells a daemon from an earlier one that had its name and address.
+    pub incarnation: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

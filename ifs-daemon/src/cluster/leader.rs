@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ifs_proto::messages::{Admission, FromLeader, Heartbeat, Join, Propose, Renewal, Rpc, Usage};
-use ifs_proto::{Epoch, Error, MemberState, NodeId, Phase, Proposal, Result, View};
+use ifs_proto::{Epoch, Error, MemberState, NodeId, Phase, Profile, Proposal, Result, View};
 use openraft::{BasicNode, ChangeMembers};
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -122,8 +122,9 @@ impl Leader {
         let admitted = |view: &View| view.live().find(|member| member.profile == profile).map(|member| member.id);
         let mut view = voter.view();
         if admitted(&view).is_none() {
-            let namesake =
-                view.live().find(|member| member.profile.name == profile.name || Some(member.store) == store);
+            // A daemon that has taken a dead member's port would get the requests that are meant for that member.
+            let clashes = |other: &Profile| other.name == profile.name || other.address == profile.address;
+            let namesake = view.live().find(|member| clashes(&member.profile) || Some(member.store) == store);
             if let Some(namesake) = namesake {
                 let heard = self.leadership.lock().as_ref().and_then(|leadership| {
                     leadership.members.get(&namesake.id).filter(|heard| heard.done.is_some()).map(|heard| heard.at)
@@ -353,9 +354,9 @@ mod tests {
         let mut view = View::default();
         view.apply(Proposal::Found { first_id: NodeId(1), expect: 3, replicas: 1 });
         for name in ["a", "b", "c"] {
-            let (hostname, mount, labels, capacity_bytes) = Default::default();
+            let (hostname, mount, labels, capacity_bytes, incarnation) = Default::default();
             let address = ([127, 0, 0, 1], 1).into();
-            let profile = Profile { name: name.into(), address, hostname, mount, labels, capacity_bytes };
+            let profile = Profile { name: name.into(), address, hostname, mount, labels, capacity_bytes, incarnation };
             view.apply(Proposal::Join { profile, store: None });
         }
         view.apply(Proposal::Advance { since: view.since });

@@ -201,7 +201,14 @@ impl Vfs {
     }
 
     /// Checks that the pool has the room, but does not set it aside.
-    pub async fn fallocate(&self, handle: &Handle, offset: u64, len: u64, mode: i32, drop_privileges: bool) -> Result<()> {
+    pub async fn fallocate(
+        &self,
+        handle: &Handle,
+        offset: u64,
+        len: u64,
+        mode: i32,
+        drop_privileges: bool,
+    ) -> Result<()> {
         self.enter(handle).await?;
         let (id, end) =
             (handle.file().id, offset.checked_add(len).filter(|&end| end <= MAX_FILE_BYTES).ok_or(Error::TooBig)?);

@@ -269,10 +269,11 @@ fn a_missing_name_costs_one_call_for_the_whole_pool() {
     let (source, inode, scratch) = (source.into(), node.stat("in").unwrap().id.0, Vec::new());
     node.command::<()>(Command::Attach { source, inode, write_back: false, in_place: true, scratch }).unwrap();
     let miss = |node: &Daemon, count| (0..count).all(|number| node.stat(format!("in/missing{number}")).is_err());
+    assert!(miss(node, 1));
     let before = calls();
     assert!(pool.nodes.iter().all(|node| miss(node, 3)));
-    // Opening the directory takes two calls, and it may have been closed once meanwhile.
-    assert!(calls() - before <= 3 + 2 * 2, "{} calls", calls() - before);
+    // The directory may have been closed meanwhile, and opening it again takes up to three calls.
+    assert!(calls() - before <= 2 + 3, "{} calls", calls() - before);
     // Many misses pay for reading the directory, with two calls a file, and further ones are free.
     assert!(pool.nodes.iter().all(|node| miss(node, 500)));
     assert!(calls() - before <= 2 * 100 + 20, "{} calls", calls() - before);

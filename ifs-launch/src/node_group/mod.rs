@@ -228,7 +228,7 @@ impl NodeGroup {
                 let sender = self.sender.clone();
                 thread::spawn(move || {
                     thread::sleep(pause);
-                    sender.send(Message::Retry { child: index })
+                    let _ = sender.send(Message::Retry { child: index });
                 });
                 return None;
             }

@@ -8,7 +8,15 @@ use proptest::prelude::*;
 
 pub fn profile(name: u8) -> Profile {
     let (name, address) = (format!("n{name}"), ([127, 0, 0, 1], 1).into());
-    Profile { name, address, hostname: "host".into(), mount: "/ifs".into(), labels: Vec::new(), capacity_bytes: 1 }
+    Profile {
+        name,
+        address,
+        hostname: "host".into(),
+        mount: "/ifs".into(),
+        labels: Vec::new(),
+        capacity_bytes: 1,
+        incarnation: 0,
+    }
 }
 
 /// `None` advances the phase.
