@@ -3,7 +3,7 @@
 
     benches/lifetimes.py CMD...
 
-A file is temporary if it is removed or renamed before the command ends. TMPDIR is set to a folder below the current one.
+A file is temporary if it is removed or renamed before the command ends. TMPDIR is set to `tmp` in that directory.
 """
 
 import ctypes

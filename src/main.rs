@@ -15,18 +15,23 @@ use tracing_subscriber::prelude::*;
 const CHATTY: [&str; 3] = ["openraft", "fuser", "quinn_udp"];
 
 fn main() -> ExitCode {
+    if let Some(outcome) = commands::run_shim() {
+        return outcome.unwrap_or_else(report);
+    }
     let cli = match commands::Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => return output::usage_error(&error),
     };
     start_logging();
-    cli.run().unwrap_or_else(|error| {
-        if error.downcast_ref::<io::Error>().is_some_and(|cause| cause.kind() == ErrorKind::BrokenPipe) {
-            return ExitCode::FAILURE;
-        }
-        output::note(format_args!("{error:#}"));
-        ExitCode::from(if error.is::<output::Usage>() { 2 } else { 1 })
-    })
+    cli.run().unwrap_or_else(report)
+}
+
+fn report(error: anyhow::Error) -> ExitCode {
+    if error.downcast_ref::<io::Error>().is_some_and(|cause| cause.kind() == ErrorKind::BrokenPipe) {
+        return ExitCode::FAILURE;
+    }
+    output::note(format_args!("{error:#}"));
+    ExitCode::from(if error.is::<output::Usage>() { 2 } else { 1 })
 }
 
 fn start_logging() {

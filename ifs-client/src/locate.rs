@@ -37,21 +37,34 @@ impl Client {
     ///
     /// Symbolic links are followed, inside directories too. One call with many paths is much quicker than many calls.
     pub fn locate(&mut self, paths: &[impl AsRef<Path>]) -> Result<Vec<Option<Location>>> {
-        let trees = look_up(&paths.iter().map(AsRef::as_ref).collect::<Vec<_>>())?;
-        let mut inodes = Vec::new();
-        for file in trees.iter().flatten().flatten() {
-            if self.holds_device(file.device)? {
-                inodes.push(file.inode);
-            }
-        }
-        inodes.sort_unstable();
-        inodes.dedup();
+        let trees = look_up(&paths.iter().map(AsRef::as_ref).collect::<Vec<_>>());
+        let trees = trees.into_iter().collect::<Result<Vec<_>>>()?;
+        let inodes = self.inodes_of(trees.iter().flatten().flatten())?;
         let mut held = HashMap::with_capacity(inodes.len());
         for batch in inodes.chunks(MAX_INODES) {
             let found: Vec<Option<wire::Location>> = self.query(&Command::Locate { inodes: batch })?;
             held.extend(batch.iter().zip(found).filter_map(|(&inode, found)| Some((inode, found?))));
         }
         trees.iter().map(|tree| tree.as_deref().map(|files| self.add_up(files, &held)).transpose()).collect()
+    }
+
+    /// The inodes of the pool's regular files at or below `paths`. Paths that cannot be examined are left out.
+    #[doc(hidden)]
+    pub fn inodes_at(&mut self, paths: &[impl AsRef<Path>]) -> Result<Vec<u64>> {
+        let trees = look_up(&paths.iter().map(AsRef::as_ref).collect::<Vec<_>>());
+        self.inodes_of(trees.iter().flatten().flatten().flatten())
+    }
+
+    fn inodes_of<'a>(&mut self, files: impl Iterator<Item = &'a File>) -> Result<Vec<u64>> {
+        let mut inodes = Vec::new();
+        for file in files {
+            if self.holds_device(file.device)? {
+                inodes.push(file.inode);
+            }
+        }
+        inodes.sort_unstable();
+        inodes.dedup();
+        Ok(inodes)
     }
 
     fn add_up(&mut self, files: &[File], held: &HashMap<u64, wire::Location>) -> Result<Location> {
@@ -67,11 +80,11 @@ impl Client {
     }
 }
 
-fn look_up(paths: &[&Path]) -> Result<Vec<Option<Vec<File>>>> {
+fn look_up(paths: &[&Path]) -> Vec<Result<Option<Vec<File>>>> {
     let each = |part: &[&Path]| part.iter().map(|path| files_at(path)).collect::<Vec<_>>();
     let share = paths.len().div_ceil(LOOKUP_THREADS).max(MIN_PATHS_PER_THREAD);
     if paths.len() <= share {
-        return each(paths).into_iter().collect();
+        return each(paths);
     }
     thread::scope(|scope| {
         let workers: Vec<_> = paths.chunks(share).map(|part| scope.spawn(move || each(part))).collect();

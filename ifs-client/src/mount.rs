@@ -35,6 +35,10 @@ pub struct Mount {
     pub(crate) device: u64,
     /// Whether this user mounted it.
     own: bool,
+    /// Whether it shows the whole pool, and not one folder of it.
+    is_whole: bool,
+    /// The other paths at which folders of it are bound, as `--overlay` and `--cache` do.
+    binds: Vec<PathBuf>,
 }
 
 impl Mount {
@@ -119,7 +123,23 @@ impl Mount {
     #[doc(hidden)]
     pub fn all() -> Result<Vec<Self>> {
         let table = fs::read(Self::TABLE).map_err(|cause| Error::File { path: Self::TABLE.into(), cause })?;
-        Ok(table.split(|&byte| byte == b'\n').filter_map(Self::parse).collect())
+        Ok(fold_binds(table.split(|&byte| byte == b'\n').filter_map(Self::parse)))
+    }
+
+    /// Whether this absolute path is in the pool, going by its text alone.
+    #[doc(hidden)]
+    pub fn shows(&self, path: &Path) -> bool {
+        self.point_above(path).is_some()
+    }
+
+    #[doc(hidden)]
+    pub fn has_binds(&self) -> bool {
+        !self.binds.is_empty()
+    }
+
+    fn point_above(&self, path: &Path) -> Option<&PathBuf> {
+        let points = self.binds.iter().chain([&self.point]);
+        points.filter(|point| path.starts_with(point)).max_by_key(|point| point.as_os_str().len())
     }
 
     /// `path`, made absolute and free of links as far as it exists.
@@ -131,7 +151,7 @@ impl Mount {
     fn parse(line: &[u8]) -> Option<Self> {
         let mut fields = line.split(|&byte| byte == b' ');
         let (major, minor) = std::str::from_utf8(fields.nth(2)?).ok()?.split_once(':')?;
-        let point = unescape(fields.nth(1)?);
+        let (is_whole, point) = (fields.next()? == b"/", unescape(fields.next()?));
         let mut tail = fields.skip_while(|field| *field != b"-").skip(1);
         if tail.next()? != FS_TYPE.as_bytes() {
             return None;
@@ -143,6 +163,8 @@ impl Mount {
             socket,
             device,
             own: tail.next()?.split(|&byte| byte == b',').any(|it| it == me.as_bytes()),
+            is_whole,
+            binds: Vec::new(),
         })
     }
 }
@@ -158,9 +180,21 @@ fn has_parent_step(path: &Path) -> bool {
     path.components().any(|step| step == Component::ParentDir)
 }
 
+/// A folder of a pool stands for the pool only where the whole is out of sight, as it may be in a container.
+fn fold_binds(listed: impl Iterator<Item = Mount>) -> Vec<Mount> {
+    let mut mounts = Vec::<Mount>::new();
+    for mount in listed {
+        match mounts.iter_mut().find(|whole| !mount.is_whole && whole.is_whole && whole.device == mount.device) {
+            Some(whole) => whole.binds.push(mount.point),
+            None => mounts.push(mount),
+        }
+    }
+    mounts
+}
+
 fn holder(mounts: &[Mount], path: &Path) -> Option<Mount> {
-    let above = mounts.iter().filter(|mount| path.starts_with(&mount.point));
-    above.max_by_key(|mount| mount.point.as_os_str().len()).cloned()
+    let above = mounts.iter().filter_map(|mount| Some((mount, mount.point_above(path)?)));
+    above.max_by_key(|(_, point)| point.as_os_str().len()).map(|(mount, _)| mount.clone())
 }
 
 fn resolve(path: &Path) -> Option<PathBuf> {

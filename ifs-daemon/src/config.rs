@@ -1,5 +1,6 @@
 //! What a daemon is told at its start.
 
+use std::ffi::OsString;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -30,6 +31,7 @@ pub struct Config {
     pub labels: Vec<String>,
     pub launcher: LauncherKind,
     pub slow: SlowRule,
+    pub tasks: TaskConfig,
     /// The most calls that the whole pool has in flight on the file system of an attached folder.
     pub global_calls: u32,
     /// How long a closed file rests before it is written back unasked.
@@ -42,6 +44,17 @@ pub struct Config {
     pub generation: Option<u64>,
     /// The daemon only passes this on in its `Identity`, so that whoever ends the pool knows where to save it.
     pub checkpoint: Option<PathBuf>,
+}
+
+/// What the node has for tasks, and how it starts them.
+#[derive(Clone, Debug, Default)]
+pub struct TaskConfig {
+    pub cores: u32,
+    /// The GPUs, by the names that `CUDA_VISIBLE_DEVICES` takes.
+    pub gpus: Vec<String>,
+    pub memory_bytes: u64,
+    /// The name and the arguments with which this same program becomes the resident launcher.
+    pub launcher: Vec<OsString>,
 }
 
 /// A folder of the global file system, and where it appears in the pool.

@@ -25,8 +25,9 @@ pub mod vfs;
 
 mod attach;
 pub mod checkpoint;
-mod collective;
 mod monitor;
+
+mod tasks;
 
 mod control;
 
@@ -34,7 +35,7 @@ mod node;
 mod serve;
 
 pub use cluster::ExitReason;
-pub use config::{Attached, Config, TierConfig};
+pub use config::{Attached, Config, TaskConfig, TierConfig};
 pub use control::Socket;
 pub use monitor::memory;
 pub use net::bind_udp;

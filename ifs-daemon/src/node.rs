@@ -12,8 +12,8 @@ use crate::Config;
 use crate::attach::Attachments;
 use crate::checkpoint::Checkpoints;
 use crate::cluster::{self, Cluster, ExitReason};
-use crate::collective;
 use crate::control::Control;
+use crate::monitor::Monitor;
 use crate::namespace::Namespace;
 use crate::net::{Key, Net};
 use crate::pool_dir::PoolDir;
@@ -22,6 +22,7 @@ use crate::runtime::clock::{sleep, timeout};
 use crate::slots::Slots;
 use crate::stats::Stats;
 use crate::store::Store;
+use crate::tasks::Tasks;
 use crate::transfer::Transfer;
 use crate::vfs::Vfs;
 
@@ -67,11 +68,18 @@ impl Node {
             let records = watched.namespace.slots.lock().table.inodes.len() as u64;
             (records << 32) ^ watched.stats.served_requests.get()
         });
-        collective::start(&transfer.cluster, &config);
+        let tasks =
+            Tasks::start(&config, transfer.clone(), Monitor::start(&transfer.cluster, &transfer.stats, config.slow));
         let (attachments, checkpoints) =
             (Attachments::start(&config, transfer.clone(), vfs.clone()), Checkpoints::start(transfer.clone()));
-        let control =
-            Control::start(config.clone(), vfs.clone(), transfer.clone(), attachments.clone(), checkpoints.clone());
+        let control = Control::start(
+            config.clone(),
+            vfs.clone(),
+            transfer.clone(),
+            attachments.clone(),
+            checkpoints.clone(),
+            tasks,
+        );
         Ok(Arc::new(Self { runtime, vfs, control, config, founder: found.founder, transfer, attachments, checkpoints }))
     }
 
@@ -92,6 +100,8 @@ impl Node {
             mount: config.mount.clone().into(),
             labels: config.labels.clone(),
             capacity_bytes: store.space().iter().map(|tier| tier.size_bytes).sum(),
+            resources: self.control.tasks.capacity,
+            machine: self.control.tasks.monitor.forecast().machine,
             incarnation: self.runtime.random().u64(..),
         };
         if self.founder {

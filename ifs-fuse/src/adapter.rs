@@ -24,6 +24,7 @@ use tracing::Instrument;
 
 use crate::busy_poll::BusyPoll;
 use crate::convert::{self, errno, file_attr, id};
+use crate::shared_offset;
 
 const MAX_REQUEST_BYTES: u32 = 1 << 20;
 const BLOCK_BYTES: u32 = 4096;
@@ -225,6 +226,8 @@ impl Filesystem for Adapter {
         reply: ReplyAttr,
     ) {
         let (atime, mtime) = (atime.map(convert::nanos), mtime.map(convert::nanos));
+        // A program that copies the ids that it was shown must not take a file from its true group.
+        let (uid, gid) = if convert::ONLY_IDS.is_some() { (None, None) } else { (uid, gid) };
         let set = Attributes { mode, uid, gid, size, atime, mtime, drop_privileges };
         answer!(self, "setattr", reply, |fs| fs.vfs.setattr(id(inode), set, fh.is_some()).await, attributes);
     }
@@ -445,6 +448,28 @@ impl Filesystem for Adapter {
             |fs| fs.vfs.seek(&*fs.file(fh)?, offset as u64, whence == libc::SEEK_DATA).await,
             found
         );
+    }
+
+    fn ioctl(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        fh: FileHandle,
+        _: IoctlFlags,
+        code: u32,
+        argument: &[u8],
+        _: u32,
+        reply: ReplyIoctl,
+    ) {
+        let Some((request, offset)) = shared_offset::Request::decode(code, argument) else {
+            return reply.error(Errno::ENOTTY);
+        };
+        let call = async move |fs: &Shared| match request {
+            shared_offset::Request::ShareIfAtEnd => fs.vfs.share_offset(&*fs.file(fh)?, offset, false).await,
+            shared_offset::Request::Share => fs.vfs.share_offset(&*fs.file(fh)?, offset, true).await,
+            shared_offset::Request::Unshare => fs.vfs.unshare_offset(&*fs.file(fh)?, offset).await,
+        };
+        answer!(self, "ioctl", reply, |fs| call(&fs).await, |reply, is_at_end| reply.ioctl(is_at_end.into(), &[]));
     }
 
     fn opendir(&self, _: &Request, inode: INodeNo, _: OpenFlags, reply: ReplyOpen) {

@@ -1,11 +1,22 @@
 //! Converts between fuser's types and those of `vfs`.
 
+use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
 use fuser::{Errno, FileAttr, FileType, FopenFlags, INodeNo, TimeOrNow};
 use ifs_daemon::vfs::{Attr, Handle, NOW};
 use ifs_proto::limits::CHUNK_BYTES;
 use ifs_proto::{Error, InodeId, Lock, LockMode, Nanos, NodeId, Result};
+
+/// The user and group of a user namespace that has no others. Linux refuses to change a file whose ids the mount's
+/// namespace lacks, so there every file is shown with these. Access is still checked by the true ones.
+pub static ONLY_IDS: LazyLock<Option<(u32, u32)>> = LazyLock::new(|| {
+    let only = |map| match Vec::from_iter(std::fs::read_to_string(map).ok()?.split_whitespace())[..] {
+        [id, _, "1"] => id.parse().ok(),
+        _ => None,
+    };
+    only("/proc/self/uid_map").zip(only("/proc/self/gid_map"))
+});
 
 pub fn id(inode: INodeNo) -> InodeId {
     InodeId(inode.0)
@@ -73,8 +84,8 @@ pub fn file_attr(attr: &Attr) -> FileAttr {
         kind: file_type(attr.mode),
         perm: (attr.mode & 0o7777) as u16,
         nlink: attr.links,
-        uid: attr.uid,
-        gid: attr.gid,
+        uid: ONLY_IDS.map_or(attr.uid, |ids| ids.0),
+        gid: ONLY_IDS.map_or(attr.gid, |ids| ids.1),
         rdev: attr.device,
         // Programs size their buffers by this.
         blksize: CHUNK_BYTES as u32,

@@ -7,5 +7,6 @@ mod convert;
 pub mod fusermount;
 mod mount;
 mod notify;
+pub mod shared_offset;
 
 pub use mount::Mounted;

@@ -12,6 +12,7 @@ pub mod machine;
 pub mod mounts;
 pub mod network;
 mod processes;
+pub mod shims;
 pub mod signals;
 pub mod terminal;
 pub mod userns;
@@ -23,17 +24,22 @@ pub mod pool_paths;
 pub mod saving;
 pub mod settings;
 pub mod task;
+mod task_link;
+mod view;
 
 // The processes that make up a pool.
 pub mod node;
 mod node_group;
 mod protocol;
+pub mod resident;
 pub mod supervisor;
 pub mod survey;
 
 // What the commands ask for.
 pub mod doctor;
+pub mod entry;
 pub mod exec;
+pub mod in_place;
 pub mod pool;
 pub mod remote_pool;
 pub mod run;

@@ -11,6 +11,10 @@ use ifs_client::Mount;
 use ifs_daemon::runtime::Disk;
 pub use ifs_fuse::fusermount::detach as detach_mount;
 use rustix::fs::Access;
+use rustix::process::{Resource, Rlimit};
+
+/// These list the GPUs that a program may use.
+pub const GPU_VARIABLES: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
 
 pub fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
@@ -82,6 +86,45 @@ pub fn user_dir() -> Result<PathBuf> {
     let dir = Mount::user_dir();
     make_own_dir(&dir)?;
     Ok(dir)
+}
+
+/// Gives this user's folder for links to `program`.
+pub fn own_links_dir(program: &Path) -> Result<PathBuf> {
+    Ok(user_dir()?.join("bin").join(program.strip_prefix("/")?))
+}
+
+/// Makes `link` and its folder, unless an earlier run has.
+pub fn link_program(program: &Path, link: &Path) -> Result<()> {
+    DirBuilder::new().recursive(true).mode(0o755).create(link.parent().unwrap_or(link))?;
+    match std::os::unix::fs::symlink(program, link) {
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error).context(format!("cannot create {link:?}")),
+        _ => Ok(()),
+    }
+}
+
+/// Gives the cores that this job may use here.
+pub fn cores() -> u32 {
+    // A cluster that binds no task to its cores still gives the job only a share of them.
+    let slurm =
+        env::var_os("SLURMD_NODENAME").and(env::var("SLURM_CPUS_ON_NODE").ok()).and_then(|count| count.parse().ok());
+    slurm.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, |count| count.get() as u32))
+}
+
+/// Lists the GPUs that the environment names. If it is silent, `owns_machine` takes all that NVIDIA's driver has.
+pub fn gpus(owns_machine: bool) -> Vec<String> {
+    let Some(list) = GPU_VARIABLES.into_iter().find_map(|name| env::var(name).ok()) else {
+        let count = fs::read_dir("/proc/driver/nvidia/gpus").ok().filter(|_| owns_machine).map_or(0, Iterator::count);
+        return (0..count).map(|index| index.to_string()).collect();
+    };
+    // CUDA takes the first entry that is no GPU for the end of the list.
+    let is_gpu = |name: &&str| name.parse::<u32>().is_ok() || name.starts_with("GPU-") || name.starts_with("MIG-");
+    list.split(',').map(str::trim).take_while(is_gpu).map(String::from).collect()
+}
+
+/// Lets this process open as many files as it may be allowed to.
+pub fn raise_descriptor_limit() {
+    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
 }
 
 /// Gives the memory that this job may use here: the machine's, or less under a control group or Slurm.

@@ -12,6 +12,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use ifs_client::Mount;
 use ifs_proto::control::LauncherKind;
 use parking_lot::Mutex;
 use rustix::process::Signal;
@@ -60,6 +61,11 @@ impl Pool {
         // The supervisor's parent exits at once, so that nothing that signals this process's descendants finds it.
         let mut starter = Command::new(machine::own_program()?);
         starter.args(["internal", "detach"]).current_dir("/").env_remove(Variable::RUN).env_remove(Variable::TASK);
+        // An overlay would cover the mount point that goes there.
+        let temporary = Mount::resolve(&std::env::temp_dir()).unwrap_or_default();
+        if settings.binds.iter().any(|bind| temporary.starts_with(&bind.path)) {
+            starter.env_remove("TMPDIR");
+        }
         let mut starter = starter.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
         let (mut orders, events) =
             starter.stdin.take().zip(starter.stdout.take()).context("no pipes to the supervisor")?;
@@ -100,7 +106,7 @@ impl Pool {
         Ok(Self { orders, targets, gone, is_ending, grace, ended, attachments: request.attachments })
     }
 
-    /// Attaches `--input` and `--output`. If it returns false, the failure has already been reported.
+    /// Attaches the folders of the command line. If it returns false, the failure has already been reported.
     pub fn attach(&self, signals: &Receiver<Caught>) -> Result<bool> {
         let entry_node = self.entry_node().context("every node has left")?;
         for attachment in &self.attachments {

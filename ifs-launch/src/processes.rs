@@ -1,10 +1,13 @@
 //! The processes of this machine, as `/proc` shows them, and the tree of those that one command has started.
 
 use std::collections::{HashMap, HashSet};
+use std::ffi::{CStr, OsStr, OsString};
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use rustix::process::{Pid, Signal};
 
@@ -12,6 +15,11 @@ use crate::machine;
 
 /// How often to look whether processes have ended. Most of them are not this one's children, so no signal tells.
 pub const POLL: Duration = Duration::from_millis(100);
+
+/// The names of a resident launcher, of a task's parent, and of that parent once only the task's orphans are left.
+pub const LAUNCHER: &CStr = c"ifs-launcher";
+pub const TASK_PARENT: &CStr = c"ifs-task";
+pub const ORPHANS_PARENT: &CStr = c"ifs-orphans";
 
 /// A process that was alive when it was read.
 #[derive(Clone)]
@@ -43,6 +51,35 @@ impl Process {
 
     fn file(&self, name: &str) -> PathBuf {
         format!("/proc/{}/{name}", self.pid.as_raw_nonzero()).into()
+    }
+
+    pub fn rename_own(name: &CStr) {
+        let _ = rustix::thread::set_name(name);
+    }
+
+    pub fn is_named(&self, name: &CStr) -> bool {
+        self.name.as_bytes() == name.to_bytes()
+    }
+
+    /// Whether it is this user's.
+    pub fn is_own(&self) -> bool {
+        self.file("").metadata().is_ok_and(|info| info.uid() == rustix::process::geteuid().as_raw())
+    }
+
+    pub fn start_time(&self) -> SystemTime {
+        let uptime = rustix::time::clock_gettime(rustix::time::ClockId::Boottime).try_into().unwrap_or_default();
+        let started = Duration::from_secs(self.started) / rustix::param::clock_ticks_per_second() as u32;
+        SystemTime::now() - Duration::saturating_sub(uptime, started)
+    }
+
+    pub fn arguments(&self) -> Vec<OsString> {
+        let line = fs::read(self.file("cmdline")).unwrap_or_default();
+        line.split(|&byte| byte == 0).map(|word| OsStr::from_bytes(word).into()).collect()
+    }
+
+    /// Whether it passes signals on to what runs below it.
+    fn relays_signals(&self) -> bool {
+        self.name == "slurmstepd" || !self.is_named(LAUNCHER) && !self.is_named(ORPHANS_PARENT) && self.is_ifs()
     }
 
     /// Whether it runs this same program.
@@ -91,8 +128,10 @@ pub struct Variable {
 impl Variable {
     /// Marks everything that the command of one `ifs run` starts, on every node.
     pub const RUN: &str = "IFS_RUN_ID";
-    /// Marks everything that one remote task starts.
+    /// Marks everything that one step or login starts.
     pub const TASK: &str = "IFS_TASK_ID";
+    /// Lists the ids of the resident launchers' tasks within which a process runs, the outermost first.
+    pub const TASK_CHAIN: &str = "IFS_TASKS";
 
     /// A value that no other run or task has.
     pub fn unique_value() -> String {
@@ -106,7 +145,8 @@ impl Variable {
 /// A process belongs to it if its parent does, or if it has inherited the marker. The marker finds orphans, and the
 /// parent finds those that have cleared their environment.
 pub struct ProcessTree {
-    marker: Variable,
+    /// Without one, the members are this process's own descendants.
+    marker: Option<Variable>,
     /// The id and start time of every member seen so far.
     known: HashSet<(Pid, u64)>,
 }
@@ -114,15 +154,22 @@ pub struct ProcessTree {
 impl ProcessTree {
     pub fn new(root: Option<u32>, marker: Variable) -> Self {
         let known = root.and_then(Process::read).map(|root| (root.pid, root.started));
-        Self { marker, known: known.into_iter().collect() }
+        Self { marker: Some(marker), known: known.into_iter().collect() }
+    }
+
+    /// For a process that adopts orphans, and so needs no marker.
+    pub fn below_this_process() -> Self {
+        Self { marker: None, known: HashSet::new() }
     }
 
     /// The live members, oldest first, each with whether signals should be sent to it from here.
     fn members(&mut self) -> Vec<(Process, bool)> {
         let own = rustix::process::getpid();
         let all: HashMap<_, _> = Process::all().filter(|it| it.pid != own).map(|it| (it.pid, it)).collect();
-        let is_seed =
-            |it: &&Process| self.known.contains(&(it.pid, it.started)) || it.has_variable(&self.marker) && !it.is_ifs();
+        let is_seed = |it: &&Process| match &self.marker {
+            Some(marker) => self.known.contains(&(it.pid, it.started)) || it.has_variable(marker) && !it.is_ifs(),
+            None => it.parent == Some(own),
+        };
         let seeds: HashSet<_> = all.values().filter(is_seed).map(|seed| seed.pid).collect();
         let mut members = Vec::new();
         for process in all.values() {
@@ -130,7 +177,7 @@ impl ProcessTree {
             if lineage.clone().any(|ancestor| seeds.contains(&ancestor.pid)) {
                 // `ifs exec` and Slurm pass signals on to what runs below them, and a second copy would cut short
                 // the clean-up that the first one began.
-                let is_relayed = lineage.skip(1).any(|ancestor| ancestor.name == "slurmstepd" || ancestor.is_ifs());
+                let is_relayed = lineage.skip(1).any(Process::relays_signals);
                 members.push((process.clone(), !is_relayed));
             }
         }

@@ -15,7 +15,7 @@ use crate::processes::{POLL, Variable};
 use crate::signals::{self, Caught};
 use crate::task::{NotStarted, Target, Task};
 use crate::terminal::{self, text};
-use crate::{mounts, remote_pool, stop};
+use crate::{exec, machine, mounts, remote_pool, stop};
 
 /// After SIGTERM, a first checkpoint waits this long for the command to end.
 const SAVE_AFTER: Duration = Duration::from_secs(2);
@@ -28,6 +28,8 @@ const CLEAN_UP_TIME: Duration = Duration::from_secs(30);
 /// Gives the status to exit with. With `force`, the pool stops even if its outputs cannot be saved.
 pub fn run(launch: Launch, command: Vec<OsString>, force: bool) -> Result<u8> {
     let (checkpoint, run_id) = (launch.settings.checkpoint.clone(), Variable::unique_value());
+    let has_binds = !launch.settings.binds.is_empty();
+    let has_steps = launcher::of(&launch.launcher).job_marker().is_some();
     let pool = Pool::start(launch, Some(run_id.clone()))?;
     let mut run = Run { pool, signals: signals::for_child()?, terminated: None };
     if !run.pool.attach(&run.signals)? || run.pool.is_ending() {
@@ -40,7 +42,11 @@ pub fn run(launch: Launch, command: Vec<OsString>, force: bool) -> Result<u8> {
         terminal::count(run.pool.node_count(), "node"),
         text(&entry_node.mount)
     ));
-    let status = run.work(task(entry_node, command), run_id, checkpoint.as_deref()).unwrap_or_else(|error| {
+    let mut task = task(entry_node, command);
+    if has_binds || has_steps {
+        start_in_view(&mut task, has_binds)?;
+    }
+    let status = run.work(task, run_id, checkpoint.as_deref()).unwrap_or_else(|error| {
         terminal::note(format_args!("{error:#}"));
         1
     });
@@ -66,6 +72,14 @@ fn task(entry_node: &Target, mut argv: Vec<OsString>) -> Task {
     Task { target: entry_node.clone(), argv, cwd: entry_node.mount.clone(), env, unset }
 }
 
+/// Has the command start by way of [`entry::start`](crate::entry::start).
+fn start_in_view(task: &mut Task, has_binds: bool) -> Result<()> {
+    let here = || std::env::current_dir().context("cannot read the current directory");
+    let cwd = if has_binds { exec::logical(&here()?).into() } else { task.cwd.clone() };
+    task.argv.splice(..0, [machine::own_program()?.into(), "internal".into(), "start".into(), cwd, "--".into()]);
+    Ok(())
+}
+
 struct Run {
     pool: Pool,
     signals: Receiver<Caught>,
@@ -86,12 +100,15 @@ impl Run {
             if launcher::of(launcher).job_marker().is_some());
         let mut signalled: Option<Instant> = None;
         loop {
-            if let Some(status) = running.status()? {
+            let status = running.status()?;
+            let late = status.filter(|_| signalled.is_none()).and_then(|status| self.late_signal(status));
+            if let Some(status) = status.filter(|_| late.is_none()) {
                 self.pool.stop_guarding();
                 return Ok(status);
             }
             let is_ending = self.terminated.is_some() || signalled.is_some_and(|at| at.elapsed() < grace.for_saving);
-            let caught = self.signals.recv_timeout(if is_ending { POLL } else { Duration::MAX });
+            let caught =
+                late.map_or_else(|| self.signals.recv_timeout(if is_ending { POLL } else { Duration::MAX }), Ok);
             let nodes_end = self.pool.is_ending();
             match caught {
                 // The nodes and this process were told of the same end.
@@ -120,6 +137,14 @@ impl Run {
                 running.kill();
             }
         }
+    }
+
+    /// A signal to the whole group may end the command before this process hears of it, while the command's
+    /// descendants are still cleaning up.
+    fn late_signal(&self, status: u8) -> Option<Caught> {
+        let end = Instant::now() + if signals::is_end_by_request(status) { 2 * POLL } else { Duration::ZERO };
+        let next = || self.signals.recv_timeout(end.saturating_duration_since(Instant::now())).ok();
+        std::iter::from_fn(next).find(|caught| signals::ENDING.contains(&caught.signal))
     }
 
     /// Saves and stops the pool, or leaves it running with what is not saved. Returns whether all was saved.

@@ -61,3 +61,8 @@ pub fn is_end_by_request(status: u8) -> bool {
 fn under_nohup() -> bool {
     Process::read(std::process::id()).is_some_and(|own| own.ignores(Signal::HUP))
 }
+
+/// For blocking signals and reading them from a descriptor.
+pub fn set_of(signals: impl IntoIterator<Item = Signal>) -> nix::sys::signal::SigSet {
+    signals.into_iter().filter_map(|signal| nix::sys::signal::Signal::try_from(signal.as_raw()).ok()).collect()
+}

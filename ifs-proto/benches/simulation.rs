@@ -12,6 +12,8 @@ const CHUNKS: u32 = 64;
 
 fn join(view: &mut View, number: u32) {
     let profile = Profile {
+        resources: ifs_proto::tasks::Resources { cores: 128, gpus: 4, memory_bytes: 256 << 30 },
+        machine: u64::MAX,
         name: format!("node{number:05}"),
         address: ([127, 0, 0, 1], number as u16).into(),
         hostname: format!("node{number:05}"),

@@ -11,6 +11,7 @@ use std::ffi::OsString;
 use serde::{Deserialize, Serialize};
 
 use crate::load::{Booking, NodeLoad, SlowChange};
+use crate::tasks::{TaskId, TaskRequest};
 
 /// The longest line that either side accepts.
 pub const MAX_LINE_BYTES: u64 = 64 << 20;
@@ -66,12 +67,22 @@ pub enum Command {
     /// Copies regular files to `nodes`, or to all if none is given. After [`Answer::Progress`] lines it answers with
     /// `()`.
     Broadcast { inodes: Vec<u64>, nodes: Vec<String> },
-    /// Runs a program under that node's daemon, and answers with its [`Exit`]. Cancelling kills its process group.
-    Spawn { node: String, program: Program },
+    /// Answers with an [`Assignment`](crate::tasks::Assignment) once a node has room for the task. From then on the
+    /// connection leads to the task's parent on that node, and closing it ends the task.
+    Exec(TaskRequest),
+    /// Answers with a `Vec<TaskStatus>`, from every node that responds.
+    Tasks,
+    /// Starts the resident launcher of every node that lacks one, and answers with the process id of this node's.
+    StartLaunchers,
     /// Saves a checkpoint in the absolute path `dir`, and answers with [`Saved`].
     Checkpoint { dir: OsString },
     /// Moves everything off the nodes, and answers with `()` once they can be released.
-    Drain { nodes: Vec<String> },
+    Drain {
+        nodes: Vec<String>,
+        /// The tasks within which the command runs. To wait for them would be to wait for itself.
+        #[serde(default)]
+        within: Vec<TaskId>,
+    },
     /// Counts the files that nothing outside the pool has, and answers with [`Dropped`].
     Dropped,
     /// Has this node report from now on that it is ending, although it is still mounted. Answers with `()`.
@@ -100,7 +111,7 @@ pub enum Answer<T> {
     Failed(String),
 }
 
-/// How the daemons were started, and so how `ifs exec` reaches a node.
+/// How the daemons were started, and so how a node is reached without them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum LauncherKind {
     Local,
@@ -279,32 +290,6 @@ impl std::iter::Sum for FileCount {
         counts.for_each(|count| total += count);
         total
     }
-}
-
-/// A path or word that means the same on every node, although their mount points may differ.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Word {
-    Plain(OsString),
-    /// A path relative to the mount, which each node turns into an absolute one.
-    InPool(OsString),
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Program {
-    pub argv: Vec<Word>,
-    /// The whole environment, but for `IFS_MOUNT`, which the daemon sets.
-    pub env: Vec<(OsString, OsString)>,
-    pub cwd: Word,
-    /// A file to create for standard output, which is otherwise discarded.
-    pub stdout: Option<Word>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Exit {
-    /// The status as `waitpid` gives it.
-    pub wait_status: i32,
-    /// The last 16 KiB of the program's standard error.
-    pub stderr: String,
 }
 
 /// A committed checkpoint.

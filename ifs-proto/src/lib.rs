@@ -9,6 +9,7 @@ pub mod load;
 pub mod messages;
 pub mod multicast;
 pub mod scratch;
+pub mod tasks;
 
 mod error;
 mod hints;

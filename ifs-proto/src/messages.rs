@@ -3,6 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::tasks::TaskLoad;
 use crate::*;
 
 pub trait Rpc: Serialize + DeserializeOwned + Send + Sync + 'static {
@@ -42,8 +43,9 @@ pub struct Header {
 rpc! {
     Join { profile: Profile, store: Option<StoreId> } -> FromLeader<Admission>;
     /// Renews the sender's lease. With `hold`, the leader answers only when the view changes or the period ends. `done`
-    /// is the last phase whose work the sender has finished.
-    Heartbeat { known: Epoch, done: Epoch, usage: Usage, hold: bool } -> FromLeader<Option<Renewal>>, cancellable;
+    /// is the last phase whose work the sender has finished, and `idle` is its load if it has room for a task.
+    Heartbeat { known: Epoch, done: Epoch, usage: Usage, idle: Option<TaskLoad>, hold: bool }
+        -> FromLeader<Option<Renewal>>, cancellable;
     Propose { proposal: Proposal } -> FromLeader<View>;
 }
 
@@ -85,6 +87,8 @@ pub struct Renewal {
     pub view: Option<View>,
     /// The usage of all other members together.
     pub others: Usage,
+    /// A few of the members that have lately had room for a task.
+    pub idle: Vec<(NodeId, TaskLoad)>,
 }
 
 // Slots and the namespace. A `serial` orders a node's requests, so that a release cannot undo a later lease.

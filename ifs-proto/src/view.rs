@@ -10,6 +10,7 @@ use std::net::SocketAddr;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::MAX_NODES;
+use crate::tasks::Resources;
 use crate::{Epoch, NODE_BITS, NodeId, StoreId};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,6 +48,10 @@ pub struct Profile {
     pub mount: OsString,
     pub labels: Vec<String>,
     pub capacity_bytes: u64,
+    /// What its tasks can reserve.
+    pub resources: Resources,
+    /// Equal for daemons that share their cores.
+    pub machine: u64,
     /// A random number, which tells a daemon from an earlier one that had its name and address.
     pub incarnation: u64,
 }

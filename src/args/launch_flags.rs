@@ -7,6 +7,7 @@ use anyhow::Result;
 use ifs_launch::pool::Launch;
 use ifs_proto::control::LauncherKind;
 
+use super::in_place::InPlaceFlags;
 use super::pool_flags::PoolFlags;
 use super::scratch::ScratchFlags;
 use super::{attachments, hosts};
@@ -35,11 +36,14 @@ pub struct LaunchFlags {
 
 impl LaunchFlags {
     /// Reads the host file and checks the folders, so that a mistake shows before any node starts.
-    pub fn read(self) -> Result<Launch> {
+    pub fn read(self, in_place: &InPlaceFlags) -> Result<Launch> {
         let (launcher, hosts) = hosts(&self)?;
         let mut attachments = attachments::parse(&self.input, &self.output)?;
+        attachments.extend(in_place.attachments()?);
         attachments::set_scratch(&mut attachments, &self.scratch)?;
-        Ok(Launch { launcher, hosts, attachments, settings: self.pool.into() })
+        let mut launch = Launch { launcher, hosts, attachments, settings: self.pool.into() };
+        ifs_launch::in_place::arrange(&mut launch.attachments, &mut launch.settings)?;
+        Ok(launch)
     }
 }
 

@@ -37,7 +37,7 @@ impl PathList {
     }
 
     pub fn is_given(&self) -> bool {
-        !self.paths.is_empty() || self.list.from.is_some()
+        !self.paths.is_empty() || self.list.is_given()
     }
 
     pub fn read(self) -> Result<Vec<PathBuf>> {
@@ -46,6 +46,10 @@ impl PathList {
 }
 
 impl ListFile {
+    pub fn is_given(&self) -> bool {
+        self.from.is_some()
+    }
+
     /// Gives `paths`, followed by the file's entries.
     pub fn after(&self, mut paths: Vec<PathBuf>) -> Result<Vec<PathBuf>> {
         let Some(file) = &self.from else { return Ok(paths) };

@@ -3,6 +3,7 @@
 mod attachments;
 mod hostfile;
 pub mod hosts;
+pub mod in_place;
 pub mod launch_flags;
 pub mod lists;
 pub mod pool_choice;

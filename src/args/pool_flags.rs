@@ -96,6 +96,7 @@ impl From<PoolFlags> for Settings {
             join_timeout: flags.join_timeout,
             global_calls: flags.global_calls,
             write_back_delay: flags.write_back_delay,
+            binds: Vec::new(),
             restore: flags.restore,
             generation: flags.generation,
             checkpoint: flags.checkpoint,

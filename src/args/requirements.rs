@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use ifs_proto::tasks::{self, Resources};
 use scheduler_hook::Task;
 use serde::Deserialize;
 use serde::de::{self, Deserializer, Visitor};
@@ -28,6 +29,24 @@ pub struct Requirements {
 impl Requirements {
     pub fn is_given(&self) -> bool {
         !self.require.is_empty() || self.seconds.is_some()
+    }
+
+    pub fn seconds(&self) -> f64 {
+        self.seconds.map_or(1.0, |seconds| seconds.as_secs_f64())
+    }
+
+    /// In the form that a daemon takes.
+    pub fn with_reserved(&self, reserved: Resources) -> tasks::Requirements {
+        let mut all = tasks::Requirements { reserved, ..Default::default() };
+        for required in &self.require {
+            match required {
+                Requirement::Memory(bytes) => all.min_free_bytes = all.min_free_bytes.max(*bytes),
+                Requirement::MemoryShare(share) => all.min_free_share = all.min_free_share.max(*share),
+                Requirement::Cores(cores) => all.min_cores = all.min_cores.max(*cores),
+                Requirement::Label(label) => all.labels.push(label.clone()),
+            }
+        }
+        all
     }
 
     pub fn task(&self, inputs: impl IntoIterator<Item = PathBuf>) -> Task {

@@ -51,6 +51,10 @@ pub fn size(text: &str) -> Result<Size, &'static str> {
     (MIN_TIER_BYTES..=1 << 50).contains(&size.0).then_some(Size::Bytes(size.0)).ok_or("a tier holds 1MiB to 1PiB")
 }
 
+pub fn bytes(text: &str) -> Result<u64, &'static str> {
+    text.trim().parse::<bytesize::ByteSize>().map(|size| size.0).map_err(|_| "sizes read as 512MiB or 2G")
+}
+
 /// Reads a duration, or `auto`.
 pub fn interval(text: &str) -> Result<Interval, &'static str> {
     if text == "auto" { Ok(Interval::Auto) } else { duration(text).map(Interval::Every) }

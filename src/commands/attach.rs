@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use ifs_client::{Client, Mount};
 use ifs_launch::machine;
 use ifs_launch::pool_paths::{self, MountPoints};
-use ifs_proto::control::{Command, Word};
+use ifs_proto::control::Command;
 
 use crate::args::pool_choice::PoolChoice;
 use crate::args::scratch::ScratchFlags;
@@ -39,7 +39,7 @@ pub fn run(args: Args) -> Result<()> {
     let scratch = args.scratch.read(args.write_back.then_some(&*target).as_slice())?;
     let mut client = args.pool.connect(std::slice::from_ref(&args.path))?;
     let path = Mount::resolve(&args.path).with_context(|| format!("{:?} is not a usable path", args.path))?;
-    let inside = matches!(MountPoints::of(&mut client)?.word(&path), Word::InPool(_));
+    let inside = MountPoints::of(&mut client)?.inside(&path).is_some();
     ensure!(inside, "{:?} is not in the pool at {:?}", args.path, client.mount().path());
     let source = pool_paths::resolve_outside(&mut client, &args.source)?;
     if args.write_back {

@@ -23,5 +23,5 @@ pub fn run(args: Args) -> Result<()> {
     nodes.sort();
     nodes.dedup();
     ensure!(!nodes.is_empty(), "the list of nodes is empty");
-    Ok(args.pool.connect(&[])?.call(&Command::Drain { nodes })?)
+    Ok(args.pool.connect(&[])?.call(&Command::Drain { nodes, within: ifs_launch::exec::enclosing_tasks() })?)
 }

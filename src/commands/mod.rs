@@ -18,6 +18,7 @@ mod locate;
 mod lost;
 mod manual;
 mod place;
+mod ps;
 mod queries;
 mod reduce;
 mod refresh;
@@ -31,6 +32,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::CommandFactory;
+pub use internal::run_shim;
 
 /// A POSIX file system over the RAM and SSD of a job's own nodes
 #[derive(clap::Parser)]
@@ -80,6 +82,8 @@ enum Command {
     Slow(slow::Args),
     /// Run a command on the best node for its inputs, or on the one named
     Exec(exec::Args),
+    /// List the tasks that wait or run
+    Ps(ps::Args),
     /// Save the whole pool to the global file system
     Checkpoint(checkpoint::Args),
     /// Move everything off nodes and end their daemons
@@ -117,6 +121,7 @@ impl Cli {
             Command::Hint(args) => hint::run(args)?,
             Command::Locate(args) => locate::run(args)?,
             Command::Exec(args) => return exec::run(args),
+            Command::Ps(args) => ps::run(args)?,
             Command::Checkpoint(args) => checkpoint::run(args)?,
             Command::Drain(args) => drain::run(args)?,
             Command::Lost(args) => lost::run(args)?,

@@ -15,7 +15,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let pool = Pool::start(args.launch.read()?, None)?;
+    let pool = Pool::start(args.launch.read(&Default::default())?, None)?;
     let Some(mount) = pool.leave_running()? else { return Ok(ExitCode::FAILURE) };
     output::line(output::text(mount))?;
     Ok(ExitCode::SUCCESS)

@@ -86,7 +86,7 @@ fn a_failing_combiner_is_named_and_the_old_output_stays() {
         exits 1 ifs reduce --output out in* -- sh -c 'echo half >"$0"; echo "bad record" >&2; exit 3' '{output}' '{inputs}'
         says 'n1: the combiner failed with exit status: 3'; says 'bad record'
         refuses 1 'did not write' ifs reduce --output out in* -- true '{output}' '{inputs}'
-        refuses 1 'no-such-program' ifs reduce --output out in* -- no-such-program '{inputs}'
+        exits 1 ifs reduce --output out in* -- no-such-program '{inputs}'; says 'cannot run "no-such-program"'
         same "$(cat out) $(ls -A | grep -v '^in')" "old out"
         "#,
     );

@@ -7,17 +7,15 @@ mod tree;
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use ifs_client::{Client, NodeState};
-use ifs_launch::pool_paths::MountPoints;
 use ifs_launch::terminal::Usage;
-use ifs_proto::control::{Program, Word};
 
 pub use self::runner::Failure;
-use self::runner::{Combiner, Runner};
+use self::runner::{Combiner, Program, Runner};
 use self::scratch::Scratch;
 use self::tree::{Leaf, Step, Value};
 use crate::pending_file::{self, PendingFile};
@@ -40,9 +38,9 @@ pub struct Options {
 
 /// Combines `paths` into one output. If a combiner fails, the error is a [`Failure`].
 pub fn reduce(client: &mut Client, paths: &[PathBuf], options: &Options) -> Result<()> {
-    let points = MountPoints::of(client)?;
+    ensure!(ifs_launch::exec::is_own_pool(client), "the daemon of {:?} is another user's", client.mount().path());
     let (nodes, leaves) = locate(client, paths)?;
-    let inputs = name_inputs(paths, &points)?;
+    let inputs = name_inputs(paths)?;
     let steps = tree::plan(&leaves, options.fan_in, options.commutative);
 
     let runner = Runner::new()?;
@@ -51,16 +49,12 @@ pub fn reduce(client: &mut Client, paths: &[PathBuf], options: &Options) -> Resu
     let scratch = Scratch::new(client.mount().path())?;
     let reduction = Reduction {
         steps: &steps,
-        nodes: &nodes,
         inputs,
         command: &options.command,
-        env: env::vars_os().filter(|(name, _)| name != "IFS_NODE" && name != "PWD").collect(),
-        cwd: points.word(&env::current_dir().context("cannot read the current directory")?),
         scratch: &scratch.path,
         extension: pending_file::extension(&options.output),
-        points,
     };
-    // Each node gets a folder, so that its combiners create their files without the network.
+    // Each node gets a folder, so that its combiners can create their files without the network.
     for node in steps.iter().map(|step| step.node).collect::<std::collections::BTreeSet<_>>() {
         fs::create_dir(scratch.path.join(node.to_string()))?;
     }
@@ -102,7 +96,7 @@ fn locate(client: &mut Client, paths: &[PathBuf]) -> Result<(Vec<String>, Vec<Le
 }
 
 /// Names each input by a path without links, because a link may lead to a mount point that only this node has.
-fn name_inputs(paths: &[PathBuf], points: &MountPoints) -> Result<Vec<Word>> {
+fn name_inputs(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let mut folders: HashMap<&Path, PathBuf> = HashMap::new();
     let mut words = Vec::with_capacity(paths.len());
     for path in paths {
@@ -117,21 +111,17 @@ fn name_inputs(paths: &[PathBuf], points: &MountPoints) -> Result<Vec<Word>> {
             }
             Ok(folders[folder].join(name))
         };
-        words.push(points.word(&real().with_context(|| format!("{path:?}"))?));
+        words.push(real().with_context(|| format!("{path:?}"))?);
     }
     Ok(words)
 }
 
 struct Reduction<'a> {
     steps: &'a [Step],
-    nodes: &'a [String],
-    inputs: Vec<Word>,
+    inputs: Vec<PathBuf>,
     command: &'a [OsString],
-    env: Vec<(OsString, OsString)>,
-    cwd: Word,
     scratch: &'a Path,
     extension: String,
-    points: MountPoints,
 }
 
 impl Reduction<'_> {
@@ -139,29 +129,24 @@ impl Reduction<'_> {
         self.scratch.join(format!("{}/{step}{}", self.steps[step].node, self.extension))
     }
 
-    fn word_for(&self, value: Value) -> Word {
+    fn path_of(&self, value: Value) -> OsString {
         match value {
-            Value::Input(index) => self.inputs[index].clone(),
-            Value::Step(step) => self.points.word(&self.file_of(step)),
+            Value::Input(index) => self.inputs[index].clone().into(),
+            Value::Step(step) => self.file_of(step).into(),
         }
     }
 }
 
 impl Combiner for Reduction<'_> {
-    fn program(&self, step: usize) -> Program {
-        let output = self.word_for(Value::Step(step));
-        let node = &self.nodes[self.steps[step].node];
+    fn program(&self, step: usize) -> Result<Program> {
         let expand = |word: &OsString| match word.to_str() {
-            Some(INPUTS) => self.steps[step].inputs.iter().map(|&input| self.word_for(input)).collect(),
-            Some(OUTPUT) => vec![output.clone()],
-            _ => vec![self.points.word(Path::new(word))],
+            Some(INPUTS) => self.steps[step].inputs.iter().map(|&input| self.path_of(input)).collect(),
+            Some(OUTPUT) => vec![self.path_of(Value::Step(step))],
+            _ => vec![word.clone()],
         };
-        Program {
-            argv: self.command.iter().flat_map(expand).collect(),
-            env: self.env.iter().cloned().chain([("IFS_NODE".into(), node.into())]).collect(),
-            cwd: self.cwd.clone(),
-            stdout: (!self.command.iter().any(|word| word == OsStr::new(OUTPUT))).then_some(output),
-        }
+        let names_output = self.command.iter().any(|word| word == OsStr::new(OUTPUT));
+        let stdout = (!names_output).then(|| File::create(self.file_of(step))).transpose()?;
+        Ok(Program { argv: self.command.iter().flat_map(expand).collect(), stdout })
     }
 
     fn finished(&self, step: usize) -> Result<()> {

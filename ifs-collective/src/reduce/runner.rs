@@ -1,32 +1,45 @@
-//! Runs a planned reduction: each step is one combiner, which the daemon of its node starts.
+//! Runs a planned reduction: each step is one combiner, which `ifs exec` starts on its node.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{BufReader, Read};
 use std::net::Shutdown;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::ExitStatusExt;
-use std::process::ExitStatus;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 
-use anyhow::{Result, bail, ensure};
-use ifs_client::{Client, Mount};
-use ifs_launch::{signals, terminal};
-use ifs_proto::control::{Command, Exit, Program};
+use anyhow::{Context, Result, bail};
+use ifs_client::Mount;
+use ifs_launch::{machine, signals, task, terminal};
+use rustix::process::{Pid, Signal};
 
 use super::tree::{Step, Value};
 
-/// Each running combiner costs this process a thread and two descriptors.
+/// Each running combiner costs this process a child, two threads and a descriptor.
 const MAX_RUNNING: usize = 256;
+/// A failure shows the last so much of the combiner's standard error.
+const MAX_ERROR_BYTES: usize = 16 << 10;
+
+/// Its paths are those of this machine.
+pub struct Program {
+    pub argv: Vec<OsString>,
+    /// Without one, standard output is discarded.
+    pub stdout: Option<File>,
+}
 
 /// Says what to run for each step of a tree.
 pub trait Combiner: Sync {
-    fn program(&self, step: usize) -> Program;
+    fn program(&self, step: usize) -> Result<Program>;
     /// This is called once the step's program has succeeded.
     fn finished(&self, step: usize) -> Result<()>;
 }
 
 enum Event {
-    Done { step: usize, client: Box<Client>, outcome: Result<()> },
+    Done { step: usize, outcome: Result<()> },
     Interrupted,
 }
 
@@ -55,31 +68,29 @@ impl Runner {
     ) -> Result<()> {
         let mut queue = Queue::new(steps, nodes.len(), jobs);
         let bar = terminal::progress_bar(steps.len() as u64, false);
-        let mut running: HashMap<usize, UnixStream> = HashMap::new();
-        let mut idle = Vec::new();
+        let mut running = HashMap::new();
         thread::scope(|scope| {
             let mut drive = || loop {
                 while let Some(step) = (running.len() < MAX_RUNNING).then(|| queue.take()).flatten() {
-                    let mut client = idle.pop().map_or_else(|| Client::connect(mount.clone()).map(Box::new), Ok)?;
-                    running.insert(step, client.socket().try_clone()?);
                     let (node, sender) = (&nodes[steps[step].node], self.sender.clone());
+                    let (child, stderr) = start(mount, node, work.program(step)?)?;
+                    running.insert(step, Pid::from_child(&child));
                     scope.spawn(move || {
-                        let outcome = spawn(&mut client, node, work.program(step)).and_then(|()| work.finished(step));
-                        let _ = sender.send(Event::Done { step, client, outcome });
+                        let outcome = await_end(child, &stderr, node).and_then(|()| work.finished(step));
+                        let _ = sender.send(Event::Done { step, outcome });
                     });
                 }
                 if running.is_empty() {
                     return Ok(());
                 }
-                let Event::Done { step, client, outcome } = self.events.recv()? else { bail!("interrupted") };
+                let Event::Done { step, outcome } = self.events.recv()? else { bail!("interrupted") };
                 running.remove(&step);
                 outcome?;
-                idle.push(client);
                 queue.finish(step);
                 bar.inc(1);
             };
             let outcome = drive();
-            running.values().for_each(|socket| _ = socket.shutdown(Shutdown::Both));
+            running.values().for_each(|&caller| _ = rustix::process::kill_process(caller, Signal::KILL));
             outcome
         })
     }
@@ -101,12 +112,32 @@ impl std::fmt::Display for Failure {
 
 impl std::error::Error for Failure {}
 
-fn spawn(client: &mut Client, node: &str, program: Program) -> Result<()> {
-    // The program carries this user's environment, secrets included.
-    let listener = rustix::net::sockopt::socket_peercred(client.socket())?.uid;
-    ensure!(listener == rustix::process::geteuid(), "the daemon of {:?} is another user's", client.mount().path());
-    let Exit { wait_status, stderr } = client.call(&Command::Spawn { node: node.into(), program })?;
-    let status = ExitStatus::from_raw(wait_status);
+/// Gives the reading end of its standard error too.
+fn start(mount: &Mount, node: &str, program: Program) -> Result<(Child, UnixStream)> {
+    let (stderr, theirs) = UnixStream::pair()?;
+    let mut exec = Command::new(machine::own_program()?);
+    exec.args(["exec", "--launcher=daemon", &format!("--node={node}"), "--mount"]).arg(mount.path());
+    exec.arg("--").args(program.argv).process_group(0);
+    exec.stdin(Stdio::null())
+        .stdout(program.stdout.map_or_else(Stdio::null, Stdio::from))
+        .stderr(OwnedFd::from(theirs));
+    Ok((task::end_with_parent(&mut exec, Signal::KILL).spawn().context("cannot start a combiner")?, stderr))
+}
+
+fn await_end(mut child: Child, stderr: &UnixStream, node: &str) -> Result<()> {
+    let mut last = VecDeque::new();
+    let status = thread::scope(|scope| {
+        scope.spawn(|| {
+            for byte in BufReader::new(stderr).bytes().map_while(Result::ok) {
+                last.push_back(byte);
+                last.drain(..last.len().saturating_sub(MAX_ERROR_BYTES));
+            }
+        });
+        let status = child.wait();
+        // A daemon that the combiner has started may keep the other end open.
+        stderr.shutdown(Shutdown::Read).and(status)
+    })?;
+    let stderr = String::from_utf8_lossy(last.make_contiguous()).into();
     if status.success() { Ok(()) } else { Err(Failure { node: node.into(), status, stderr }.into()) }
 }
 

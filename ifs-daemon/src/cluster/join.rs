@@ -151,7 +151,8 @@ impl Cluster {
             let routing = self.routing();
             let (known, usage) = (routing.view.epoch, self.usage.lock().own);
             let hold = self.lease_left() > 2 * HEARTBEAT;
-            let beat = Heartbeat { known, done: *done.borrow_and_update(), usage, hold };
+            let idle = self.idle.lock().own;
+            let beat = Heartbeat { known, done: *done.borrow_and_update(), usage, idle, hold };
             let sent = Instant::now();
             let answer = tokio::select! {
                 answer = self.ask_leader(&beat) => answer,
@@ -160,6 +161,7 @@ impl Cluster {
             match answer {
                 Ok(Some(renewal)) => {
                     self.usage.lock().others = renewal.others;
+                    self.idle.lock().others = renewal.idle;
                     if let Some(view) = renewal.view {
                         self.install(view, routing.me);
                     }

@@ -4,12 +4,13 @@
 //! leader has gone longer than that without hearing from it, counted from when it began to lead. So a node that is
 //! declared dead has stopped serving, whichever leader gave it its last lease.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use ifs_proto::messages::{Admission, FromLeader, Heartbeat, Join, Propose, Renewal, Rpc, Usage};
+use ifs_proto::tasks::TaskLoad;
 use ifs_proto::{Epoch, Error, MemberState, NodeId, Phase, Profile, Proposal, Result, View};
 use openraft::{BasicNode, ChangeMembers};
 use parking_lot::Mutex;
@@ -30,6 +31,9 @@ const CONFIRMED_FOR: Duration = Duration::from_secs(2);
 /// This is added to the lease before a death is declared, for clocks that run at different rates.
 const DEATH_MARGIN: Duration = Duration::from_millis(100);
 pub const VOTERS: usize = 5;
+/// How many reports of idle nodes the leader keeps, and how many of them one renewal passes on.
+const IDLE_KEPT: usize = 64;
+const IDLE_TOLD: usize = 4;
 
 pub struct Leader {
     runtime: Arc<Runtime>,
@@ -37,6 +41,8 @@ pub struct Leader {
     leadership: Mutex<Option<Leadership>>,
     progress: Notify,
     voter_set: Notify,
+    /// The latest heartbeats that said that their node has room for a task, oldest first.
+    idle: Mutex<VecDeque<(NodeId, TaskLoad)>>,
 }
 
 /// What this node has learnt since it began to lead. None of it is replicated.
@@ -58,8 +64,8 @@ struct LastHeartbeat {
 
 impl Leader {
     pub fn start(net: &Net, pool_dir: PoolDir, pool: u64) -> Arc<Self> {
-        let (voter, leadership, progress, voter_set) = Default::default();
-        let leader = Arc::new(Self { runtime: net.runtime.clone(), voter, leadership, progress, voter_set });
+        let (voter, leadership, progress, voter_set, idle) = Default::default();
+        let leader = Arc::new(Self { runtime: net.runtime.clone(), voter, leadership, progress, voter_set, idle });
         super::raft::answer(net, leader.voter.clone());
         leader.on(net, |leader, voter, _, join: Join| async move { leader.admit(&voter, join).await });
         leader.on(net, |leader, voter, from, beat: Heartbeat| async move { leader.renew(voter, from, beat).await });
@@ -168,6 +174,7 @@ impl Leader {
             leadership.total = others + beat.usage;
             (LEASE.saturating_sub(leadership.confirmed.elapsed()), others)
         };
+        self.note_idle(from, beat.idle);
         // While the pool forms, telling everyone of each join would cost the square of its size.
         let is_news = |view: &Arc<View>| view.epoch > beat.known && view.phase != Phase::Forming;
         if beat.hold {
@@ -175,7 +182,17 @@ impl Leader {
         }
         let view = voter.view();
         let view = (view.epoch > beat.known).then(|| View::clone(&view));
-        Ok(Some(Renewal { lease_ms: lease.as_millis() as u64, view, others }))
+        let idle = self.runtime.random().choose_multiple(self.idle.lock().iter().copied(), IDLE_TOLD);
+        Ok(Some(Renewal { lease_ms: lease.as_millis() as u64, view, others, idle }))
+    }
+
+    fn note_idle(&self, node: NodeId, load: Option<TaskLoad>) {
+        let mut idle = self.idle.lock();
+        idle.retain(|report| report.0 != node);
+        idle.extend(load.map(|load| (node, load)));
+        if idle.len() > IDLE_KEPT {
+            idle.pop_front();
+        }
     }
 
     /// Checks again and again that a majority still follows this node, if it leads.
@@ -354,9 +371,19 @@ mod tests {
         let mut view = View::default();
         view.apply(Proposal::Found { first_id: NodeId(1), expect: 3, replicas: 1 });
         for name in ["a", "b", "c"] {
-            let (hostname, mount, labels, capacity_bytes, incarnation) = Default::default();
+            let (hostname, mount, labels, capacity_bytes, resources, machine, incarnation) = Default::default();
             let address = ([127, 0, 0, 1], 1).into();
-            let profile = Profile { name: name.into(), address, hostname, mount, labels, capacity_bytes, incarnation };
+            let profile = Profile {
+                name: name.into(),
+                address,
+                hostname,
+                mount,
+                labels,
+                capacity_bytes,
+                resources,
+                machine,
+                incarnation,
+            };
             view.apply(Proposal::Join { profile, store: None });
         }
         view.apply(Proposal::Advance { since: view.since });
@@ -364,9 +391,9 @@ mod tests {
         let silent =
             || LastHeartbeat { at: now - Duration::from_secs(20), done: Some(view.since), usage: Usage::default() };
         let members = view.live().map(|member| (member.id, silent())).collect();
-        let (proposed_dead, total, voter, progress, voter_set) = Default::default();
+        let (proposed_dead, total, voter, progress, voter_set, idle) = Default::default();
         let leadership = Mutex::new(Some(Leadership { term: 1, confirmed: now - gap, members, proposed_dead, total }));
-        let leader = Leader { runtime: Runtime::new(), voter, leadership, progress, voter_set };
+        let leader = Leader { runtime: Runtime::new(), voter, leadership, progress, voter_set, idle };
         leader.extend_leadership(1, now);
         leader.next_proposal(&view, true)
     }

@@ -15,6 +15,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use ifs_proto::messages::{Header, Propose, Rpc, Usage};
+use ifs_proto::tasks::TaskLoad;
 use ifs_proto::{Epoch, Error, NodeId, Proposal, Result, Routing, View};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -48,12 +49,20 @@ pub struct PoolUsage {
     pub others: Usage,
 }
 
+/// Which nodes have room for a task, as heartbeats carry it.
+#[derive(Default)]
+pub struct IdleNodes {
+    pub own: Option<TaskLoad>,
+    pub others: Vec<(NodeId, TaskLoad)>,
+}
+
 pub struct Cluster {
     pub runtime: Arc<Runtime>,
     pub net: Arc<Net>,
     pub pool_dir: PoolDir,
     pub pool: u64,
     pub usage: Mutex<PoolUsage>,
+    pub idle: Mutex<IdleNodes>,
     /// The newest view. Its watchers are also woken when the lease has come back or has been gone too long.
     routing: watch::Sender<Arc<Routing>>,
     started: Instant,
@@ -86,6 +95,7 @@ impl Cluster {
             pool_dir,
             pool: contacts.pool,
             usage: Mutex::default(),
+            idle: Mutex::default(),
             routing: watch::Sender::default(),
             started: Instant::now(),
             lease_end_nanos: AtomicU64::new(0),
@@ -288,10 +298,14 @@ impl Cluster {
         tokio::select! {
             biased;
             outcome = self.net.exchange(member.profile.address, request, bulk) => outcome,
-            now = self.wait_for_view(|now| !now.view.is_live(node) || now.me != routing.me || self.is_cut_off()) => {
-                Err(if now.view.is_live(node) { Error::Fenced } else { Error::Unreachable })
-            }
+            error = self.parted(routing.me, node) => Err(error),
         }
+    }
+
+    /// Waits until `node` has left the pool, or this one, which was `me`, has left it or been cut off from it.
+    pub async fn parted(&self, me: NodeId, node: NodeId) -> Error {
+        let now = self.wait_for_view(|now| !now.view.is_live(node) || now.me != me || self.is_cut_off()).await;
+        if now.view.is_live(node) { Error::Fenced } else { Error::Unreachable }
     }
 
     /// Sends a request, and sends it again while the node is a member but cannot be reached, so it must be safe to

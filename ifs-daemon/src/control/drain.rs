@@ -1,9 +1,10 @@
-//! Carries out `ifs drain`. First the new member list moves a node's slots away. Then the node has its bytes moved to
-//! others, and leaves.
+//! Carries out `ifs drain`. First the new member list moves a node's slots away. Then the node waits for its tasks,
+//! has its bytes moved to others, and leaves.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use ifs_proto::tasks::TaskId;
 use ifs_proto::{Error, MemberState, NodeId, Proposal, Result, Routing, rpc};
 
 use super::Control;
@@ -30,9 +31,10 @@ impl Control {
         self.cluster.on(self, |control, _, DrainTrouble {}| async move { Ok(control.drain_trouble.lock().clone()) });
     }
 
-    pub(crate) async fn drain(&self, names: &[String]) -> Result<()> {
+    pub(crate) async fn drain(&self, names: &[String], within: Vec<TaskId>) -> Result<()> {
         let nodes = names.iter().map(|name| self.node(name)).collect::<Result<Vec<_>>>()?;
         self.check_room(names).await?;
+        self.tasks.excuse(&nodes, within).await?;
         let _draining = self.drains.read().await;
         let view = self.cluster.propose(Proposal::Drain(nodes.clone())).await?;
         if view.up().any(|member| nodes.contains(&member.id)) {
@@ -97,6 +99,7 @@ impl Control {
 
     /// Empties this node and leaves the pool. A draining node runs this once it owns no slots.
     pub(crate) async fn retire(&self) -> Result<()> {
+        self.tasks.wait_until_idle().await;
         // Unpublished bytes are on no record, and the store has been closed to new ones.
         self.cluster.ask_all(&PublishAll {}).await?;
         loop {

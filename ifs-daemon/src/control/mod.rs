@@ -20,9 +20,9 @@ use crate::Config;
 use crate::attach::Attachments;
 use crate::checkpoint::Checkpoints;
 use crate::cluster::{Cluster, ExitReason};
-use crate::collective::Spawn;
 use crate::monitor::Monitor;
 use crate::runtime::clock::{Instant, sleep, timeout};
+use crate::tasks::Tasks;
 use crate::transfer::Transfer;
 use crate::vfs::Vfs;
 use socket::Output;
@@ -44,6 +44,7 @@ pub struct Control {
     attachments: Arc<Attachments>,
     checkpoints: Arc<Checkpoints>,
     monitor: Arc<Monitor>,
+    pub(crate) tasks: Arc<Tasks>,
     /// Each running command holds this for reading, so that a daemon that ends can let them answer first.
     commands: tokio::sync::RwLock<()>,
     drains: tokio::sync::RwLock<()>,
@@ -61,9 +62,9 @@ impl Control {
         transfer: Arc<Transfer>,
         attachments: Arc<Attachments>,
         checkpoints: Arc<Checkpoints>,
+        tasks: Arc<Tasks>,
     ) -> Arc<Self> {
         let (cluster, (commands, drains, unmounted, drain_trouble)) = (transfer.cluster.clone(), Default::default());
-        let monitor = Monitor::start(&cluster, &transfer.stats, config.slow);
         let control = Arc::new(Self {
             config,
             cluster,
@@ -71,7 +72,8 @@ impl Control {
             vfs,
             attachments,
             checkpoints,
-            monitor,
+            monitor: tasks.monitor.clone(),
+            tasks,
             commands,
             drains,
             ending: AtomicBool::new(false),
@@ -103,7 +105,11 @@ impl Control {
             Command::Identify => output.done(self.identity()).await,
             Command::Status => output.done(self.status().await).await,
             Command::Locate { inodes } => output.done(self.transfer.locate(&ids(inodes)?).await?).await,
-            Command::Bookings => output.done(self.monitor.bookings.list(Instant::now())).await,
+            Command::Bookings => {
+                let mut list = self.monitor.bookings.list(Instant::now());
+                list.bookings.extend(self.tasks.bookings());
+                output.done(list).await
+            }
             Command::Book { seen, bookings } => {
                 output.done(self.monitor.bookings.book(seen, bookings, Instant::now())).await
             }
@@ -120,15 +126,16 @@ impl Control {
             Command::Refresh { inode } => output.done(self.attachments.refresh(InodeId(inode)).await?).await,
             Command::Detach { inode } => output.done(self.attachments.detach(InodeId(inode)).await?).await,
             Command::Broadcast { inodes, nodes } => self.broadcast(ids(inodes)?, nodes, output).await,
-            Command::Spawn { node, program } => {
-                let (exit, _) = self.cluster.call_once(self.node(&node)?, &Spawn { program }, Bytes::new()).await?;
-                output.done(exit).await
-            }
+            // This one takes the whole connection over, so the socket's own code carries it out.
+            Command::Exec(_) => Err(Error::Invalid),
+            Command::Tasks => output.done(self.tasks.list_all().await).await,
+            Command::StartLaunchers => output.done(self.tasks.start_launchers().await?).await,
             Command::Checkpoint { dir } => output.done(self.checkpoints.save(dir).await?).await,
-            Command::Drain { nodes } => output.done(self.drain(&nodes).await?).await,
+            Command::Drain { nodes, within } => output.done(self.drain(&nodes, within).await?).await,
             Command::Dropped => output.done(self.dropped().await?).await,
             Command::AnnounceEnding => {
                 self.ending.store(true, Relaxed);
+                self.tasks.close();
                 output.done(()).await
             }
             Command::Stop => output.done(self.stop().await?).await,

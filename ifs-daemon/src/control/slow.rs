@@ -25,7 +25,7 @@ impl Control {
                 NodeState::Draining => false,
             };
             if self.status().await.nodes.iter().all(is_in_order)
-                && let Err(error) = self.drain(std::slice::from_ref(name)).await
+                && let Err(error) = self.drain(std::slice::from_ref(name), Vec::new()).await
                 && !std::mem::replace(&mut has_warned, true)
             {
                 tracing::warn!(%error, "this slow node is not drained");

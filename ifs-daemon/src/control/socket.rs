@@ -104,7 +104,6 @@ async fn converse(control: Arc<Control>, stream: UnixStream) -> Result<()> {
         if !line.ends_with(b"\n") {
             return Ok(());
         }
-        let _running = control.commands.read().await;
         let command = serde_json::from_slice::<Command>(&line).map_err(Error::failed).and_then(|command| {
             let allowed = is_owner || control.config.allow_other && command.is_query();
             if allowed { Ok(command) } else { Err(Error::failed("only the user who started the pool may do that")) }
@@ -114,13 +113,31 @@ async fn converse(control: Arc<Control>, stream: UnixStream) -> Result<()> {
                 std::future::pending::<()>().await;
             }
         };
-        let outcome = tokio::select! {
-            biased;
-            outcome = async { control.run(command?, &mut output).await } => outcome,
-            () = hung_up => return Ok(()),
+        let outcome = match command {
+            Ok(Command::Exec(request)) => match until(hung_up, control.tasks.place(request)).await {
+                Some(Ok(placed)) => {
+                    output.done(&placed.assignment).await?;
+                    return placed.run(input.into_inner().reunite(output.0).map_err(Error::failed)?).await;
+                }
+                refused => refused.map(|placed| placed.map(drop)),
+            },
+            command => {
+                let _running = control.commands.read().await;
+                until(hung_up, async { Box::pin(control.run(command?, &mut output)).await }).await
+            }
         };
+        let Some(outcome) = outcome else { return Ok(()) };
         if let Err(error) = outcome {
             output.send(Answer::<()>::Failed(error.to_string())).await?;
         }
+    }
+}
+
+/// Gives up `work` when `end` comes first.
+async fn until<T>(end: impl Future<Output = ()>, work: impl Future<Output = T>) -> Option<T> {
+    tokio::select! {
+        biased;
+        done = work => Some(done),
+        () = end => None,
     }
 }

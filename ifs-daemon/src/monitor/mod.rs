@@ -49,7 +49,12 @@ impl Monitor {
 
     pub fn load(&self) -> NodeLoad {
         let ((memory_bytes, free_memory_bytes), (service_seconds, slow)) = (memory(), self.slow_detector.state());
-        NodeLoad { memory_bytes, free_memory_bytes, service_seconds, slow, ..self.load.lock().clone() }
+        NodeLoad { memory_bytes, free_memory_bytes, service_seconds, slow, ..self.forecast() }
+    }
+
+    /// Gives the figures that need no look at the machine, which leaves out memory and service time.
+    pub fn forecast(&self) -> NodeLoad {
+        NodeLoad { slow: self.slow_detector.state().1, ..self.load.lock().clone() }
     }
 
     async fn sample(self: Arc<Self>, runtime: Arc<Runtime>, mut machine: Machine, stats: Arc<Stats>) {

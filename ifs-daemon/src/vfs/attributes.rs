@@ -113,6 +113,7 @@ impl Vfs {
             return Err(Error::TooBig);
         }
         if let Some(file) = self.open_file(id).filter(|_| set.size.is_some() || set.mtime.is_some()) {
+            file.resizes.fetch_add(set.size.is_some().into(), std::sync::atomic::Ordering::SeqCst);
             self.publish(&file).await?;
         }
         let now = self.cluster.net.clock.now();

@@ -88,9 +88,16 @@ impl Vfs {
         if matches!(position, Position::At(offset) if offset.saturating_add(data.len() as u64) > MAX_FILE_BYTES) {
             return Err(Error::TooBig);
         }
+        let (asked, mut position) = (position, position);
+        if let Position::At(offset) = asked {
+            position = handle.write_position(offset, self.is_shared_end(handle, offset).await?);
+        }
         let mut written = self.write_once(file, position, data, drop_privileges).await;
         if written == Err(Error::NoSpace) {
             written = Box::pin(self.write_when_there_is_room(file, position, data)).await;
+        }
+        if let (Ok(()), Position::At(offset)) = (&written, asked) {
+            handle.advance_shared_offset(offset + data.len() as u64);
         }
         if handle.direct {
             self.after_direct_write(file, position, data.len() as u64).await?;
@@ -229,6 +236,7 @@ impl Vfs {
             return Err(Error::NoSpace);
         }
         if mode & libc::FALLOC_FL_KEEP_SIZE == 0 && end > inode.size {
+            handle.file().resizes.fetch_add(1, SeqCst);
             self.change(id, Update::Grow(end)).await?;
         }
         Ok(())

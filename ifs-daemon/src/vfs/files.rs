@@ -41,22 +41,7 @@ impl Vfs {
     /// Marks the inode as open. Call it before reading the inode, so that a recall either finds it open or comes before
     /// the read.
     pub(super) fn hold_open(self: &Arc<Self>, id: InodeId) -> Opened {
-        let fresh = || {
-            let (unpublished, holders, unlocking, member, broken, writers, cachers, mappers) = Default::default();
-            let announcing = Default::default();
-            Arc::new(OpenFile {
-                id,
-                unpublished,
-                holders,
-                unlocking,
-                member,
-                broken,
-                writers,
-                announcing,
-                cachers,
-                mappers,
-            })
-        };
+        let fresh = || Arc::new(OpenFile { id, ..OpenFile::default() });
         let (me, mut kernel_cache) = (self.cluster.me(), self.kernel_cache.lock());
         let (file, count) = kernel_cache.open.entry(id).or_insert_with(|| (fresh(), 0));
         *count += 1;
@@ -92,6 +77,7 @@ impl Vfs {
         }
         if flags & libc::O_TRUNC != 0 {
             *opened.file.unpublished.lock().await = None;
+            opened.file.resizes.fetch_add(1, SeqCst);
             let empty = Attributes { size: Some(0), drop_privileges, ..Attributes::default() };
             inode = self.change(id, Update::Attributes(empty)).await?;
         }
@@ -188,7 +174,8 @@ impl Vfs {
         }
         let (writes, pages_after) =
             (flags & libc::O_ACCMODE != libc::O_RDONLY, Mutex::new((!keeps_pages).then_some(current)));
-        let handle = Handle { opened, writes, direct, keeps_pages, pages_after, cursor: Mutex::default(), dropped_to };
+        let (cursor, shared_offset) = Default::default();
+        let handle = Handle { opened, writes, direct, keeps_pages, pages_after, cursor, dropped_to, shared_offset };
         handle.counters().for_each(|count| _ = count.fetch_add(1, SeqCst));
         drop(kernel_cache);
         handle

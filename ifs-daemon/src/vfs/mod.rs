@@ -12,6 +12,7 @@ mod kernel_cache;
 mod locks;
 mod names;
 mod open_file;
+mod shared_offset;
 mod xattrs;
 
 use std::sync::{Arc, OnceLock, Weak};

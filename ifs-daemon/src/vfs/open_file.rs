@@ -10,6 +10,7 @@ use super::Vfs;
 use crate::transfer::{Cursor, WriteBuffer};
 
 /// What all of this node's descriptors of one file share.
+#[derive(Default)]
 pub struct OpenFile {
     pub id: InodeId,
     pub unpublished: tokio::sync::Mutex<Option<Unpublished>>,
@@ -28,6 +29,8 @@ pub struct OpenFile {
     /// These count the opens that go through the page cache, and those of them that can map the file writably.
     pub cachers: AtomicU32,
     pub mappers: AtomicU32,
+    /// Counts the calls on this node that have set the file's size.
+    pub resizes: AtomicU32,
 }
 
 /// Counts as a use of the inode for as long as it lives.
@@ -62,6 +65,16 @@ pub struct Handle {
     pub(super) cursor: Mutex<Cursor>,
     /// How far its pages have been dropped, for as long as it may be the first pass over a large file.
     pub(super) dropped_to: Mutex<Option<u64>>,
+    pub(super) shared_offset: Mutex<Option<SharedOffset>>,
+}
+
+/// The state of a descriptor that shares its offset with some on other nodes.
+#[derive(Clone, Copy)]
+pub struct SharedOffset {
+    /// Where its furthest write has ended, by the kernel's count.
+    pub end: u64,
+    /// It holds while the file's count is this.
+    pub resizes: u32,
 }
 
 impl Handle {

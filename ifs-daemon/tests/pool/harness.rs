@@ -123,7 +123,10 @@ impl Daemon {
 
     /// Ends the daemons as their processes would end, and removes their stores.
     pub fn drain(&self, leaving: &[&Arc<Daemon>]) -> Result<(), String> {
-        self.command::<()>(Command::Drain { nodes: leaving.iter().map(|node| node.name.clone()).collect() })?;
+        self.command::<()>(Command::Drain {
+            nodes: leaving.iter().map(|node| node.name.clone()).collect(),
+            within: Vec::new(),
+        })?;
         for daemon in leaving {
             assert_eq!(daemon.run(daemon.node.exit_reason()), ifs_daemon::ExitReason::Drained);
             daemon.run(daemon.node.stop());
@@ -212,6 +215,7 @@ impl Pool {
     fn open(&self, name: &str, expect: usize) -> Arc<Daemon> {
         let config = Config {
             global_calls: 128,
+            tasks: Default::default(),
             write_back_delay: self.delay,
             attachments: self.attachments.clone(),
             generation: None,

@@ -76,6 +76,7 @@ fn serve(host: &str, survey: Survey) -> Result<()> {
         // A daemon is restarted by hand, with its pool's folder. What a killed one leaves on another machine or after the
         // end of a job would only take memory from the next user.
         unnamed_store: settings.pool.is_none() && (survey.in_batch_job || !launcher.is_local()),
+        in_batch_job: survey.in_batch_job,
     };
     let config = settings.config(node, survey.attachments.into_iter().map(Into::into).collect())?;
     if plan.nodes.keys().min().is_some_and(|first| first == name) {

@@ -73,6 +73,8 @@ impl Daemon {
         on_mounted: impl FnOnce(&Mount) + Send + 'static,
         on_signal: impl Fn() + Send + 'static,
     ) -> Result<(Arc<Self>, Sender<Cause>)> {
+        // Each task that waits or runs takes a descriptor.
+        machine::raise_descriptor_limit();
         let (stop, mount, signalled_at, failure, is_closer) = Default::default();
         let daemon = Arc::new(Self { config, job, stop, mount, signalled_at, failure, is_closer });
         let (sender, causes) = mpsc::channel();

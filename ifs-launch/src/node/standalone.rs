@@ -49,6 +49,7 @@ pub fn run(mut settings: Settings, name: Option<String>, listen: Option<IpAddr>,
         nodes_on_machine: 1,
         launcher: LauncherKind::Ssh,
         unnamed_store: false,
+        in_batch_job: allocation::is_in_batch_job(),
     };
     let config = settings.config(node, Vec::new())?;
     let checkpoints = auto_checkpoint::checkpoints(&settings, &config.name);

@@ -10,11 +10,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use ifs_client::Mount;
-use ifs_daemon::{Attached, Config, TierConfig};
+use ifs_daemon::{Attached, Config, TaskConfig, TierConfig};
 use ifs_proto::control::LauncherKind;
 use ifs_proto::load::SlowChange;
 use serde::{Deserialize, Serialize};
-pub use values::{AbsolutePath, Attachment, Interval, MIN_TIER_BYTES, Size};
+pub use values::{AbsolutePath, Attachment, Bind, Interval, LauncherSetup, MIN_TIER_BYTES, Size};
 
 use crate::grace::Grace;
 use crate::launcher::slurm;
@@ -51,6 +51,8 @@ pub struct Settings {
     pub deadline: Option<Duration>,
     pub kill_wait: Option<Duration>,
     pub slow: SlowChange,
+    /// These follow from `--overlay` and `--cache`.
+    pub binds: Vec<Bind>,
 }
 
 /// What sets one daemon apart from the others of its pool.
@@ -64,6 +66,7 @@ pub struct NodeSettings {
     pub nodes_on_machine: u64,
     pub launcher: LauncherKind,
     pub unnamed_store: bool,
+    pub in_batch_job: bool,
 }
 
 impl Settings {
@@ -77,6 +80,10 @@ impl Settings {
     /// How the time between SIGTERM and SIGKILL is spent.
     pub fn grace(&self) -> Grace {
         Grace::new(self.kill_wait)
+    }
+
+    pub fn ram_dir(&self) -> &Path {
+        self.ram.as_deref().unwrap_or(Path::new(DEFAULT_RAM_DIR))
     }
 
     fn prepare_checkpoint(&mut self) -> Result<()> {
@@ -115,12 +122,31 @@ impl Settings {
             }
             Ok(TierConfig { dir: dir.to_owned(), size_bytes })
         };
-        let ram_dir = self.ram.as_deref().unwrap_or(Path::new(DEFAULT_RAM_DIR));
+        let memory_bytes = machine::memory_bytes();
+        let ram = tier(self.ram_dir(), self.ram_size, Some(memory_bytes))?;
+        let mount = Mount::resolve(&node.mount).unwrap_or(node.mount);
+        let launcher = LauncherSetup {
+            node: node.name.clone(),
+            mount: AbsolutePath::new(&mount)?,
+            binds: self.binds.clone(),
+            grace: self.grace().for_job,
+            is_batch: node.in_batch_job,
+        };
         Ok(Config {
-            ram: tier(ram_dir, self.ram_size, Some(machine::memory_bytes()))?,
+            tasks: TaskConfig {
+                cores: machine::cores(),
+                gpus: machine::gpus(!node.in_batch_job),
+                memory_bytes: memory_bytes.saturating_sub(if machine::is_in_memory(&ram.dir) {
+                    ram.size_bytes
+                } else {
+                    0
+                }),
+                launcher: launcher.command(&node.pool_dir)?,
+            },
+            ram,
             ssd: self.ssd.as_ref().map(|dir| tier(dir, self.ssd_size, None)).transpose()?,
             pool_dir: node.pool_dir,
-            mount: Mount::resolve(&node.mount).unwrap_or(node.mount),
+            mount,
             name: node.name,
             listen: node.listen,
             ports: self.ports.clone(),

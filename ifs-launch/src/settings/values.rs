@@ -57,7 +57,51 @@ pub enum Interval {
     Every(Duration),
 }
 
-/// A folder that `--input` or `--output` names.
+/// A path at which the job's view differs from what is around it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Bind {
+    pub path: AbsolutePath,
+    /// What is shown there, relative to the mount. Without one it is the real file, which an overlay would cover.
+    pub name: Option<OsString>,
+}
+
+/// What a resident launcher is told, as one of its arguments.
+#[derive(Serialize, Deserialize)]
+pub struct LauncherSetup {
+    pub node: String,
+    pub mount: AbsolutePath,
+    pub binds: Vec<Bind>,
+    /// How long a task's processes get to end after a signal.
+    pub grace: Duration,
+    pub is_batch: bool,
+}
+
+impl LauncherSetup {
+    /// Its last two arguments are there for other processes to find it by.
+    pub fn command(&self, pool_dir: &Path) -> anyhow::Result<Vec<OsString>> {
+        let words = [
+            "internal".into(),
+            "launcher".into(),
+            serde_json::to_string(self)?,
+            Self::key_of(pool_dir),
+            self.node.clone(),
+        ];
+        Ok([crate::machine::own_program()?.into()].into_iter().chain(words.map(Into::into)).collect())
+    }
+
+    /// The word that tells a pool's launchers from others.
+    pub fn key_of(pool_dir: &Path) -> String {
+        pool_dir.to_string_lossy().into_owned()
+    }
+
+    /// Reads it back from a launcher's arguments.
+    pub fn among(arguments: &[OsString]) -> anyhow::Result<Self> {
+        let text = arguments.iter().find(|word| word.as_encoded_bytes().starts_with(b"{"));
+        Ok(serde_json::from_slice(text.map_or(&[], |text| text.as_encoded_bytes()))?)
+    }
+}
+
+/// A folder that `--input`, `--output`, `--overlay` or `--cache` names.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Attachment {
     pub folder: AbsolutePath,

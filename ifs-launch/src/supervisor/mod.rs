@@ -14,7 +14,6 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use rustix::process::{Resource, Rlimit};
 
 use crate::launcher::{self, Route};
 use crate::node_group::{Interrupt, NodeGroup, Update};
@@ -23,7 +22,7 @@ use crate::protocol::{Assignment, Event, Instruction, NodeEvent, NodeFacts, Orde
 use crate::settings::AbsolutePath;
 use crate::survey::{self, Candidates};
 use crate::task::Target;
-use crate::{allocation, json_lines, mounts, signals, userns};
+use crate::{allocation, json_lines, machine, mounts, signals, userns};
 
 /// How long the mounts of killed daemons may take to clear. Their machines may be out of reach.
 const CLEAR_TIME: Duration = Duration::from_secs(10);
@@ -43,8 +42,7 @@ fn supervise(request: &Request) -> Result<()> {
         userns::create().context(userns::NO_FUSERMOUNT)?;
         userns::let_children_mount(true)?;
     }
-    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
-    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    machine::raise_descriptor_limit();
     let mut candidates = Candidates::new()?;
     let assignment = Assignment::Serve(survey(request, &mut candidates)?.into());
     let group = NodeGroup::new(&request.launcher, &request.hosts, assignment);
@@ -67,6 +65,7 @@ fn survey(request: &Request, candidates: &mut Candidates) -> Result<Survey> {
     }
     if settings.pool.is_none() {
         candidates.offer_pool_dirs(&*launcher, request.hosts.len(), request.start_dir.as_deref())?;
+        candidates.prefer_pool_dirs_outside(&request.settings.binds);
     }
     let questions = Questions {
         interface: settings.interface.clone(),

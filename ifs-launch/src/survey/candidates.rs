@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use super::Answers;
 use crate::launcher::Launcher;
 use crate::machine;
-use crate::settings::AbsolutePath;
+use crate::settings::{AbsolutePath, Bind};
 
 /// The folders that were made for the candidates are removed when this is dropped.
 pub struct Candidates {
@@ -65,6 +65,11 @@ impl Candidates {
         self.made = parents.iter().filter_map(|parent| builder.tempdir_in(parent).ok()).collect();
         self.pool_dirs = self.made.iter().map(AbsolutePath::new).collect::<Result<_, _>>()?;
         Ok(())
+    }
+
+    /// A pool folder within an overlay would show there as one of the project's own.
+    pub fn prefer_pool_dirs_outside(&mut self, binds: &[Bind]) {
+        self.pool_dirs.sort_by_key(|dir| binds.iter().any(|bind| dir.starts_with(&bind.path)));
     }
 
     /// Chooses a pool folder that every node can write, and removes the others.

@@ -1,4 +1,4 @@
-//! Runs a program on one node of a pool, in that node's view of the pool.
+//! Runs a program on one node of a pool without its resident launcher: directly, or as a step or login of its own.
 
 pub mod remote;
 mod user_command;
@@ -123,7 +123,7 @@ impl Task {
         let Target { node, mount, pid, .. } = &self.target;
         let mut seen_cwd = OsString::new();
         let visible = mounts::mounted_at(Path::new(mount)).is_some();
-        let namespaces = if visible { None } else { Namespaces::of(*pid) };
+        let namespaces = if visible { None } else { Namespaces::of(*pid).filter(Namespaces::has_other_user) };
         if namespaces.is_some() {
             seen_cwd.push(format!("/proc/{pid}/root"));
         }
@@ -136,7 +136,8 @@ impl Task {
         let mut command = Command::new(program);
         self.unset.iter().for_each(|name| _ = command.env_remove(name));
         command.args(args).envs(self.env.iter().cloned()).env("IFS_MOUNT", mount).env("IFS_NODE", node);
-        command.env("PWD", &self.cwd).env("PATH", self.search_path()?);
+        let given = self.env.iter().find(|(name, _)| name == "PATH").map(|(_, path)| path.clone());
+        command.env("PWD", &self.cwd).env("PATH", search_path(given.or_else(|| env::var_os("PATH")))?);
         // SAFETY: the closure makes system calls only.
         #[allow(unsafe_code)]
         unsafe {
@@ -148,22 +149,16 @@ impl Task {
         Ok(command)
     }
 
-    /// Builds the task's PATH, on which `ifs` is this very program.
-    fn search_path(&self) -> Result<OsString> {
-        let given = self.env.iter().find(|(name, _)| name == "PATH").map(|(_, path)| path.clone());
-        let path = given.or_else(|| env::var_os("PATH")).unwrap_or_else(|| "/usr/bin:/bin".into());
-        let own = machine::own_program()?;
-        let first = env::split_paths(&path).find_map(|dir| dir.join("ifs").canonicalize().ok().filter(|f| f.is_file()));
-        if first.as_ref() == Some(&own) {
-            return Ok(path);
-        }
-        Ok(env::join_paths([folder_with_ifs(&own)?].into_iter().chain(env::split_paths(&path)))?)
-    }
-
     fn not_started(&self, error: &io::Error) -> NotStarted {
         let program = self.argv.first().cloned().unwrap_or_default();
         terminal::note(format_args!("{}: cannot run {program:?}: {error}", self.target.node));
-        NotStarted(if error.kind() == ErrorKind::NotFound { 127 } else { 126 })
+        NotStarted::by(error)
+    }
+}
+
+impl NotStarted {
+    pub fn by(error: &io::Error) -> Self {
+        Self(if error.kind() == ErrorKind::NotFound { 127 } else { 126 })
     }
 }
 
@@ -214,7 +209,7 @@ impl Running {
 }
 
 /// Arranges for the child to get `signal` when the thread that starts it ends.
-fn end_with_parent(command: &mut Command, signal: Signal) -> &mut Command {
+pub fn end_with_parent(command: &mut Command, signal: Signal) -> &mut Command {
     // SAFETY: the closure makes one system call.
     #[allow(unsafe_code)]
     unsafe {
@@ -222,15 +217,22 @@ fn end_with_parent(command: &mut Command, signal: Signal) -> &mut Command {
     }
 }
 
+/// Builds a task's PATH, on which `ifs` is this very program.
+pub fn search_path(given: Option<OsString>) -> Result<OsString> {
+    let (path, own) = (given.unwrap_or_else(|| "/usr/bin:/bin".into()), machine::own_program()?);
+    let first = env::split_paths(&path).map(|dir| dir.join("ifs")).find(|file| file.is_file());
+    if first.is_some_and(|first| first == own || first.canonicalize().is_ok_and(|real| real == own)) {
+        return Ok(path);
+    }
+    Ok(env::join_paths([folder_with_ifs(&own)?].into_iter().chain(env::split_paths(&path)))?)
+}
+
 /// Finds or makes a folder in which `program` goes by the name `ifs`.
 fn folder_with_ifs(program: &Path) -> Result<PathBuf> {
     if let Some(folder) = program.parent().filter(|_| program.ends_with("ifs")) {
         return Ok(folder.to_owned());
     }
-    let folder = machine::user_dir()?.join("bin").join(program.strip_prefix("/")?);
-    std::fs::create_dir_all(&folder)?;
-    match std::os::unix::fs::symlink(program, folder.join("ifs")) {
-        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error.into()),
-        _ => Ok(folder),
-    }
+    let folder = machine::own_links_dir(program)?;
+    machine::link_program(program, &folder.join("ifs"))?;
+    Ok(folder)
 }

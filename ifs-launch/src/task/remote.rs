@@ -57,7 +57,7 @@ pub fn start(mut task: Task, launcher: Box<dyn Launcher>, host: String, input: b
 }
 
 /// Whether a variable means anything on another machine.
-fn travels(name: &OsString) -> bool {
+pub fn travels(name: &OsString) -> bool {
     name.to_str().is_none_or(|name| !name.starts_with("SSH_") && !["HOSTNAME", "DISPLAY"].contains(&name))
 }
 

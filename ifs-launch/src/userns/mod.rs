@@ -1,4 +1,4 @@
-//! Mounts without fusermount, inside a Linux user namespace in which the user keeps their own ids.
+//! Linux user namespaces in which the user keeps their own ids, and may mount without fusermount.
 
 mod ssh_config;
 
@@ -85,23 +85,39 @@ pub fn let_children_mount(allowed: bool) -> Result<()> {
     Ok(thread::configure_capability_in_ambient_set(CapabilitySet::SYS_ADMIN, allowed)?)
 }
 
-/// The namespaces of a daemon that mounted in this way.
+/// Whether this process is in a user namespace other than the machine's own.
+pub fn is_inside() -> bool {
+    fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"]))
+}
+
+/// Those of another process's user and mount namespaces that this process is not in.
 pub struct Namespaces {
-    user: File,
-    mounts: File,
+    user: Option<File>,
+    mounts: Option<File>,
 }
 
 impl Namespaces {
-    /// Gives `None` if that process is gone, or shares this one's user namespace.
+    /// Gives `None` if that process is gone, or is out of this one's reach.
     pub fn of(pid: u32) -> Option<Self> {
-        let open = |kind| File::open(format!("/proc/{pid}/ns/{kind}")).ok();
-        let theirs = Self { user: open("user")?, mounts: open("mnt")? };
-        (theirs.user.metadata().ok()?.ino() != fs::metadata("/proc/self/ns/user").ok()?.ino()).then_some(theirs)
+        let open = |kind| {
+            let theirs = File::open(format!("/proc/{pid}/ns/{kind}")).ok()?;
+            let differs = theirs.metadata().ok()?.ino() != fs::metadata(format!("/proc/self/ns/{kind}")).ok()?.ino();
+            Some(differs.then_some(theirs))
+        };
+        Some(Self { user: open("user")?, mounts: open("mnt")? })
+    }
+
+    pub fn has_other_user(&self) -> bool {
+        self.user.is_some()
     }
 
     /// Moves this process into them. It makes only system calls, so it may run between fork and exec.
     pub fn enter(&self) -> io::Result<()> {
-        thread::move_into_link_name_space(self.user.as_fd(), Some(LinkNameSpaceType::User))?;
-        Ok(thread::move_into_link_name_space(self.mounts.as_fd(), Some(LinkNameSpaceType::Mount))?)
+        for (namespace, kind) in [(&self.user, LinkNameSpaceType::User), (&self.mounts, LinkNameSpaceType::Mount)] {
+            namespace
+                .iter()
+                .try_for_each(|namespace| thread::move_into_link_name_space(namespace.as_fd(), Some(kind)))?;
+        }
+        Ok(())
     }
 }

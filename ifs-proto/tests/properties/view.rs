@@ -8,14 +8,17 @@ use proptest::prelude::*;
 
 pub fn profile(name: u8) -> Profile {
     let (name, address) = (format!("n{name}"), ([127, 0, 0, 1], 1).into());
+    let (labels, resources, machine, incarnation) = Default::default();
     Profile {
         name,
         address,
         hostname: "host".into(),
         mount: "/ifs".into(),
-        labels: Vec::new(),
+        labels,
         capacity_bytes: 1,
-        incarnation: 0,
+        resources,
+        machine,
+        incarnation,
     }
 }
 

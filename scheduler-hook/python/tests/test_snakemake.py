@@ -46,5 +46,37 @@ def test_without_a_pool_jobs_run_here_with_one_warning(pool):
 
 
 def test_a_failing_job_fails_the_workflow(pool):
-    done = snakemake('rule fail:\n    output: "never"\n    shell: "echo own words >&2; exit 3"\n')
+    done = snakemake('rule fail:\n    output: "never"\n    shell: "echo own words >&2; false | cat; touch never"\n')
+    assert done.returncode == 1 and "own words" in done.stderr and "non-zero exit code" in done.stderr
+    done = snakemake('rule fail:\n    output: "never"\n    run: raise ValueError("own words")\n')
     assert done.returncode == 1 and "own words" in done.stderr and "ended with status 1" in done.stderr
+
+
+KINDS = """
+rule all:
+    input: "shell.out", "script.out", "run.out"
+rule by_shell:
+    input: "n1.in"
+    output: "shell.out"
+    params: tmp=lambda wildcards, resources: resources.tmpdir
+    resources: ifs_seconds=0.01
+    shell: "test -d {params.tmp}; echo $IFS_NODE $(ps -o comm= $PPID) >{output}"
+rule by_script:
+    input: "n2.in"
+    output: "script.out"
+    resources: ifs_seconds=0.01
+    script: "script.py"
+rule by_run:
+    input: "n3.in"
+    output: "run.out"
+    resources: ifs_seconds=0.01
+    run: shell("echo $IFS_NODE >{output}")
+"""
+
+
+def test_every_kind_of_job_runs_on_its_data_and_a_shell_job_needs_no_snakemake_of_its_own(pool):
+    prepare(pool)
+    Path("script.py").write_text("import os\nprint(os.environ['IFS_NODE'], file=open(snakemake.output[0], 'w'))\n")
+    done = snakemake(KINDS)
+    assert done.returncode == 0, done.stderr
+    assert [Path(f"{kind}.out").read_text() for kind in ("shell", "script", "run")] == ["n1 ifs-task\n", "n2\n", "n3\n"]

@@ -54,14 +54,16 @@ def main() -> NoReturn:
     if not command:
         parser.error("no command is given")
 
-    words = ["-n", str(args.ranks), *command]
+    prefix, words = [], ["-n", str(args.ranks), *command]
     with Pool() as pool:
         advisor = Advisor(pool)
         best = advisor.attempt(lambda: pool.rank(_inputs(command), require=args.require))
         if best and (nodes := advisor.members()):
             chosen = itertools.cycle(node.name for node in best[: args.nodes])
             words = _layout(pool, nodes, collections.Counter(itertools.islice(chosen, args.ranks)), command)
-    argv = [*args.mpirun, *words]
+            # MPI then starts its helpers as tasks of the pool, with no step or login.
+            prefix = [pool._command, "internal", "mpi", "--"]
+    argv = [*prefix, *args.mpirun, *words]
     try:
         os.execvp(argv[0], argv)
     except OSError as error:

@@ -9,6 +9,7 @@ import subprocess
 import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
@@ -17,6 +18,7 @@ from snakemake_interface_executor_plugins.settings import CommonSettings, Execut
 
 from ifs import Placement, Pool
 from ifs._advice import Advisor
+from snakemake_executor_plugin_ifs import _shell_jobs
 
 # Snakemake finds the plugin by this module's name. Nothing here is for importing.
 __all__: list[str] = []
@@ -41,22 +43,16 @@ common_settings = CommonSettings(
 )
 
 
-@dataclass
-class _Running:
-    process: subprocess.Popen[bytes]
-    placement: Placement | None
-    begun: float
-
-
 class Executor(RemoteExecutor):
     def __post_init__(self) -> None:
         self._advisor = Advisor(Pool(), self.logger.warning)  # type: ignore[attr-defined]
         # By rule. The shortest run, because the others include the waits and fetches that placement weighs against it.
         self._seconds: dict[str, float] = {}
+        # By job, with the time of its start.
+        self._placed: dict[object, tuple[Placement | None, float]] = {}
+        self._shell_jobs = _shell_jobs.ShellJobs(self.workflow, self.logger, self._finish)
 
     def run_job(self, job: Any) -> None:
-        script = self.get_jobscript(job)
-        self.write_jobscript(job, script)
         placement = self._advisor.place(
             [] if self.executor_settings.ignore_inputs else [str(path) for path in job.input],
             seconds=job.resources.get("ifs_seconds") or self._seconds.get(job.name),
@@ -64,32 +60,42 @@ class Executor(RemoteExecutor):
             require=str(job.resources.get("ifs_require") or "").split(),
         )
         prefix = self._advisor.pool.exec_prefix(placement.node) if placement else []
-        # `ifs exec` keeps the working directory, on that node's own mount.
-        process = subprocess.Popen([*prefix, script], stdin=subprocess.DEVNULL, cwd=self.workflow.workdir_init)
         node = placement.node if placement else "this node"
         self.logger.info(f"Job {job.jobid} runs on {node}.")
-        running = _Running(process, placement, time.monotonic())
-        self.report_job_submission(SubmittedJobInfo(job, f"{node}:{process.pid}", {"running": running}))
+        self._placed[job.jobid] = placement, time.monotonic()
+        if self.is_default_jobscript and _shell_jobs.fits(job):
+            self._shell_jobs.run_behind(prefix, job, Path(self.tmpdir))
+            return
+        script = self.get_jobscript(job)
+        self.write_jobscript(job, script)
+        # `ifs exec` keeps the working directory, on that node's own mount.
+        process = subprocess.Popen([*prefix, script], stdin=subprocess.DEVNULL, cwd=self.workflow.workdir_init)
+        self.report_job_submission(SubmittedJobInfo(job, f"{node}:{process.pid}", {"process": process}))
+
+    def _finish(self, job: Any, has_succeeded: bool) -> None:
+        placement, begun = self._placed.pop(job.jobid)
+        self._advisor.finish(placement)
+        if has_succeeded:
+            seconds = time.monotonic() - begun
+            self._seconds[job.name] = min(seconds, self._seconds.get(job.name, seconds))
 
     async def check_active_jobs(  # type: ignore[override]
         self, active_jobs: list[SubmittedJobInfo]
     ) -> AsyncGenerator[SubmittedJobInfo, None]:
         for info in active_jobs:
-            running = _running(info)
-            status = running.process.poll()
+            status = _process(info).poll()
             if status is None:
                 yield info
                 continue
-            self._advisor.finish(running.placement)
+            self._finish(info.job, status == 0)
             if status == 0:
-                seconds = time.monotonic() - running.begun
-                self._seconds[info.job.name] = min(seconds, self._seconds.get(info.job.name, seconds))
                 self.report_job_success(info)
             else:
                 self.report_job_error(info, msg=f"The job ended with status {status}. ")
 
     def cancel_jobs(self, active_jobs: list[SubmittedJobInfo]) -> None:
-        processes = [_running(info).process for info in active_jobs]
+        self._shell_jobs.terminate()
+        processes = [_process(info) for info in active_jobs]
         for process in processes:
             process.terminate()
         deadline = time.monotonic() + _CANCEL_SECONDS
@@ -97,6 +103,10 @@ class Executor(RemoteExecutor):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(deadline - time.monotonic())
             process.kill()
+
+    def shutdown(self) -> None:
+        self._shell_jobs.shutdown()
+        super().shutdown()
 
     @property
     def next_seconds_between_status_checks(self) -> float:
@@ -107,6 +117,6 @@ class Executor(RemoteExecutor):
         pass
 
 
-def _running(info: SubmittedJobInfo) -> _Running:
-    running: _Running = (info.aux or {})["running"]
-    return running
+def _process(info: SubmittedJobInfo) -> subprocess.Popen[bytes]:
+    process: subprocess.Popen[bytes] = (info.aux or {})["process"]
+    return process

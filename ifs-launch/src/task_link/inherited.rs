@@ -1,0 +1,82 @@
+//! What a child inherits from a process, apart from descriptors and the environment.
+
+use rustix::fs::Mode;
+use rustix::process::{self, Resource, Rlimit};
+use serde::{Deserialize, Serialize};
+
+const LIMITS: [Resource; 15] = [
+    Resource::As,
+    Resource::Core,
+    Resource::Cpu,
+    Resource::Data,
+    Resource::Fsize,
+    Resource::Locks,
+    Resource::Memlock,
+    Resource::Msgqueue,
+    Resource::Nice,
+    Resource::Nofile,
+    Resource::Nproc,
+    Resource::Rss,
+    Resource::Rtprio,
+    Resource::Sigpending,
+    Resource::Stack,
+];
+const SIGNALS: std::ops::Range<i32> = 1..32;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Inherited {
+    umask: u32,
+    /// The soft and the hard value of each of [`LIMITS`].
+    limits: [(u64, u64); LIMITS.len()],
+    niceness: i32,
+    ignored_signals: u32,
+}
+
+impl Inherited {
+    /// Call it while the process has one thread, since the umask can be read only by setting it.
+    pub fn of_this_process() -> Self {
+        let umask = process::umask(Mode::empty());
+        process::umask(umask);
+        // Rust ignores SIGPIPE in every program, so what this one was given is unknown.
+        let ignored = SIGNALS.filter(|&signal| signal != libc::SIGPIPE && is_ignored(signal));
+        Self {
+            umask: umask.bits(),
+            limits: LIMITS.map(limit),
+            niceness: process::getpriority_process(None).unwrap_or(0),
+            ignored_signals: ignored.map(|signal| 1 << signal).sum(),
+        }
+    }
+
+    /// Takes them on, as far as this process may. It makes only system calls, so it may run between fork and exec.
+    pub fn adopt(&self) {
+        process::umask(Mode::from_bits_retain(self.umask));
+        for (resource, (soft, hard)) in LIMITS.into_iter().zip(self.limits) {
+            let most = limit(resource).1;
+            let _ =
+                process::setrlimit(resource, Rlimit { current: Some(soft.min(most)), maximum: Some(hard.min(most)) });
+        }
+        let _ = process::setpriority_process(None, self.niceness);
+        for signal in SIGNALS {
+            let action = if self.ignored_signals & 1 << signal == 0 { libc::SIG_DFL } else { libc::SIG_IGN };
+            // SAFETY: neither action is a handler.
+            #[allow(unsafe_code)]
+            unsafe {
+                libc::signal(signal, action)
+            };
+        }
+    }
+}
+
+fn limit(resource: Resource) -> (u64, u64) {
+    let Rlimit { current, maximum } = process::getrlimit(resource);
+    (current.unwrap_or(u64::MAX), maximum.unwrap_or(u64::MAX))
+}
+
+fn is_ignored(signal: i32) -> bool {
+    // SAFETY: all zeros is a valid `sigaction`, and the call only fills it in.
+    #[allow(unsafe_code)]
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
+}
