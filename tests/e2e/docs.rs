@@ -36,6 +36,11 @@ fn commands() {
 }
 
 #[test]
+fn in_place() {
+    run_page("in-place.md", "");
+}
+
+#[test]
 fn launching() {
     run_page("launching.md", "");
 }
@@ -48,6 +53,12 @@ fn moving_data() {
 #[test]
 fn semantics() {
     run_page("semantics.md", "");
+}
+
+#[test]
+fn tasks() {
+    needs!("make");
+    run_page("tasks.md", "");
 }
 
 #[test]
