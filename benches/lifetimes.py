@@ -42,7 +42,7 @@ class Watcher:
             watch, mask, _, size = HEADER.unpack_from(data)
             if mask & OVERFLOW:
                 sys.exit("inotify has dropped events")
-            name, data = data[HEADER.size:HEADER.size + size].rstrip(b"\0"), data[HEADER.size + size:]
+            name, data = data[HEADER.size : HEADER.size + size].rstrip(b"\0"), data[HEADER.size + size :]
             path = os.path.join(self.folders[watch], os.fsdecode(name))
             if mask & IS_DIR:
                 if mask & (CREATE | MOVED_TO):

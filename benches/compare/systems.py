@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import slow_server
+
 Word = str | Path | int
 
 
@@ -115,6 +117,15 @@ class Bindfs(System):
         self.share(self.folder("loop"))
 
 
+class SlowServer(System):
+    """The same with a millisecond for each call on metadata: the global file system, used directly."""
+
+    def start(self) -> None:
+        self.serve(0, *slow_server.prepare(self.root), "-f", "-o", "big_writes")
+        eventually("the server is mounted", self.folder("server").is_mount)
+        self.share(self.folder("server"))
+
+
 class Ifs(System):
     def start(self) -> None:
         for node, mount in enumerate(self.mounts):
@@ -198,6 +209,7 @@ SYSTEMS: dict[str, type[System]] = {
     "ifs": Ifs,
     "MooseFS": MooseFS,
     "GlusterFS": GlusterFS,
+    "server": SlowServer,
     "bindfs": Bindfs,
     "tmpfs": System,
 }

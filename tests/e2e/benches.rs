@@ -4,10 +4,10 @@ use crate::harness::script;
 
 #[test]
 fn the_comparison_fills_its_table() {
-    needs!("fuse", "root", "ip");
+    needs!("fuse", "root", "ip", "bindfs", "cc");
     script(
         r#"
-        IFS_BIN=$(command -v ifs) "$ROOT/benches/compare/run" --rounds 1 --systems ifs,tmpfs files >table
+        IFS_BIN=$(command -v ifs) "$ROOT/benches/compare/run" --rounds 1 --systems ifs,server files >table
         same "$(grep -cE '^\| [0-9]+ \| [^|]+( \| [0-9,]+){2} \|' table)" 10
         "#,
     );
@@ -29,8 +29,20 @@ fn the_slow_server_fills_its_table() {
     needs!("fuse", "python3", "bindfs", "cc");
     script(
         r#"
-        IFS_BIN=$(command -v ifs) "$ROOT/benches/border/run.py" --files 200 --rounds 1 >table
+        IFS_BIN=$(command -v ifs) "$ROOT/benches/compare/border.py" --files 200 --rounds 1 >table
         same "$(grep -cE '^\| [^|]+( \| [0-9.]+){4} \|$' table)" 3
+        "#,
+    );
+}
+
+/// The command fails if a project leaves other results than without ifs. The Python tests run those with engines.
+#[test]
+fn projects_leave_the_same_results_in_place() {
+    needs!("fuse", "python3", "bindfs", "cc", "make", "git", "mProjExec");
+    script(
+        r#"
+        IFS_BIN=$(command -v ifs) "$ROOT/benches/compare/in_place.py" --size 4 --rounds 1 build montage sweep >table
+        same "$(grep -cE '^\| [a-z]+( \| [0-9.,]+){5} \|$' table)" 3
         "#,
     );
 }

@@ -117,12 +117,17 @@ fn a_slurm_node_that_fails_is_named() {
 
 #[test]
 fn the_batch_scripts_in_the_docs_run() {
-    let mut scripts = ["../README.md", "launching.md", "sites.md"].map(blocks).concat();
+    let mut scripts = ["../README.md", "in-place.md", "launching.md", "sites.md"].map(blocks).concat();
     scripts.retain(|block| block.contains("#SBATCH"));
     assert!(!scripts.is_empty());
     scripts.dedup();
     let submit = |script| format!("sbatch --wait --nodes=3 --output=job.log <<'END'\n{script}END\nrm results/done\n");
-    let prepare = r#"mkdir data; printf '#!/bin/sh\nls data && touch results/done\n' >workflow.sh"#;
+    let prepare = r#"
+        mkdir -p data my-project ~/envs/bio results tools; ln -s ../results my-project/; PATH=$T/tools:$PATH
+        printf '#!/bin/sh\nls data && touch results/done\n' >workflow.sh
+        printf '#!/bin/sh\ntest "$(stat -f -c %%t .)" = 65735546 && touch results/done\n' >tools/snakemake
+        chmod +x tools/snakemake
+    "#;
     on_slurm(&format!("{prepare}\n{}", scripts.iter().map(submit).collect::<String>()));
 }
 

@@ -6,12 +6,12 @@ import os
 import statistics
 import subprocess
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+
+from slow_server import measure, mounted
 
 HERE = Path(__file__).resolve().parent
 IFS = os.environ.get("IFS_BIN", str(HERE / "../../target/release/ifs"))
@@ -40,28 +40,6 @@ def read_files(top: Path) -> None:
     for directory in sorted(top.iterdir()):
         for file in sorted(directory.iterdir()):
             assert file.read_bytes() == CONTENT
-
-
-@contextmanager
-def slow_server(work: Path) -> Iterator[None]:
-    """Shows `work/store` at `work/server`."""
-    for name in "store", "server":
-        (work / name).mkdir()
-    (work / "calls").touch()
-    output("cc", "-O2", "-shared", "-fPIC", "-o", work / "latency.so", HERE / "latency.c")
-    preload = ["env", f"LD_PRELOAD={work}/latency.so", f"CALL_LOG={work}/calls"]
-    output(*preload, "bindfs", "--multithreaded", "--no-allow-other", work / "store", work / "server")
-    try:
-        yield
-    finally:
-        output("fusermount3", "-uz", work / "server")
-
-
-def measure(work: Path, job: Callable[[], object]) -> tuple[float, int]:
-    """The seconds that `job` takes, and the calls that reach the server."""
-    calls, begun = (work / "calls").stat().st_size, time.monotonic()
-    job()
-    return time.monotonic() - begun, (work / "calls").stat().st_size - calls
 
 
 def one_round(work: Path, files: int) -> Iterator[tuple[str, tuple[float, int], tuple[float, int]]]:
@@ -97,7 +75,7 @@ def main() -> None:
     args = parser.parse_args()
     rows: list[tuple[str, list[float]]] = []
     for _ in range(args.rounds):
-        with tempfile.TemporaryDirectory(dir="/dev/shm") as work, slow_server(Path(work)):
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as work, mounted(Path(work)):
             for label, direct, pooled in one_round(Path(work), args.files):
                 rows.append((label, [direct[0], pooled[0], direct[0] / pooled[0], pooled[1] / direct[1]]))
     print("| Files of 2 KiB | Directly, s | Through ifs, s | Speed-up | Calls to the server, against direct |")

@@ -1,0 +1,7 @@
+CFLAGS = -MMD -Iinclude
+objects = $(patsubst %.c,%.o,$(sort $(wildcard src/*.c)))
+
+tool: $(objects)
+	$(CC) -o $@ $^
+
+-include $(objects:.o=.d)
