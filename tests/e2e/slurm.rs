@@ -83,7 +83,7 @@ fn from_a_login_node_the_jobs_variables_describe_the_nodes() {
         same "$(salloc --nodes=2 ifs run -- srun --chdir=/ hostname | sort | xargs)" "c1 c2"
         # The job's memory is no limit on the login node.
         salloc --nodes=1 --mem=100 ifs run --local 1 --ram-size 200MiB -- true
-        fails 'c1: --ram-size 200.0 MiB is more than the job.s 100.0 MiB' salloc --mem=100 ifs run --ram-size 200MiB -- true
+        fails 'c[123]: --ram-size 200.0 MiB is more than the job.s 100.0 MiB' salloc --mem=100 ifs run --ram-size 200MiB -- true
         # Nor do the nodes have its TMPDIR.
         mkdir private; for node in c1 c2; do inside $node mount -t tmpfs -o ro tmpfs private; done
         mkdir private/tmp; mount -t tmpfs -o ro tmpfs /ifs 2>/dev/null || true

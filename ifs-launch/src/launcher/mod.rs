@@ -57,6 +57,11 @@ pub trait Launcher {
         None
     }
 
+    /// Whether this line of a [`NodeCommand`]'s standard error is only a remark, and so never the cause of a failure.
+    fn is_remark(&self, _line: &str) -> bool {
+        false
+    }
+
     /// Whether a [`NodeCommand`] that ended with these lines on its standard error was turned away by a server that is
     /// busy, and so is worth starting again.
     fn is_busy_refusal(&self, _errors: &[String]) -> bool {

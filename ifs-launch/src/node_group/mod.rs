@@ -193,6 +193,7 @@ impl NodeGroup {
                     event => Some(Update::Report(node, event)),
                 }
             }
+            Message::Stderr { line, .. } if self.launcher.is_remark(&line) => None,
             Message::Stderr { child, line } => match self.launcher.failed_node(&line) {
                 Some((node, how)) if how == launcher::NODE_FAILED => self.lose(vec![node.into()], Some(how.into())),
                 Some((node, how)) => {
@@ -252,7 +253,9 @@ impl NodeGroup {
     /// Waits for the line that says why a node never started, since srun may report its exit first.
     fn await_error_line(&mut self, child: usize) -> Option<String> {
         let is_cause = |message: &Message| match message {
-            Message::Stderr { child: from, line } if *from == child && !line.is_empty() => {
+            Message::Stderr { child: from, line }
+                if *from == child && !line.is_empty() && !self.launcher.is_remark(line) =>
+            {
                 self.launcher.failed_node(line).is_none().then(|| line.clone())
             }
             _ => None,

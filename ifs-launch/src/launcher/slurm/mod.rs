@@ -87,6 +87,11 @@ impl Launcher for Slurm {
         Some((node, rest.split_once(": ")?.1))
     }
 
+    /// srun says this even with `--quiet`, where the site cannot bind tasks to cores and none were to be bound.
+    fn is_remark(&self, line: &str) -> bool {
+        line.strip_prefix("srun: ").is_some_and(|rest| rest.starts_with("cluster configuration lacks"))
+    }
+
     fn job_variables(&self) -> Vec<(OsString, Option<OsString>)> {
         step::job_variables()
     }
