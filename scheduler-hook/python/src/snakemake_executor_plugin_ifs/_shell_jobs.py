@@ -18,8 +18,11 @@ _MAX_JOBS = 10_000
 
 
 def fits(job: Any) -> bool:
-    """The other jobs do work in Snakemake's own process, or would look for this shell inside a container."""
-    if job.is_group() or not (job.is_shell or job.is_script or job.is_wrapper):
+    """The other jobs do work in Snakemake's own process, or would look for this shell inside a container.
+
+    Scripts and wrappers are left out because Snakemake writes `shell_exec` into their Python source without quotes.
+    """
+    if job.is_group() or not job.is_shell:
         return False
     return not (job.is_shadow or job.benchmark is not None or job.container_img_url)
 
