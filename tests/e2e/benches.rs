@@ -46,3 +46,15 @@ fn projects_leave_the_same_results_in_place() {
         "#,
     );
 }
+
+#[test]
+fn the_tasks_fill_their_table() {
+    needs!("fuse", "ps");
+    script(
+        r#"
+        IFS_BIN=$(command -v ifs) "$ROOT/benches/tasks" 20 30 >table
+        same "$(grep -cE '^\| [^|]+ \| [1-9][0-9]* \|$' table)" 7
+        grep 'While 30 wait' table
+        "#,
+    );
+}
