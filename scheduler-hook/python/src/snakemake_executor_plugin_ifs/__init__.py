@@ -105,8 +105,8 @@ class Executor(RemoteExecutor):
             process.kill()
 
     def shutdown(self) -> None:
-        self._shell_jobs.shutdown()
-        super().shutdown()
+        self._shell_jobs.shutdown()  # type: ignore[no-untyped-call]
+        super().shutdown()  # type: ignore[no-untyped-call]
 
     @property
     def next_seconds_between_status_checks(self) -> float:
