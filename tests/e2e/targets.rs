@@ -43,6 +43,19 @@ fn removing_a_file_makes_room_in_a_full_target() {
 }
 
 #[test]
+fn no_node_keeps_a_removed_file_open_at_the_target() {
+    needs!("root", "fuse");
+    with_other_users(
+        r#"
+        mkdir out; mount -t tmpfs tmpfs out; for name in {1..8}; do head -c 10M /dev/urandom >out/$name; done
+        up --local 4 --output out
+        cat m/out/* >/dev/null; rm m/out/*; ifs flush
+        same "$(df --output=used out | tail -n 1 | xargs)" 0; ifs down
+        "#,
+    );
+}
+
+#[test]
 fn an_ordinary_user_can_change_what_is_in_read_only_directories() {
     needs!("root", "fuse");
     with_other_users(

@@ -60,6 +60,7 @@ impl Source {
             readers,
         });
         source.answer_imports();
+        source.answer_closes();
         source.answer_linked_files();
         source.transfer.set_source_files(Arc::downgrade(&source) as _);
         source.cluster.runtime.jobs.spawn("attach.expire_sources", source.clone().expire());

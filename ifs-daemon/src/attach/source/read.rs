@@ -81,11 +81,32 @@ impl OpenSource {
     }
 }
 
+ifs_proto::rpc! {
+    /// Has the receiver close those of the source files that it keeps open.
+    CloseSources { files: Vec<InodeId> } -> ();
+}
+
 impl Source {
     /// Closes the source files that are kept open: all, or those that have not been read since the last call.
     pub fn close_files(&self, all: bool) -> impl Future<Output = ()> + use<> {
-        let closed: Vec<_> =
-            self.open_files.lock().extract_if(|_, open| all || !open.was_used.swap(false, Relaxed)).collect();
+        let closed = self.open_files.lock().extract_if(|_, open| all || !open.was_used.swap(false, Relaxed)).collect();
+        self.close(closed)
+    }
+
+    /// Has every node close these files, since a removed file takes up room for as long as any has it open.
+    pub async fn close_everywhere(&self, files: Vec<InodeId>) {
+        self.cluster.call_all(&CloseSources { files }).await;
+    }
+
+    pub(super) fn answer_closes(self: &Arc<Self>) {
+        self.cluster.on(self, |this, _, CloseSources { files }| async move {
+            let closed = files.iter().filter_map(|id| this.open_files.lock().remove_entry(id)).collect();
+            this.close(closed).await;
+            Ok(())
+        });
+    }
+
+    fn close(&self, closed: Vec<(InodeId, Arc<OpenSource>)>) -> impl Future<Output = ()> + use<> {
         let closing = (!closed.is_empty())
             .then(|| self.cluster.runtime.jobs.blocking("attach.close_sources", move || drop(closed)));
         futures_util::future::OptionFuture::from(closing).map(drop)

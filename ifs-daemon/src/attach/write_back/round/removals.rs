@@ -29,6 +29,7 @@ impl Round<'_> {
             }
         }
         for batch in names.chunks(BATCH) {
+            self.tools.source.close_everywhere(batch.iter().map(|name| name.0).collect()).await;
             let removals: Vec<_> =
                 batch.iter().map(|(id, place, is_replaced)| self.remove_file(*id, place, *is_replaced)).collect();
             let outcomes = stream::iter(removals).buffered(AT_ONCE).collect().await;
