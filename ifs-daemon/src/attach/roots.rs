@@ -32,15 +32,14 @@ impl Attachments {
         }
         Patterns::new(&rules.scratch).map_err(Error::Failed)?;
         let path = source.to_owned();
-        // Which file system it is on is not known yet.
-        let looked = self.namespace.cluster.runtime.jobs.blocking("attach.examine_root", move || {
+        let looked = self.global.run_unlimited(move || {
             let real = call(|| path.canonicalize())?;
             let needs = if writable { Access::WRITE_OK | Access::EXEC_OK } else { Access::EXEC_OK };
             call(|| rustix::fs::access(real.join("."), needs))?;
             let found = Found::at(&real, AtFlags::STATX_FORCE_SYNC)?.filter(|found| found.info.is_dir());
             Ok::<_, Error>((found.ok_or(Error::Os(libc::ENOTDIR))?, real))
         });
-        let (found, real) = looked.await?.map_err(|error| Error::Failed(format!("{source:?}: {error}")))?;
+        let (found, real) = looked.await.map_err(|error| Error::Failed(format!("{source:?}: {error}")))?;
         let mut inode = self.source.mirror(Attachment { root, writable, device: found.info.device }, None, found);
         if let Some(origin) = inode.origin_mut() {
             (origin.root_path, origin.rules) =

@@ -268,6 +268,7 @@ fn a_missing_name_costs_one_call_for_the_whole_pool() {
     node.mkdir("in").unwrap();
     let (source, inode, scratch) = (source.into(), node.stat("in").unwrap().id.0, Vec::new());
     node.command::<()>(Command::Attach { source, inode, write_back: false, in_place: true, scratch }).unwrap();
+    assert!(calls() > 0, "the calls of attaching must be counted at once, and not with a later call");
     let miss = |node: &Daemon, count| (0..count).all(|number| node.stat(format!("in/missing{number}")).is_err());
     assert!(miss(node, 1));
     let before = calls();

@@ -49,11 +49,19 @@ impl Global {
         attachment: Attachment,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (turn, stats) = (self.limit.turn(attachment.device).await?, self.stats.clone());
+        let turn = self.limit.turn(attachment.device).await?;
+        self.run_unlimited(move || (work(), drop(turn)).0).await
+    }
+
+    /// Works like [`Self::run`] without waiting for a turn, for a file system that is not known yet.
+    pub async fn run_unlimited<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let stats = self.stats.clone();
         let counted = move || {
             let outcome = work();
             stats.global_calls.add(calls::take_count());
-            drop(turn);
             outcome
         };
         self.namespace.cluster.runtime.jobs.blocking("attach.global_call", counted).await?
