@@ -89,6 +89,12 @@ impl Mount {
         &self.socket
     }
 
+    /// Whether this user mounted it.
+    #[doc(hidden)]
+    pub fn is_own(&self) -> bool {
+        self.own
+    }
+
     /// The `st_dev` of its files.
     #[doc(hidden)]
     pub fn device(&self) -> u64 {

@@ -17,6 +17,13 @@ pub fn is_stale(mount: &Mount) -> bool {
         if matches!(cause.kind(), ErrorKind::ConnectionRefused | ErrorKind::NotFound))
 }
 
+/// Whether the mount is dead, and this user may unmount it.
+fn can_clear(mount: &Mount) -> bool {
+    // A live daemon's socket may be out of sight, in another job's /tmp, so the kernel has the last word.
+    let is_dead = || matches!(rustix::fs::statfs(mount.path()), Err(Errno::NOTCONN | Errno::CONNABORTED));
+    mount.is_own() && is_stale(mount) && is_dead()
+}
+
 /// Finds the pool's mount at exactly this point, if there is one.
 pub fn mounted_at(point: &Path) -> Option<Mount> {
     Mount::all().ok()?.into_iter().rfind(|mount| mount.path() == point)
@@ -25,10 +32,7 @@ pub fn mounted_at(point: &Path) -> Option<Mount> {
 /// Clears the mount at `point` if its daemon has died. A default mount point is removed too, so that what is still
 /// written there fails rather than fill the disk.
 pub fn clear_if_dead(point: &Path) {
-    // A live daemon's socket may be out of sight, in another job's /tmp, so the kernel has the last word.
-    let is_dead = || matches!(rustix::fs::statfs(point), Err(Errno::NOTCONN | Errno::CONNABORTED));
-    let is_cleared =
-        mounted_at(point).is_some_and(|mount| is_stale(&mount)) && is_dead() && machine::detach_mount(point).is_ok();
+    let is_cleared = mounted_at(point).is_some_and(|mount| can_clear(&mount)) && machine::detach_mount(point).is_ok();
     if is_cleared && point.parent().is_some_and(is_user_dir) {
         let _ = std::fs::remove_dir(point);
     }
@@ -61,7 +65,7 @@ pub fn claim(point: &Path) -> Option<Claim> {
     let usable = match (mounted_at(point), point.parent()) {
         (_, Some(parent)) if is_user_dir(parent) && is_needlessly_shared(parent) => false,
         (_, Some(parent)) if is_user_dir(parent) && machine::make_own_dir(parent).is_err() => false,
-        (Some(mount), _) => is_stale(&mount),
+        (Some(mount), _) => can_clear(&mount),
         _ if point.exists() => machine::is_writable(point) && point.read_dir().ok()?.next().is_none(),
         (_, parent) => machine::is_writable(parent?),
     };

@@ -28,6 +28,20 @@ fn any_setuid_fusermount_will_do() {
 }
 
 #[test]
+fn another_users_dead_mount_is_passed_over() {
+    needs!("root", "fusermount3", "setpriv");
+    with_other_users(
+        r#"
+        umount --all --lazy --no-canonicalize --types fuse.ifs
+        ifs daemon --mount /ifs --ram "$T/ram" --ram-size 64MiB & eventually ifs status --mount /ifs
+        kill -KILL $!; ends_with 137 $!
+        rm "$(awk '$3 == "fuse.ifs" { print $1 }' /proc/mounts)"
+        same "$(as_user 65534 ifs run -- printenv IFS_MOUNT)" "$T/ifs-user-65534/mnt"
+        "#,
+    );
+}
+
+#[test]
 fn a_refused_user_namespace_gives_the_cure() {
     needs!("root", "userns", "setpriv", "cc");
     with_other_users(
