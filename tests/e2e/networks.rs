@@ -75,6 +75,25 @@ fn daemons_share_a_range_of_ports_and_take_a_dead_ones() {
 }
 
 #[test]
+fn a_daemon_with_the_only_listed_port_founds_no_second_pool() {
+    needs!("root", "fuse", "ip");
+    isolated(
+        r#"
+        start_daemon a --expect 3 --ports 20000-20000; founder=$!
+        eventually test -s pool/contacts; cp pool/contacts early
+        for name in b c; do start_daemon $name --expect 3; done
+        for name in a b c; do eventually mounted "$T/$name"; done
+        echo kept >b/file; sync b/file
+        # The folder is put back as it is just after a pool has formed.
+        kill -KILL $founder; ends_with 137 $founder; cp early pool/contacts
+        start_daemon a --ports 20000-20000
+        eventually ifs status --mount a; grep kept a/file
+        ifs down --mount a
+        "#,
+    );
+}
+
+#[test]
 fn logins_that_a_busy_sshd_drops_are_tried_again() {
     needs!("root", "fuse", "ip", "sshd", "ssh");
     on_ssh(

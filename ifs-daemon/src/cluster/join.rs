@@ -43,9 +43,10 @@ pub async fn discover(net: &Arc<Net>, pool_dir: &PoolDir) -> anyhow::Result<Disc
     let mut silent: Option<(Contacts, Instant)> = None;
     let discovery = loop {
         let found = pool_dir.fetch_contacts(runtime).await?;
-        // Under `--ports`, this daemon may have taken the address of one that has ended.
-        let others = found.as_ref().map(|found| found.without(net.address));
-        if let Some(found) = others.as_ref().filter(|others| !others.are_vacant()) {
+        // Under `--ports`, this daemon may have taken the address of one that has died. Even if that is the only one
+        // listed, the pool may have other members, whose next leader is yet to list them.
+        let others = found.as_ref().filter(|found| !found.are_vacant()).map(|found| found.without(net.address));
+        if let Some(found) = &others {
             let theirs = found.protocol;
             ensure!(
                 theirs == PROTOCOL_VERSION,

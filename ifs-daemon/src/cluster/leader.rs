@@ -322,7 +322,19 @@ impl Leader {
     async fn advertise(self: Arc<Self>, pool_dir: PoolDir, pool: u64) {
         let mut written: (Option<Instant>, Vec<_>) = (None, Vec::new());
         loop {
-            self.runtime.tick(HEARTBEAT).await;
+            // New members are listed at once, or a pool whose founder dies early would seem to have ended.
+            let tick = self.runtime.tick(HEARTBEAT);
+            match self.leading() {
+                Some(mut voter) => {
+                    let is_news = |view: &Arc<View>| contacts(view) != written.1;
+                    let news = async { voter.agreed.wait_for(is_news).await.is_ok() };
+                    tokio::select! {
+                        true = news => {}
+                        () = tick => {}
+                    }
+                }
+                None => tick.await,
+            }
             let Some(voter) = self.leading() else { continue };
             let addresses = contacts(&voter.view());
             if written.0.is_some_and(|at| at.elapsed() < BEAT) && written.1 == addresses {
