@@ -208,7 +208,7 @@ impl Open {
         if matches!(self.route, Route::Terminal | Route::Output | Route::Socket) {
             // A terminal may be open only for reading as standard input.
             let file = File::from(borrow(self.numbers[self.numbers.len() - 1]).try_clone_to_owned()?);
-            streams.add_sink(stream, move |bytes| task_link::write_all(&file, bytes, drop));
+            streams.add_sink(stream, move |bytes| task_link::write_all(&file, bytes));
         }
         match &self.route {
             Route::Terminal if self.numbers[0] == 0 => {

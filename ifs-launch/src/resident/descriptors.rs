@@ -6,10 +6,11 @@ use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use ifs_fuse::shared_offset::Request;
+use parking_lot::Mutex;
 use rustix::event::PollFlags;
 use rustix::fs::OFlags;
 use rustix::pipe::{self, PipeFlags};
@@ -24,8 +25,9 @@ const USUAL_PIPE_BYTES: usize = 64 << 10;
 enum Kept {
     Read(File),
     Written(File),
-    /// The reading end of a pipe, and the count of bytes that were put in.
-    Pipe(OwnedFd, Arc<AtomicU64>),
+    /// The reading end of a pipe, and the count of bytes that were put in. That is locked during each write, since
+    /// the task may read the bytes and end before the write has returned.
+    Pipe(OwnedFd, Arc<Mutex<u64>>),
 }
 
 /// What the threads that send the task's output share.
@@ -66,7 +68,8 @@ impl Descriptors {
                     file.into()
                 }
                 Kind::Input(_) => {
-                    let ((theirs, ours), written) = (pipe::pipe_with(PipeFlags::CLOEXEC)?, Arc::<AtomicU64>::default());
+                    let ((theirs, ours), written) =
+                        (pipe::pipe_with(PipeFlags::CLOEXEC)?, Arc::<Mutex<u64>>::default());
                     this.kept.push((stream, Kept::Pipe(theirs.try_clone()?, written.clone())));
                     streams.add_sink(stream, feed(ours, written, link.clone(), stream)?);
                     grant(1);
@@ -80,7 +83,7 @@ impl Descriptors {
                 Kind::Socket => {
                     let (ours, theirs) = UnixStream::pair()?;
                     let (writer, outputs) = (ours.try_clone()?, outputs.clone());
-                    streams.add_sink(stream, move |bytes| task_link::write_all(&writer, bytes, drop));
+                    streams.add_sink(stream, move |bytes| task_link::write_all(&writer, bytes));
                     streams.add_source(stream, WINDOW_BYTES, move |buffer| outputs.read(&ours, buffer))?;
                     grant(WINDOW_BYTES);
                     theirs.into()
@@ -116,7 +119,8 @@ impl Descriptors {
                 Some(if is_at_end { Position::AtEnd } else { Position::At(offset) })
             }
             Kept::Pipe(pipe, written) => {
-                Some(Position::Consumed(written.load(SeqCst).saturating_sub(rustix::io::ioctl_fionread(pipe).ok()?)))
+                let written = written.lock();
+                Some(Position::Consumed(written.saturating_sub(rustix::io::ioctl_fionread(pipe).ok()?)))
             }
         };
         self.kept.drain(..).filter_map(|(stream, kept)| Some((stream, position(kept)?))).collect()
@@ -161,7 +165,7 @@ fn reopen(shared: &SharedFile, writes: bool) -> io::Result<File> {
 /// caller's input. A pipe of one page shows that moment, by becoming writable.
 fn feed(
     pipe: OwnedFd,
-    written: Arc<AtomicU64>,
+    written: Arc<Mutex<u64>>,
     link: Link,
     stream: usize,
 ) -> io::Result<impl FnMut(&[u8]) -> io::Result<()>> {
@@ -169,7 +173,10 @@ fn feed(
     rustix::io::ioctl_fionbio(&pipe, true)?;
     let mut is_first = true;
     Ok(move |bytes: &[u8]| {
-        task_link::write_all(&pipe, bytes, |count| _ = written.fetch_add(count as u64, SeqCst))?;
+        task_link::write_all_by(&pipe, bytes, |rest| {
+            let mut written = written.lock();
+            rustix::io::write(&pipe, rest).inspect(|&count| *written += count as u64)
+        })?;
         if std::mem::take(&mut is_first) && task_link::await_ready(&pipe, PollFlags::OUT, None) == PollFlags::OUT {
             let _ = pipe::fcntl_setpipe_size(&pipe, USUAL_PIPE_BYTES);
             link.send(&Frame::Credit { stream, bytes: WINDOW_BYTES });

@@ -79,12 +79,12 @@ impl Terminal {
 
     pub fn type_in(&self, bytes: &[u8]) -> io::Result<()> {
         if !bytes.is_empty() {
-            return task_link::write_all(&self.master, bytes, drop);
+            return task_link::write_all(&self.master, bytes);
         }
         // Linux takes the key for the end of input only if it is alone in the queue.
         self.await_empty_queue()?;
         let key = termios::tcgetattr(&self.master)?.special_codes[SpecialCodeIndex::VEOF];
-        task_link::write_all(&self.master, &[key], drop)?;
+        task_link::write_all(&self.master, &[key])?;
         self.await_empty_queue()
     }
 

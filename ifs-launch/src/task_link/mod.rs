@@ -22,7 +22,7 @@ use rustix::net::{
 use serde::{Deserialize, Serialize};
 
 pub use self::inherited::Inherited;
-pub use self::streams::{Streams, WINDOW_BYTES, await_ready, read_some, write_all};
+pub use self::streams::{Streams, WINDOW_BYTES, await_ready, read_some, write_all, write_all_by};
 
 /// Linux passes at most 253 descriptors in one message.
 pub const MAX_DESCRIPTORS: usize = 250;

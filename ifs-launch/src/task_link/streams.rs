@@ -134,12 +134,20 @@ pub fn read_some(file: impl AsFd, buffer: &mut [u8]) -> Option<usize> {
     }
 }
 
-/// `on_written` hears of each part.
-pub fn write_all(file: impl AsFd, mut bytes: &[u8], mut on_written: impl FnMut(usize)) -> io::Result<()> {
+pub fn write_all(file: impl AsFd, bytes: &[u8]) -> io::Result<()> {
+    write_all_by(&file, bytes, |rest| rustix::io::write(&file, rest))
+}
+
+/// `write` puts as many of the bytes into `file` as it takes now.
+pub fn write_all_by(
+    file: impl AsFd,
+    mut bytes: &[u8],
+    mut write: impl FnMut(&[u8]) -> rustix::io::Result<usize>,
+) -> io::Result<()> {
     while !bytes.is_empty() {
-        match rustix::io::write(&file, bytes) {
+        match write(bytes) {
             Err(Errno::AGAIN | Errno::INTR) => _ = await_ready(&file, PollFlags::OUT, None),
-            written => bytes = &bytes[written.inspect(|&count| on_written(count))?..],
+            written => bytes = &bytes[written?..],
         }
     }
     Ok(())
