@@ -196,3 +196,21 @@ fn the_pool_keeps_to_its_limit_of_calls_in_flight() {
         "#,
     );
 }
+
+#[test]
+fn a_file_that_another_job_keeps_adding_to_opens_and_reads_as_far_as_it_had_got() {
+    needs!("fuse");
+    script(
+        r#"
+        mkdir in; seq 100 >in/log
+        up --local 2 --input in
+        timeout 100 python3 -uc 'import time
+while True: print(time.time()); time.sleep(0.0002)' >>in/log & writer=$!
+        for turn in $(seq 10); do
+            ifs refresh m/in; cat m/in/log >got
+            cmp -n "$(stat -c %s got)" got in/log; test "$(wc -l <got)" -ge 100
+        done
+        kill $writer
+        "#,
+    );
+}

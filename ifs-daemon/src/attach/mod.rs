@@ -173,20 +173,36 @@ impl Attachments {
     /// Fetches the file's first bytes, which are about to be read anyway, and so finds out whether it has changed.
     async fn check_source(&self, id: InodeId, inode: SharedInode) -> Result<SharedInode> {
         self.source.read_ahead(id, &inode);
-        let start = inode.layout()?.extents.first().map_or(0, |extent| extent.offset);
-        let Some((chunk, _)) = self.transfer.missing(id, &inode, start..start + 1).find(|chunk| chunk.1.is_source())
-        else {
+        let is_second_try = self.source.take_replaced(&inode);
+        if !self.has_changed(id, &inode).await? {
             return Ok(inode);
-        };
-        match self.with_saved_rights(id, || self.transfer.chunk(&inode, chunk, FetchPath::Tree)).await {
-            Err(Error::SourceChanged) => {}
-            Err(denied @ Error::Os(libc::EACCES)) => return Err(denied),
-            // Other failures show when the bytes are read.
-            _ => return Ok(inode),
+        }
+        // Linux tries an open only twice, and another job may be adding to the file all the time.
+        if is_second_try && self.source.recheck(id, &inode, true).await.is_ok() {
+            let now = self.namespace.fresh_inode(id).await?;
+            return self.has_changed(id, &now).await.map(|_| now);
         }
         let _ = self.refresh(id).await;
-        let now = self.namespace.fresh_inode(id).await?;
-        if now.links < inode.links { Err(Error::Stale) } else { Ok(now) }
+        match self.namespace.fresh_inode(id).await {
+            Ok(now) if now.links >= inode.links => Ok(now),
+            replaced => {
+                self.source.note_replaced(&inode);
+                replaced.and(Err(Error::Stale))
+            }
+        }
+    }
+
+    async fn has_changed(&self, id: InodeId, inode: &SharedInode) -> Result<bool> {
+        let start = inode.layout()?.extents.first().map_or(0, |extent| extent.offset);
+        let Some((chunk, _)) = self.transfer.missing(id, inode, start..start + 1).find(|chunk| chunk.1.is_source())
+        else {
+            return Ok(false);
+        };
+        match self.with_saved_rights(id, || self.transfer.chunk(inode, chunk, FetchPath::Tree)).await {
+            Err(denied @ Error::Os(libc::EACCES)) => Err(denied),
+            // Other failures show when the bytes are read.
+            fetched => Ok(fetched.is_err_and(|error| error == Error::SourceChanged)),
+        }
     }
 }
 

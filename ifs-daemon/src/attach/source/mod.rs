@@ -6,10 +6,11 @@ mod import;
 mod read;
 mod read_ahead;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ifs_proto::InodeId;
+use ifs_proto::{InodeId, Place};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
@@ -17,6 +18,7 @@ use super::global::Global;
 use crate::cluster::Cluster;
 use crate::namespace::Namespace;
 use crate::runtime::SingleFlight;
+use crate::runtime::clock::Instant;
 use crate::transfer::Transfer;
 pub use enter::Arrival;
 pub use found::{Found, OpenDirectory};
@@ -40,13 +42,15 @@ pub struct Source {
     pinned: Mutex<FxHashMap<InodeId, found::Pinned>>,
     /// By directory.
     readers: Mutex<FxHashMap<InodeId, read_ahead::Reader>>,
+    /// The names whose open has just been sent back to the kernel, and when.
+    replaced: Mutex<BTreeMap<Place, Instant>>,
 }
 
 impl Source {
     pub fn start(transfer: Arc<Transfer>, global: Arc<Global>) -> Arc<Self> {
         let (cluster, namespace) = (transfer.cluster.clone(), transfer.namespace.clone());
         let lookups = SingleFlight::new(&cluster.runtime.jobs, "attach.look_up");
-        let (directories, linked_files, open_files, pinned, readers) = Default::default();
+        let (directories, linked_files, open_files, pinned, readers, replaced) = Default::default();
         let source = Arc::new(Self {
             cluster,
             namespace,
@@ -58,6 +62,7 @@ impl Source {
             open_files,
             pinned,
             readers,
+            replaced,
         });
         source.answer_imports();
         source.answer_closes();
@@ -79,6 +84,7 @@ impl Source {
             self.cluster.runtime.tick(EXPIRE_EVERY).await;
             self.directories.lock().retain(|_, directory| Arc::strong_count(directory) > 1 || directory.is_recent());
             self.readers.lock().retain(|_, reader| reader.is_recent());
+            self.replaced.lock().retain(|_, at| at.elapsed() < EXPIRE_EVERY);
             drop(self.close_files(false));
             self.close_directories();
         }

@@ -10,13 +10,13 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use ifs_proto::limits::CHUNK_BYTES;
-use ifs_proto::{Error, InodeId, Origin, OriginUpdate, Result, SharedInode, Update};
+use ifs_proto::{Error, Inode, InodeId, Origin, OriginUpdate, Result, SharedInode, Update};
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
 
 use super::{RENAME_SETTLES, Source};
 use crate::attach::global::{GlobalPath, Info, call, is_missing};
-use crate::runtime::clock::sleep;
+use crate::runtime::clock::{Instant, sleep};
 use crate::store::{Chunk, sum_of};
 use crate::transfer::SourceFiles;
 
@@ -132,11 +132,12 @@ impl Source {
     }
 
     /// A file that was only touched, given other attributes or added to still has what this node has read from it. Then
-    /// its new stamp is put on record. Returns whether the read should be tried again.
-    async fn recheck(&self, id: InodeId, inode: &SharedInode) -> Result<bool> {
+    /// its new stamp is put on record, and the read should be tried again. With `is_new`, the inode was made during the
+    /// very open that asks, so a longer file is one that a reader without ifs would have seen grow too.
+    pub async fn recheck(&self, id: InodeId, inode: &SharedInode, is_new: bool) -> Result<()> {
         let (located, origin) = (self.global.locate(inode).await?, inode.origin().cloned().ok_or(Error::Stale)?);
         if located.is_moving {
-            return Ok(true);
+            return Ok(());
         }
         let (then, layout, attachment) = (origin.saved.stamp.ok_or(Error::Stale)?, inode.layout()?, origin.attachment);
         let mut cached = self.transfer.store.chunks_of(id);
@@ -149,7 +150,7 @@ impl Source {
             if is_unchanged(&origin, &now) {
                 return Ok(None);
             }
-            let can_tell = then.has_bytes_of(&now.stamp) || !cached.is_empty() && !origin.edits.overwrites;
+            let can_tell = is_new || then.has_bytes_of(&now.stamp) || !cached.is_empty() && !origin.edits.overwrites;
             if now.stamp.inode != then.inode || now.stamp.size < then.size || !can_tell {
                 return Err(Error::SourceChanged);
             }
@@ -164,7 +165,19 @@ impl Source {
         if let Some(stamp) = self.global.run(attachment, compare).await? {
             self.namespace.update(id, Update::Origin(OriginUpdate::Restamp(stamp))).await?;
         }
-        Ok(true)
+        Ok(())
+    }
+
+    /// Notes that an open is about to be tried again, because the file's names have passed to a new inode.
+    pub fn note_replaced(&self, inode: &Inode) {
+        let names = inode.origin().into_iter().flat_map(Origin::mount_names);
+        self.replaced.lock().extend(names.map(|name| (name.clone(), Instant::now())));
+    }
+
+    /// Whether this open is such a second try.
+    pub fn take_replaced(&self, inode: &Inode) -> bool {
+        let mut replaced = self.replaced.lock();
+        inode.origin().into_iter().flat_map(Origin::mount_names).any(|name| replaced.remove(name).is_some())
     }
 }
 
@@ -181,7 +194,7 @@ impl SourceFiles for Source {
 
     fn may_read_again<'a>(&'a self, id: InodeId, inode: &'a SharedInode, failing: Duration) -> BoxFuture<'a, bool> {
         async move {
-            let again = failing < RENAME_SETTLES && self.recheck(id, inode).await == Ok(true);
+            let again = failing < RENAME_SETTLES && self.recheck(id, inode, false).await.is_ok();
             sleep(Duration::from_millis(if again { 20 } else { 0 })).await;
             again
         }
