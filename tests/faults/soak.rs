@@ -23,6 +23,8 @@ const SPARED: [usize; 2] = [2, 3];
 /// Commands are given on this node.
 const DESK: usize = SPARED[0];
 const MIN_ROUNDS: usize = 3;
+/// A daemon keeps freed memory for reuse until it has been idle for up to 4 s, and that is no leak.
+const REST: Duration = Duration::from_secs(5);
 /// More than one segment.
 const STREAM_BYTES: usize = 9 << 20;
 const SCRATCH: &str = "scratch";
@@ -121,6 +123,7 @@ impl Soak {
     }
 
     fn measure(&mut self, elapsed: Duration) {
+        sleep(REST);
         for (index, gauge) in GAUGES.iter().enumerate() {
             let now: Vec<_> = self.seats().map(|seat| (gauge.read)(self.cluster.pid(seat))).collect();
             println!("at {elapsed:.0?}: {}: {now:.0?}", gauge.name);
