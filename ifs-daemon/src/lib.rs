@@ -38,6 +38,6 @@ pub use cluster::ExitReason;
 pub use config::{Attached, Config, TaskConfig, TierConfig};
 pub use control::Socket;
 pub use monitor::memory;
-pub use net::bind_udp;
+pub use net::{Answering, Frame, Inbox, Transport, bind_udp};
 pub use node::Node;
 pub use serve::{Mount, Stop, serve};

@@ -15,10 +15,10 @@ use crate::cluster::{self, Cluster, ExitReason};
 use crate::control::Control;
 use crate::monitor::Monitor;
 use crate::namespace::Namespace;
-use crate::net::{Key, Net};
+use crate::net::{Key, Net, Quic, Transport};
 use crate::pool_dir::PoolDir;
-use crate::runtime::Runtime;
 use crate::runtime::clock::{sleep, timeout};
+use crate::runtime::{JobSupervisor, Runtime, Simulation};
 use crate::slots::Slots;
 use crate::stats::Stats;
 use crate::store::Store;
@@ -42,13 +42,26 @@ pub struct Node {
 impl Node {
     /// Finds the pool and opens the store. Call [`Self::join`] next, and [`Self::stop`] whatever comes of that.
     pub async fn open(config: Config) -> anyhow::Result<Arc<Self>> {
-        let (runtime, path) = (Runtime::new(), config.pool_dir.clone());
-        let opened = runtime.jobs.blocking("pool_dir.open", move || {
-            let pool_dir = PoolDir::create(&path)?;
-            anyhow::Ok((pool_dir.key(Key::generate)?, pool_dir))
-        });
-        let (key, pool_dir) = opened.await??;
-        let net = Net::bind(runtime.clone(), config.listen, config.ports.as_ref(), &key)?;
+        let (runtime, path) = (Runtime::new(None), config.pool_dir.clone());
+        let key = runtime.jobs.blocking("pool_dir.open", move || PoolDir::create(&path)?.key(Key::generate)).await??;
+        let quic = Quic::bind(runtime.clone(), config.listen, config.ports.as_ref(), &key)?;
+        Self::start(config, Net::start(runtime, Arc::new(quic))).await
+    }
+
+    /// Does what [`Self::open`] does, on a simulator's machine and network.
+    pub async fn simulated(
+        config: Config,
+        simulation: Arc<dyn Simulation>,
+        transport: impl FnOnce(JobSupervisor) -> Arc<dyn Transport>,
+    ) -> anyhow::Result<Arc<Self>> {
+        let runtime = Runtime::new(Some(simulation));
+        PoolDir::create(&config.pool_dir)?;
+        let transport = transport(runtime.jobs.clone());
+        Self::start(config, Net::start(runtime, transport)).await
+    }
+
+    async fn start(config: Config, net: Arc<Net>) -> anyhow::Result<Arc<Self>> {
+        let (runtime, pool_dir) = (net.runtime.clone(), PoolDir(config.pool_dir.clone()));
         let found = timeout(config.join_timeout, cluster::discover(&net, &pool_dir)).await;
         let found = found
             .map_err(|_| anyhow!("the pool in {:?} is running, but its nodes cannot be reached", config.pool_dir))??;
@@ -96,7 +109,7 @@ impl Node {
         let profile = Profile {
             name: config.name.clone(),
             address: cluster.net.address,
-            hostname: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            hostname: self.runtime.hostname(),
             mount: config.mount.clone().into(),
             labels: config.labels.clone(),
             capacity_bytes: store.space().iter().map(|tier| tier.size_bytes).sum(),
@@ -188,6 +201,10 @@ impl Node {
         Ok(())
     }
 
+    pub fn routing(&self) -> Arc<Routing> {
+        self.transfer.cluster.routing()
+    }
+
     /// Waits until the pool wants this daemon to end.
     pub async fn exit_reason(&self) -> ExitReason {
         self.transfer.cluster.exit_reason().await
@@ -204,11 +221,16 @@ impl Node {
         } else if !cluster.is_ending() {
             let _ = timeout(STOP_TIMEOUT, self.transfer.namespace.slots.wait_for_backup()).await;
         }
-        cluster.net.close();
+        self.halt().await;
+        self.transfer.store.remove();
+    }
+
+    /// Falls silent and stops all jobs, but leaves the store, as a death does.
+    pub async fn halt(&self) {
+        self.transfer.cluster.net.close();
         let stuck = self.runtime.jobs.stop(STOP_TIMEOUT).await;
         if !stuck.is_empty() {
             tracing::warn!(?stuck, "leaving jobs behind that are stuck in a system call");
         }
-        self.transfer.store.remove();
     }
 }

@@ -79,7 +79,12 @@ impl Mount for Mounted {
         let session = session
             .map_err(|error| anyhow!("cannot mount at {point:?}: {}; run `ifs doctor`", error.to_string().trim()))?;
         busy_poll.watch(session.as_fd().try_clone_to_owned()?);
-        let kernel = Arc::new(Notifier::new(session.notifier(), session.as_fd().try_clone_to_owned()?, socket.into()));
+        let kernel = Arc::new(Notifier::new(
+            session.notifier(),
+            session.as_fd().try_clone_to_owned()?,
+            socket.into(),
+            node.runtime.jobs.clone(),
+        ));
         node.vfs.set_kernel(kernel.clone());
         let (ended, receiver) = oneshot::channel();
         std::thread::Builder::new().name("fuse".into()).spawn(move || ended.send(session.run()))?;

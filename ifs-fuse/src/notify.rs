@@ -6,8 +6,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use fuser::INodeNo;
+use ifs_daemon::runtime::{Job, JobSupervisor};
 use ifs_daemon::vfs::Kernel;
-use ifs_proto::InodeId;
+use ifs_proto::{InodeId, Name};
 
 /// `FUSE_NOTIFY_INVAL_INODE` in `linux/fuse.h`.
 const INVALIDATE_INODE: i32 = 2;
@@ -16,11 +17,12 @@ pub struct Notifier {
     fuser: fuser::Notifier,
     device: OwnedFd,
     socket: PathBuf,
+    jobs: JobSupervisor,
 }
 
 impl Notifier {
-    pub fn new(fuser: fuser::Notifier, device: OwnedFd, socket: PathBuf) -> Self {
-        Self { fuser, device, socket }
+    pub fn new(fuser: fuser::Notifier, device: OwnedFd, socket: PathBuf, jobs: JobSupervisor) -> Self {
+        Self { fuser, device, socket, jobs }
     }
 }
 
@@ -41,11 +43,16 @@ impl Kernel for Notifier {
         rustix::io::write(&self.device, &message) != Err(rustix::io::Errno::NOENT)
     }
 
-    fn drop_pages(&self, inode: InodeId, offset: u64, len: u64) {
-        let _ = self.fuser.inval_inode(INodeNo(inode.0), offset as i64, len as i64);
+    fn drop_pages(&self, inode: InodeId, offset: u64, len: u64) -> Job<()> {
+        let fuser = self.fuser.clone();
+        self.jobs
+            .blocking("fuse.drop_pages", move || _ = fuser.inval_inode(INodeNo(inode.0), offset as i64, len as i64))
     }
 
-    fn drop_name(&self, dir: InodeId, name: &[u8]) {
-        let _ = self.fuser.inval_entry(INodeNo(dir.0), OsStr::from_bytes(name));
+    fn drop_names(&self, names: Vec<(InodeId, Name)>) -> Job<()> {
+        let fuser = self.fuser.clone();
+        let drop_name =
+            move |(dir, name): (InodeId, Name)| _ = fuser.inval_entry(INodeNo(dir.0), OsStr::from_bytes(&name));
+        self.jobs.blocking("fuse.drop_names", move || names.into_iter().for_each(drop_name))
     }
 }

@@ -113,6 +113,8 @@ impl Cluster {
         };
         let log = File::options().create(true).append(true).open(self.log(seat)).unwrap();
         command.current_dir(&self.dir).env("IFS_LOG", "info").stdout(log.try_clone().unwrap()).stderr(log);
+        // glibc cannot give back the free end of any arena but the first, which would look like growth.
+        command.env("MALLOC_ARENA_MAX", "1");
         command.args(["daemon", "--pool", "pool", "--ram", "ram", "--ram-size", "256MiB", "--replicas", "2"]);
         command.args(["--name", &format!("n{seat}"), "--listen", &address, "--expect", &self.founders.to_string()]);
         self.daemons.push((seat, command.arg("--mount").arg(&self.seats[seat].mount).spawn().unwrap()));

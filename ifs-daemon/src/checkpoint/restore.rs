@@ -71,11 +71,11 @@ impl Checkpoints {
                 batch.push(record);
                 if bytes >= BATCH_BYTES {
                     bytes = 0;
-                    sender.blocking_send(std::mem::take(&mut batch))?;
+                    hand_over(&sender, std::mem::take(&mut batch))?;
                 }
                 Ok(())
             })?;
-            Ok(sender.blocking_send(batch)?)
+            hand_over(&sender, batch)
         });
         let send = async {
             while let Some(batch) = batches.recv().await {
@@ -105,6 +105,11 @@ impl Checkpoints {
             }
         }
     }
+}
+
+/// Blocks only if the channel is full, since a simulator's one thread cannot.
+fn hand_over(sender: &mpsc::Sender<Vec<Change>>, batch: Vec<Change>) -> anyhow::Result<()> {
+    Ok(sender.try_send(batch).or_else(|refused| sender.blocking_send(refused.into_inner()))?)
 }
 
 /// Assigns a record's packed bytes to a node of this pool, and refuses a record that is not safe to restore.

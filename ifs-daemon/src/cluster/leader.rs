@@ -405,7 +405,7 @@ mod tests {
         let members = view.live().map(|member| (member.id, silent())).collect();
         let (proposed_dead, total, voter, progress, voter_set, idle) = Default::default();
         let leadership = Mutex::new(Some(Leadership { term: 1, confirmed: now - gap, members, proposed_dead, total }));
-        let leader = Leader { runtime: Runtime::new(), voter, leadership, progress, voter_set, idle };
+        let leader = Leader { runtime: Runtime::new(None), voter, leadership, progress, voter_set, idle };
         leader.extend_leadership(1, now);
         leader.next_proposal(&view, true)
     }

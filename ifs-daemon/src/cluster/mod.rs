@@ -6,6 +6,7 @@
 mod join;
 mod leader;
 mod raft;
+mod raft_jobs;
 
 use std::net::SocketAddr;
 use std::sync::Arc;

@@ -27,10 +27,11 @@ use openraft::{
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
+use super::raft_jobs::{JOB, RaftJobs};
 use crate::net::Net;
 use crate::runtime::clock::timeout;
 
-openraft::declare_raft_types!(pub Types: D = Proposal, R = (), NodeId = u32, Node = BasicNode);
+openraft::declare_raft_types!(pub Types: D = Proposal, R = (), NodeId = u32, Node = BasicNode, AsyncRuntime = RaftJobs);
 
 pub type Raft = openraft::Raft<Types>;
 type Stored<T> = std::result::Result<T, StorageError<u32>>;
@@ -54,10 +55,12 @@ pub struct Voter {
 
 impl Voter {
     pub async fn start(id: NodeId, net: Arc<Net>) -> Result<Self> {
+        // openraft draws its timeout only once too, but not from the node's seed.
+        let election_ms = net.runtime.random().u64(800..1100);
         let config = openraft::Config {
             heartbeat_interval: 300,
-            election_timeout_min: 800,
-            election_timeout_max: 1100,
+            election_timeout_min: election_ms,
+            election_timeout_max: election_ms + 1,
             install_snapshot_timeout: 5000,
             // The leader confirms its quorum more often than this would, and that serves as the heartbeat.
             enable_heartbeat: false,
@@ -65,7 +68,8 @@ impl Voter {
         };
         let (publish, agreed) = watch::channel(Arc::default());
         let storage = Storage { state: Arc::default(), publish };
-        let raft = Raft::new(id.0, Arc::new(config), Transport(net), storage.clone(), storage).await;
+        let raft = Raft::new(id.0, Arc::new(config), Transport(net.clone()), storage.clone(), storage);
+        let raft = net.runtime.jobs.spawn(JOB, raft).await?;
         Ok(Self { id, raft: raft.map_err(Error::failed)?, agreed })
     }
 

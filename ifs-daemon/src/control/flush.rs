@@ -19,7 +19,12 @@ struct Sample {
 }
 
 impl Control {
-    pub(super) async fn flush(&self, inodes: &[InodeId], within: Option<Duration>, output: &mut Output) -> Result<()> {
+    pub(super) async fn flush(
+        &self,
+        inodes: &[InodeId],
+        within: Option<Duration>,
+        output: &mut Output<'_>,
+    ) -> Result<()> {
         let begun = Instant::now();
         let mut flush = pin!(async {
             // What open files have been given is output too. A node that does not answer fails the flush itself.

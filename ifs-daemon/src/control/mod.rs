@@ -100,7 +100,13 @@ impl Control {
         sleep(Duration::from_millis(20)).await;
     }
 
-    async fn run(&self, command: Command, output: &mut Output) -> Result<()> {
+    /// Carries out a command that has come by no socket, and gives the lines of its answer.
+    pub async fn answer(&self, command: Command) -> Result<Vec<u8>> {
+        let mut lines = Vec::new();
+        self.run(command, &mut Output(&mut lines)).await.map(|()| lines)
+    }
+
+    async fn run(&self, command: Command, output: &mut Output<'_>) -> Result<()> {
         match command {
             Command::Identify => output.done(self.identity()).await,
             Command::Status => output.done(self.status().await).await,
@@ -159,7 +165,7 @@ impl Control {
         member.ok_or_else(|| Error::Failed(format!("the pool has no live node {name:?}")))
     }
 
-    async fn broadcast(&self, inodes: Vec<InodeId>, names: Vec<String>, output: &mut Output) -> Result<()> {
+    async fn broadcast(&self, inodes: Vec<InodeId>, names: Vec<String>, output: &mut Output<'_>) -> Result<()> {
         let nodes = names.iter().map(|name| self.node(name)).collect::<Result<Vec<_>>>()?;
         let count = if nodes.is_empty() { self.cluster.routing().up.len() } else { nodes.len() }.max(1) as u64;
         let report = async {

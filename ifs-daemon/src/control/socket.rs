@@ -10,8 +10,7 @@ use anyhow::Context;
 use ifs_proto::control::{Answer, Command, MAX_LINE_BYTES};
 use ifs_proto::{Error, Nanos, Result};
 use serde::Serialize;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::unix::OwnedWriteHalf;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 
 use super::Control;
@@ -77,9 +76,9 @@ fn sweep(prefix: &str, now: Nanos) {
     }
 }
 
-pub struct Output(OwnedWriteHalf);
+pub struct Output<'a>(pub &'a mut (dyn AsyncWrite + Send + Unpin));
 
-impl Output {
+impl Output<'_> {
     pub async fn send<T: Serialize>(&mut self, answer: Answer<T>) -> Result<()> {
         let mut line = serde_json::to_vec(&answer).map_err(Error::failed)?;
         line.push(b'\n');
@@ -93,10 +92,10 @@ impl Output {
 
 async fn converse(control: Arc<Control>, stream: UnixStream) -> Result<()> {
     let is_owner = stream.peer_cred()?.uid() == rustix::process::geteuid().as_raw();
-    let (input, output) = stream.into_split();
-    let (mut input, mut output) = (BufReader::new(input), Output(output));
+    let (input, mut writer) = stream.into_split();
+    let mut input = BufReader::new(input);
     loop {
-        let mut line = Vec::new();
+        let (mut line, mut output) = (Vec::new(), Output(&mut writer));
         (&mut input)
             .take(if is_owner { MAX_LINE_BYTES } else { GUEST_LINE_BYTES })
             .read_until(b'\n', &mut line)
@@ -117,7 +116,7 @@ async fn converse(control: Arc<Control>, stream: UnixStream) -> Result<()> {
             Ok(Command::Exec(request)) => match until(hung_up, control.tasks.place(request)).await {
                 Some(Ok(placed)) => {
                     output.done(&placed.assignment).await?;
-                    return placed.run(input.into_inner().reunite(output.0).map_err(Error::failed)?).await;
+                    return placed.run(input.into_inner().reunite(writer).map_err(Error::failed)?).await;
                 }
                 refused => refused.map(|placed| placed.map(drop)),
             },

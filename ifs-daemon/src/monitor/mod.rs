@@ -40,10 +40,10 @@ impl Monitor {
             slow_detector: SlowDetector::start(cluster, stats, rule),
             load: Mutex::new(NodeLoad { machine: machine.id, cores: machine.cores, ..NodeLoad::default() }),
         });
-        cluster
-            .runtime
-            .jobs
-            .spawn("monitor.sample_load", monitor.clone().sample(cluster.runtime.clone(), machine, stats.clone()));
+        let runtime = &cluster.runtime;
+        if !runtime.is_simulated() {
+            runtime.jobs.spawn("monitor.sample_load", monitor.clone().sample(runtime.clone(), machine, stats.clone()));
+        }
         monitor
     }
 

@@ -39,7 +39,7 @@ impl Clock {
 mod tests {
     #[tokio::test]
     async fn a_slow_clock_follows_a_fast_one() {
-        let clock = super::Clock::new(super::Runtime::new());
+        let clock = super::Clock::new(super::Runtime::new(None));
         let ahead = clock.now() + 60_000_000_000;
         clock.observe(ahead);
         let first = clock.now();

@@ -5,10 +5,11 @@
 //! invariant must fall silent so that its backup takes over.
 
 use std::collections::BTreeMap;
+use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -20,9 +21,11 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-struct JobName(&'static str);
+use super::Simulation;
 
-tokio::task_local!(static CURRENT_JOB: JobName);
+struct Current(&'static str, JobSupervisor);
+
+tokio::task_local!(static CURRENT_JOB: Current);
 
 #[derive(Clone)]
 pub struct JobSupervisor(Arc<Shared>);
@@ -36,6 +39,7 @@ struct Shared {
     panicked: OnceLock<&'static str>,
     /// In a debug build, tests can name a job that panics when it starts.
     doomed: Option<String>,
+    simulation: Option<Arc<dyn Simulation>>,
 }
 
 /// A job's result, which is `Unreachable` if the node stopped first. Dropping this leaves the job running.
@@ -62,6 +66,10 @@ struct Running {
 }
 
 impl Running {
+    fn job(&self) -> Current {
+        Current(self.name, JobSupervisor(self.shared.clone()))
+    }
+
     fn begin(&self) {
         assert!(self.shared.doomed.as_deref() != Some(self.name), "a test asked for this panic");
     }
@@ -83,10 +91,19 @@ impl Drop for Running {
 }
 
 impl JobSupervisor {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(simulation: Option<Arc<dyn Simulation>>) -> Self {
         let doomed = std::env::var("IFS_TEST_PANIC_IN_JOB").ok().filter(|_| cfg!(debug_assertions));
         let (tracker, stopping, counts, panicked) = Default::default();
-        Self(Arc::new(Shared { tokio: Handle::current(), tracker, stopping, counts, panicked, doomed }))
+        Self(Arc::new(Shared { tokio: Handle::current(), tracker, stopping, counts, panicked, doomed, simulation }))
+    }
+
+    /// Gives `look` the supervisor of the calling job, for code that cannot be handed one. `None` outside a job.
+    pub(crate) fn with_current<T>(look: impl FnOnce(&Self) -> T) -> Option<T> {
+        CURRENT_JOB.try_with(|Current(_, jobs)| look(jobs)).ok()
+    }
+
+    pub(super) fn simulation(&self) -> Option<&dyn Simulation> {
+        self.0.simulation.as_deref()
     }
 
     /// Starts `work`, from any thread. At shutdown it is dropped wherever it is waiting.
@@ -98,11 +115,17 @@ impl JobSupervisor {
         work: impl Future<Output = T> + Send + 'static,
     ) -> Job<T> {
         // Boxed, or each wrapper below would hold another copy of it.
-        let (running, work) = (self.register(name), Box::pin(work));
+        let (running, mut work) = (self.register(name), Box::pin(work));
         let supervised = async move {
-            let work = CURRENT_JOB.scope(JobName(name), async {
+            let step = |context: &mut Context| {
+                if let Some(simulation) = &running.shared.simulation {
+                    ready!(simulation.poll_running(context));
+                }
+                work.as_mut().poll(context)
+            };
+            let work = CURRENT_JOB.scope(running.job(), async {
                 running.begin();
-                work.await
+                poll_fn(step).await
             });
             running.end(running.shared.stopping.run_until_cancelled(AssertUnwindSafe(work).catch_unwind()).await?)
         };
@@ -119,6 +142,14 @@ impl JobSupervisor {
 
     /// Starts `work`, which may block, on a thread that does nothing else meanwhile. It cannot be cancelled once it runs.
     pub fn blocking<T: Send + 'static>(&self, name: &'static str, work: impl FnOnce() -> T + Send + 'static) -> Job<T> {
+        if let Some(time) = self.simulation().map(Simulation::blocking_time) {
+            return self.spawn(name, async move {
+                if !time.is_zero() {
+                    tokio::time::sleep(time).await;
+                }
+                work()
+            });
+        }
         let running = self.register(name);
         let supervised = move || {
             if running.shared.stopping.is_cancelled() {
@@ -128,7 +159,7 @@ impl JobSupervisor {
                 running.begin();
                 work()
             };
-            running.end(catch_unwind(AssertUnwindSafe(|| CURRENT_JOB.sync_scope(JobName(name), work))))
+            running.end(catch_unwind(AssertUnwindSafe(|| CURRENT_JOB.sync_scope(running.job(), work))))
         };
         Job(self.0.tracker.spawn_blocking_on(supervised, &self.0.tokio))
     }
@@ -164,13 +195,13 @@ impl JobSupervisor {
 /// Makes a panic on any thread name its job and abort the process, which leaves the store for a restart.
 ///
 /// This is for a process that runs one node. It also covers what no [`JobSupervisor`] sees: the FUSE threads, and the tasks
-/// that QUIC and Raft start for themselves.
+/// that QUIC starts for itself.
 pub fn abort_on_panic(node: String) {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         report(panic);
         let place =
-            CURRENT_JOB.try_with(|JobName(name)| format!("the job {name}")).unwrap_or_else(|_| "a thread".into());
+            CURRENT_JOB.try_with(|Current(name, _)| format!("the job {name}")).unwrap_or_else(|_| "a thread".into());
         eprintln!("ifs: {node}: {place} panicked, which is a bug; this daemon ends so that the pool fails over");
         std::process::abort();
     }));
@@ -187,7 +218,7 @@ mod tests {
 
     #[tokio::test]
     async fn jobs_are_counted_by_name_and_cancelled_at_shutdown() {
-        let jobs = JobSupervisor::new();
+        let jobs = JobSupervisor::new(None);
         assert_eq!(jobs.spawn("short", async { 7 }).await, Ok(7));
         let endless = [jobs.spawn("endless", pending::<()>()), jobs.spawn("endless", pending())];
         let counts =
@@ -205,7 +236,7 @@ mod tests {
 
     #[tokio::test]
     async fn shutdown_names_a_job_that_is_stuck_and_does_not_wait_for_it() {
-        let (jobs, (_release, released)) = (JobSupervisor::new(), mpsc::channel::<()>());
+        let (jobs, (_release, released)) = (JobSupervisor::new(None), mpsc::channel::<()>());
         let (began, has_begun) = tokio::sync::oneshot::channel();
         jobs.blocking("stuck", move || (began.send(()), released.recv_timeout(LONG)));
         has_begun.await.unwrap();
@@ -215,7 +246,7 @@ mod tests {
     #[tokio::test]
     async fn a_panic_stops_the_jobs_of_its_own_node_only() {
         for blocks in [false, true] {
-            let (jobs, other_node) = (JobSupervisor::new(), JobSupervisor::new());
+            let (jobs, other_node) = (JobSupervisor::new(None), JobSupervisor::new(None));
             let heartbeat = jobs.spawn("heartbeat", pending::<()>());
             let bug = || -> () { panic!("on purpose") };
             let buggy = if blocks { jobs.blocking("buggy", bug) } else { jobs.spawn("buggy", async move { bug() }) };

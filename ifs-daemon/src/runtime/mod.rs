@@ -11,6 +11,7 @@ mod disk;
 mod heap;
 mod jobs;
 mod queue;
+mod simulation;
 mod single_flight;
 
 use std::sync::Arc;
@@ -24,6 +25,7 @@ use clock::{Instant, Sleep};
 pub use disk::{BlockingCalls, Disk};
 pub use jobs::{Job, JobSupervisor, abort_on_panic};
 pub use queue::Queue;
+pub use simulation::{Access, Simulation, attempt};
 pub use single_flight::{Flight, SingleFlight};
 
 pub struct Runtime {
@@ -34,8 +36,19 @@ pub struct Runtime {
 
 impl Runtime {
     /// The node's jobs will run on the tokio runtime from which this is called.
-    pub(crate) fn new() -> Arc<Self> {
-        Arc::new(Self { jobs: JobSupervisor::new(), started: Instant::now(), random: Mutex::new(Rng::new()) })
+    pub(crate) fn new(simulation: Option<Arc<dyn Simulation>>) -> Arc<Self> {
+        let random = simulation.as_ref().map_or_else(Rng::new, |simulation| Rng::with_seed(simulation.seed()));
+        Arc::new(Self { jobs: JobSupervisor::new(simulation), started: Instant::now(), random: Mutex::new(random) })
+    }
+
+    /// A simulated node must not look at the real machine's load or memory.
+    pub fn is_simulated(&self) -> bool {
+        self.jobs.simulation().is_some()
+    }
+
+    pub fn hostname(&self) -> String {
+        let real = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+        self.jobs.simulation().map_or_else(real, Simulation::hostname)
     }
 
     /// Returns a generator that is seeded from the node's own. It is not for secrets.
@@ -45,12 +58,15 @@ impl Runtime {
 
     /// Reads this machine's calendar time, which may differ from other nodes' and may jump.
     pub fn wall_time(&self) -> Nanos {
-        std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as Nanos)
+        let real = || std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as Nanos);
+        self.jobs.simulation().map_or_else(real, Simulation::wall_time)
     }
 
     /// Starts the job that returns free memory to the system. `progress` is a number that changes whenever there is work.
     pub(crate) fn manage_heap(self: &Arc<Self>, progress: impl Fn() -> u64 + Send + 'static) {
-        self.jobs.spawn("runtime.watch_heap", heap::trim_when_idle(self.clone(), progress));
+        if !self.is_simulated() {
+            self.jobs.spawn("runtime.watch_heap", heap::trim_when_idle(self.clone(), progress));
+        }
     }
 
     /// Sleeps until the next multiple of `period` since the node started. Waking up is most of what an idle daemon

@@ -12,7 +12,7 @@ use parking_lot::RwLock;
 use rustix::fs::FallocateFlags;
 
 use super::folder::{DATA_FILES, Folder, INDEX};
-use crate::runtime::Disk;
+use crate::runtime::{Access, Disk, attempt};
 
 const TAG_BYTES: usize = 64;
 const MIN_BLOCK_BYTES: u64 = 4096;
@@ -89,6 +89,7 @@ impl Cells {
         let (file, offset) = self.locate(cell);
         self.disk.run(|| {
             let _changing = self.changing.read();
+            attempt(Access::WriteStore)?;
             file.write_all_at(bytes, offset)?;
             self.write_tag(cell, tag)
         })
@@ -112,6 +113,7 @@ impl Cells {
     /// Returns the cell's bytes and their sum, if it holds `chunk` undamaged.
     pub fn read(&self, cell: u32, chunk: ChunkId, len: u32) -> Option<(Vec<u8>, Sum)> {
         self.disk.run(|| {
+            attempt(Access::ReadStore).ok()?;
             let tag = self.read_tag(cell).ok().filter(|tag| (tag.chunk, tag.len) == (chunk, len))?;
             let (file, offset) = self.locate(cell);
             let mut bytes = Vec::with_capacity(len as usize);

@@ -9,13 +9,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, OptionFuture};
 use ifs_proto::{InodeId, Leased, Name};
 use rustc_hash::FxHashMap;
 
 use super::Vfs;
 use super::open_file::{OpenFile, Pages};
 use crate::namespace::{Bucket, KERNEL_TTL, KernelView, Sequence};
+use crate::runtime::Job;
 use crate::runtime::clock::{Instant, sleep, timeout_at};
 
 /// A directory in which taking back a name had to wait gets no cached names for this long.
@@ -29,14 +30,14 @@ pub fn missing_ttl(asked: Instant) -> Duration {
     KERNEL_TTL.saturating_sub(asked.elapsed() + 2 * SLACK)
 }
 
-/// Notifications to the kernel. Dropping pages or a name may block.
+/// Notifications to the kernel. Dropping pages or names begins at once, and may take long.
 pub trait Kernel: Send + Sync {
     fn is_mounted(&self) -> bool;
     /// Drops the inode's attributes, and returns whether the kernel had the inode.
     fn drop_attributes(&self, inode: InodeId) -> bool;
     /// Drops pages from `offset` on, to the end if `len` is 0. Dirty pages are written back first.
-    fn drop_pages(&self, inode: InodeId, offset: u64, len: u64);
-    fn drop_name(&self, dir: InodeId, name: &[u8]);
+    fn drop_pages(&self, inode: InodeId, offset: u64, len: u64) -> Job<()>;
+    fn drop_names(&self, names: Vec<(InodeId, Name)>) -> Job<()>;
 }
 
 /// An inode that the kernel has looked up. This is kept small, because there may be millions.
@@ -153,13 +154,9 @@ impl Vfs {
 
     /// Dropping a name waits for its directory's lock, whose holder may be waiting for another node that is waiting for
     /// this one. So this ends at the notification or at the name's timeout, whichever is first.
-    async fn drop_names(&self, kernel: Arc<dyn Kernel>, names: Vec<(InodeId, Name)>, until: Instant) {
+    async fn drop_names(&self, kernel: &dyn Kernel, names: Vec<(InodeId, Name)>, until: Instant) {
         let dirs: Vec<_> = names.iter().map(|name| name.0).collect();
-        let mut dropped = self
-            .cluster
-            .runtime
-            .jobs
-            .blocking("vfs.drop_names", move || names.iter().for_each(|(dir, name)| kernel.drop_name(*dir, name)));
+        let mut dropped = kernel.drop_names(names);
         let stalled = until.min(Instant::now() + STALLED_AFTER);
         if timeout_at(stalled, &mut dropped).await.is_err() && stalled < until {
             self.kernel_cache.lock().contended.extend(dirs.into_iter().map(|dir| (dir, Instant::now())));
@@ -169,12 +166,7 @@ impl Vfs {
 
     /// Starts dropping the pages at once, whether or not the caller waits for it.
     pub(super) fn drop_pages(&self, id: InodeId, offset: u64, len: u64) -> impl Future<Output = ()> + use<> {
-        let kernel = self.kernel.get().cloned();
-        self.cluster
-            .runtime
-            .jobs
-            .blocking("vfs.drop_pages", move || kernel.map(|kernel| kernel.drop_pages(id, offset, len)))
-            .map(drop)
+        OptionFuture::from(self.kernel.get().map(|kernel| kernel.drop_pages(id, offset, len))).map(drop)
     }
 }
 
@@ -210,7 +202,7 @@ impl KernelView for Vfs {
                 }
             }
             if !names.is_empty() {
-                self.drop_names(kernel.clone(), names, until).await;
+                self.drop_names(&**kernel, names, until).await;
             }
         }
         .boxed()

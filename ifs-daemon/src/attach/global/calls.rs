@@ -11,6 +11,7 @@ use rustix::buffer::spare_capacity;
 use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, StatxFlags, StatxTimestamp};
 
 use super::TEMPORARY_PREFIX;
+use crate::runtime::{Access, attempt};
 
 /// NFS refuses a call whose cached handle has gone, and looks the path up again for the next.
 const STALE_TRIES: u32 = 3;
@@ -31,11 +32,16 @@ pub fn call<T, E: Into<io::Error>>(mut make: impl FnMut() -> Result<T, E>) -> Re
     loop {
         CALLS.set(CALLS.get() + 1);
         tries += 1;
-        match make().map_err(|error| Error::from(error.into())) {
+        match attempt(Access::CallGlobal).and_then(|()| make().map_err(Into::into)).map_err(Error::from) {
             Err(Error::Os(libc::ESTALE)) if tries < STALE_TRIES => {}
             outcome => return outcome,
         }
     }
+}
+
+/// Makes a call that writes bytes, and so may find the file system full.
+pub fn call_writing(mut write: impl FnMut() -> io::Result<()>) -> Result<()> {
+    call(|| attempt(Access::WriteGlobal).and_then(|()| write()))
 }
 
 pub fn is_missing(error: &Error) -> bool {

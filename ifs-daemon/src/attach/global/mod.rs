@@ -16,7 +16,7 @@ use ifs_proto::{Attachment, Error, Inode, InodeId, Place, Result, ScratchCopy};
 use crate::Config;
 use crate::namespace::Namespace;
 use crate::stats::Stats;
-pub use calls::{Info, Xattrs, call, is_missing, read_names, read_xattrs};
+pub use calls::{Info, Xattrs, call, call_writing, is_missing, read_names, read_xattrs};
 use limit::Limit;
 pub use located::Located;
 pub use path::{Anchored, GlobalPath};

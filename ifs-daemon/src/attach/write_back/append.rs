@@ -9,7 +9,7 @@ use ifs_proto::{Attachment, Error, InodeId, Result, SharedInode};
 use rustix::fs::OFlags;
 
 use super::writer::{WRITE_BYTES, Writer, Written, finish_in_place, open_to_write};
-use crate::attach::global::{GlobalPath, Info, call, is_missing};
+use crate::attach::global::{GlobalPath, Info, call, call_writing, is_missing};
 
 /// Up to this much is compared line by line, to tell whether an append has been made already.
 const SEARCHED_BYTES: u64 = 64 << 20;
@@ -54,7 +54,7 @@ impl Writer {
             at += bytes.len() as u64;
             self.transfer.stats.global_written_bytes.add(bytes.len() as u64);
             let file = file.clone();
-            self.global.run(attachment, move || call(|| (&*file).write_all(&bytes))).await?;
+            self.global.run(attachment, move || call_writing(|| (&*file).write_all(&bytes))).await?;
         }
         let inode = inode.clone();
         let finish = move || {

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use super::attributes::{Setter, set_times};
 use super::target;
-use crate::attach::global::{Anchored, Global, GlobalPath, Info, call, is_missing};
+use crate::attach::global::{Anchored, Global, GlobalPath, Info, call, call_writing, is_missing};
 use crate::cluster::Cluster;
 use crate::stats::Counter;
 use crate::transfer::Transfer;
@@ -180,7 +180,7 @@ impl Writer {
                 let step = move || {
                     let file = if let Some(file) = opened { file } else { Arc::new(open(&job, &path, is_guest)?) };
                     for (offset, bytes) in &pieces {
-                        call(|| file.write_all_at(bytes, *offset))?;
+                        call_writing(|| file.write_all_at(bytes, *offset))?;
                         stats.global_written_bytes.add(bytes.len() as u64);
                     }
                     Ok(if is_last { Ok(finish(&job, &path, file, is_guest)?) } else { Err(file) })
@@ -291,7 +291,8 @@ fn punch(file: &File, hole: Range<u64>) -> Result<()> {
         // NFS before version 4.2 has no holes to give.
         Err(Error::Os(libc::EOPNOTSUPP | libc::ENOSYS)) => {
             let zeros = vec![0; WRITE_BYTES.min(hole.end - hole.start) as usize];
-            let write = |at: u64| call(|| file.write_all_at(&zeros[..zeros.len().min((hole.end - at) as usize)], at));
+            let write =
+                |at: u64| call_writing(|| file.write_all_at(&zeros[..zeros.len().min((hole.end - at) as usize)], at));
             hole.clone().step_by(zeros.len()).try_for_each(write)
         }
         punched => punched,
