@@ -146,7 +146,7 @@ impl Node {
 
     fn too_few(&self) -> anyhow::Error {
         let (view, waited) = (&self.transfer.cluster.routing().view, self.config.join_timeout);
-        match view.members.len() {
+        match view.members.len().max(self.transfer.cluster.members.load(Relaxed) as usize) {
             0 => anyhow!("the pool's leader did not admit this node within {waited:?}"),
             joined => anyhow!("only {joined} of {} expected nodes joined within {waited:?}", view.expect),
         }

@@ -43,6 +43,11 @@ impl Kernel for Notifier {
         rustix::io::write(&self.device, &message) != Err(rustix::io::Errno::NOENT)
     }
 
+    /// Storing no bytes past the end moves the end there.
+    fn raise_size(&self, inode: InodeId, size: u64) {
+        let _ = self.fuser.store(INodeNo(inode.0), size, &[]);
+    }
+
     fn drop_pages(&self, inode: InodeId, offset: u64, len: u64) -> Job<()> {
         let fuser = self.fuser.clone();
         self.jobs

@@ -188,6 +188,8 @@ pub fn require_saved(outcome: Vec<Unsaved>) -> Result<()> {
 
 fn require_none(unsaved: &[Unsaved], fate: &str) -> Result<()> {
     name("not saved: ", unsaved);
+    let is_lost = |path: &Unsaved| path.cause.contains(&ifs_proto::Error::Lost.to_string());
+    let fate = if unsaved.iter().any(is_lost) { "; bytes were lost with a node, see `ifs lost`" } else { fate };
     ensure!(unsaved.is_empty(), "{} not saved{fate}", count(unsaved.len(), "path"));
     Ok(())
 }

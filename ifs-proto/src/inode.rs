@@ -75,6 +75,12 @@ impl Inode {
         Self { mode, uid, gid, links: 1, size, atime, mtime, ctime, mtime_set, version: 0, body, extra: None }
     }
 
+    /// Estimates how much larger it is on the wire than the smallest.
+    pub fn weight(&self) -> usize {
+        self.layout().map_or(0, |layout| 32 * (layout.extents.len() + layout.segments.len()))
+            + self.xattrs().map(|(name, value)| name.len() + value.len()).sum::<usize>()
+    }
+
     pub fn is_dir(&self) -> bool {
         matches!(self.body, Body::Directory { .. })
     }

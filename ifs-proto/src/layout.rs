@@ -3,7 +3,6 @@
 //! Extents are sorted, disjoint and not empty. `segments` is sorted, and holds exactly those that an extent names. A
 //! segment belongs to one inode, so it is garbage as soon as it leaves the list.
 
-use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,50 +12,7 @@ use smallvec::SmallVec;
 
 use crate::codec::snug;
 use crate::limits::CHUNK_BYTES;
-use crate::{ChunkId, InodeId, SegmentId, StoreId};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Extent {
-    pub offset: u64,
-    pub len: u64,
-    pub segment: SegmentId,
-    /// The offset within the segment.
-    pub at: u64,
-}
-
-impl Extent {
-    pub fn end(&self) -> u64 {
-        self.offset + self.len
-    }
-
-    pub fn range(&self) -> Range<u64> {
-        self.offset..self.end()
-    }
-
-    pub fn clip(&self, range: &Range<u64>) -> Option<Self> {
-        let (offset, end) = (self.offset.max(range.start), self.end().min(range.end));
-        (offset < end).then(|| Self { offset, len: end - offset, at: self.at + (offset - self.offset), ..*self })
-    }
-
-    /// Grows by `next` if that continues it in both the file and the segment.
-    pub fn absorb(&mut self, next: &Self) -> bool {
-        let continues = (self.segment, self.end(), self.at + self.len) == (next.segment, next.offset, next.at);
-        if continues {
-            self.len += next.len;
-        }
-        continues
-    }
-
-    /// Lists the chunks that it covers, each with the bytes wanted from it.
-    pub fn chunks(self, inode: InodeId) -> impl Iterator<Item = (ChunkId, Range<usize>)> {
-        let end = self.at + self.len;
-        (self.at / CHUNK_BYTES..end.div_ceil(CHUNK_BYTES)).map(move |index| {
-            let base = index * CHUNK_BYTES;
-            let within = self.at.saturating_sub(base) as usize..(end - base).min(CHUNK_BYTES) as usize;
-            (ChunkId { inode, segment: self.segment, index: index as u32 }, within)
-        })
-    }
-}
+use crate::{Extent, Extents, SegmentId, StoreId};
 
 /// Bytes that never change once published.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,23 +64,24 @@ impl Segment {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layout {
-    // Most files have one of each, which then costs no allocation.
-    #[serde(deserialize_with = "crate::codec::small_list")]
-    pub extents: SmallVec<[Extent; 1]>,
+    pub extents: Extents,
+    // Most files have one, which then costs no allocation.
     #[serde(deserialize_with = "crate::codec::small_list")]
     pub segments: SmallVec<[Segment; 1]>,
 }
 
 impl Layout {
     /// Makes a layout from sorted, disjoint extents. It joins neighbours, and drops the segments that none names.
-    pub fn new(mut extents: Vec<Extent>, mut segments: Vec<Segment>) -> Self {
-        extents.dedup_by(|next, kept| kept.absorb(next));
-        let mut used: Vec<_> = extents.iter().map(|extent| extent.segment).collect();
-        used.sort_unstable();
-        segments.retain(|segment| used.binary_search(&segment.id).is_ok());
+    pub fn new(extents: Vec<Extent>, segments: Vec<Segment>) -> Self {
+        Self::of(Extents::new(extents), segments)
+    }
+
+    pub(crate) fn of(extents: Extents, mut segments: Vec<Segment>) -> Self {
+        let live = extents.live_bytes();
+        segments.retain(|segment| live.contains_key(&segment.id));
         segments.sort_by_key(|segment| segment.id);
         segments.dedup_by_key(|segment| segment.id);
-        Self { extents: snug(extents), segments: snug(segments) }
+        Self { extents, segments: snug(segments) }
     }
 
     /// A file that is one segment with no holder.
@@ -142,7 +99,7 @@ impl Layout {
 
     /// The ranges that are not holes. Neighbours may touch.
     pub fn data_ranges(&self) -> impl Iterator<Item = Range<u64>> {
-        self.extents.iter().map(Extent::range)
+        self.extents.iter().map(|extent| extent.range())
     }
 
     pub fn segment(&self, id: SegmentId) -> Option<&Segment> {
@@ -158,42 +115,26 @@ impl Layout {
     }
 
     pub fn end(&self) -> u64 {
-        self.extents.last().map_or(0, Extent::end)
+        self.extents.iter().next_back().map_or(0, |last| last.end())
     }
 
     pub fn data_bytes(&self) -> u64 {
-        self.extents.iter().map(|extent| extent.len).sum()
-    }
-
-    /// How much of each segment the file still shows.
-    pub fn live_bytes(&self) -> BTreeMap<SegmentId, u64> {
-        let mut live = BTreeMap::new();
-        for extent in &self.extents {
-            *live.entry(extent.segment).or_default() += extent.len;
-        }
-        live
+        self.extents.data_bytes()
     }
 
     pub fn slice(&self, range: Range<u64>) -> impl Iterator<Item = Extent> {
-        let first = self.extents.partition_point(|extent| extent.end() <= range.start);
-        self.extents[first..].iter().map_while(move |extent| extent.clip(&range))
+        self.extents.slice(range)
     }
 
     /// Returns this layout with `newer` laid over it, moved up by `shift`.
     pub fn overlay(&self, newer: &Self, shift: u64) -> Self {
-        let (mut extents, mut from) = (Vec::new(), 0);
-        for extent in &newer.extents {
-            let extent = Extent { offset: extent.offset + shift, ..*extent };
-            extents.extend(self.slice(from..extent.offset));
-            extents.push(extent);
-            from = extent.end();
-        }
-        extents.extend(self.slice(from..u64::MAX));
-        Self::new(extents, [&*self.segments, &*newer.segments].concat())
+        let moved = newer.extents.iter().map(|extent| Extent { offset: extent.offset + shift, ..extent });
+        let ranges = Vec::from_iter(moved.map(|extent| (extent.range(), Some(extent))));
+        Self::of(self.extents.replace(&ranges), [&*self.segments, &*newer.segments].concat())
     }
 
     pub fn punch(&self, hole: Range<u64>) -> Self {
-        Self::new(self.slice(0..hole.start).chain(self.slice(hole.end..u64::MAX)).collect(), self.segments.to_vec())
+        Self::of(self.extents.replace(&[(hole, None)]), self.segments.to_vec())
     }
 
     /// Puts `copy` in the place of `originals`, except where those were overwritten since they were copied.

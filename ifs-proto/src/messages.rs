@@ -42,11 +42,14 @@ pub struct Header {
 // The member list.
 rpc! {
     Join { profile: Profile, store: Option<StoreId> } -> FromLeader<Admission>;
-    /// Renews the sender's lease. With `hold`, the leader answers only when the view changes or the period ends. `done`
+    /// Renews the sender's lease. With `hold`, the leader answers only when the period ends. `done`
     /// is the last phase whose work the sender has finished, and `idle` is its load if it has room for a task.
-    Heartbeat { known: Epoch, done: Epoch, usage: Usage, idle: Option<TaskLoad>, hold: bool }
+    Heartbeat { known: Epoch, done: Epoch, usage: Usage, idle: Option<TaskLoad>, hold: bool, has_lease: bool }
         -> FromLeader<Option<Renewal>>, cancellable;
     Propose { proposal: Proposal } -> FromLeader<View>;
+    /// Brings a new view to the member `to`, which passes it on to those with higher ids below `end`. The reply says
+    /// whether it could.
+    Announce { to: NodeId, end: NodeId, update: std::sync::Arc<ViewUpdate> } -> bool;
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -84,7 +87,12 @@ impl std::ops::Add for Usage {
 pub struct Renewal {
     /// The lease's length, counted from when the heartbeat was sent.
     pub lease_ms: u64,
-    pub view: Option<View>,
+    /// For a node that the announcements have missed.
+    pub update: Option<ViewUpdate>,
+    /// How many members the pool has.
+    pub members: u32,
+    /// Some of the members whose leases have run out, and whose deaths the pool cannot make up for.
+    pub stranded: Vec<NodeId>,
     /// The usage of all other members together.
     pub others: Usage,
     /// A few of the members that have lately had room for a task.
@@ -134,6 +142,12 @@ pub enum Query {
 }
 
 impl Query {
+    /// Tells whether the entries in the answer are leased.
+    pub fn leases_entries(&self, found: &Found) -> bool {
+        !found.uncached
+            && (!matches!(self, Self::List { with_inodes: false, .. }) || found.parts.iter().all(|part| part.2))
+    }
+
     pub fn guard(&self) -> Guard {
         match *self {
             Self::Inode(inode) => Guard::Inode(inode),
@@ -158,7 +172,6 @@ pub enum Action {
     Finish {
         slot: SlotId,
         commit: bool,
-        outdated: Vec<Leased>,
     },
 }
 
@@ -172,13 +185,25 @@ impl Action {
             Self::Finish { slot, .. } => *slot,
         }
     }
+
+    /// Lists what caches must drop first. Nobody can cache it again while an intent waits to be finished.
+    pub fn outdates(&self) -> Vec<Leased> {
+        match self {
+            Self::Apply { steps, .. } | Self::Prepare { steps, .. } => steps.iter().flat_map(Step::outdates).collect(),
+            Self::Finish { .. } => Vec::new(),
+        }
+    }
 }
 
 /// Records as they are after a read or change. The inodes and entries are leased to the receiver.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Found {
     pub inodes: Vec<(InodeId, SharedInode)>,
+    /// In place of long inodes that the receiver has cached.
+    pub patches: Vec<(InodeId, Patch)>,
     pub entries: Vec<(PartId, Name, Entry)>,
+    /// Some of the inodes or entries are about to change, so none may be cached. The inodes' leases only keep them alive.
+    pub uncached: bool,
     /// The parts, each with whether it is leased too.
     pub parts: Vec<(PartId, Part, bool)>,
     /// A listing goes on after the last entry.
@@ -210,8 +235,6 @@ rpc! {
     Hold { inode: InodeId, segment: Segment, tier: Option<Tier> } -> ();
     /// Brings the file's holders up to its replica count.
     Repair { inode: InodeId } -> ();
-    /// Frees at once what can be freed.
-    Reclaim {} -> ();
     /// Applies the file's tier and pin hints to what the receiver has of it.
     Rehint { inode: InodeId } -> ();
     /// Caches whole files, in trees over `readers`, or over all nodes. Returns once the copies are on record.

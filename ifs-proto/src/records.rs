@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{InodeId, Lock, Name, Nanos, PartId, RequestId, SegmentId, SharedInode, SlotId, StoreId};
+use crate::{InodeId, Lock, Name, Nanos, PartId, Patch, RequestId, SegmentId, SharedInode, SlotId, StoreId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
@@ -57,6 +57,8 @@ pub struct Intent {
     pub guards: Vec<Guard>,
     /// The slot whose outcome record decides.
     pub decider: SlotId,
+    /// It is part of a directory's split, which takes longer than other changes.
+    pub is_split: bool,
 }
 
 /// What an intent can keep others from: an inode with its locks and copies, or a part with its entries.
@@ -79,6 +81,9 @@ impl Guard {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Change {
     Inode(InodeId, Option<SharedInode>),
+    /// Only the log has these. A follower that lacks the inode is about to get all of it.
+    Patch(InodeId, Box<Patch>),
+    /// A part that goes, or becomes a head, takes its entries with it.
     Part(PartId, Option<Part>),
     Entry(PartId, Name, Option<Entry>),
     Cached(InodeId, StoreId, Option<Cached>),
@@ -91,7 +96,9 @@ pub enum Change {
 impl Change {
     pub fn slot(&self) -> SlotId {
         match self {
-            Self::Inode(inode, _) | Self::Cached(inode, ..) | Self::Locks(inode, _) => inode.slot(),
+            Self::Inode(inode, _) | Self::Patch(inode, _) | Self::Cached(inode, ..) | Self::Locks(inode, _) => {
+                inode.slot()
+            }
             Self::Part(part, _) | Self::Entry(part, ..) => part.slot(),
             Self::Intent(_, slot, _) | Self::Outcome(_, slot, _) => *slot,
         }
@@ -100,11 +107,8 @@ impl Change {
     /// Estimates its size on the wire, to bound batches.
     pub fn weight(&self) -> usize {
         64 + match self {
-            Self::Inode(_, Some(inode)) => {
-                let xattrs = inode.extra.iter().flat_map(|extra| &extra.xattrs);
-                inode.layout().map_or(0, |layout| 32 * (layout.extents.len() + layout.segments.len()))
-                    + xattrs.map(|(name, value)| name.len() + value.len()).sum::<usize>()
-            }
+            Self::Inode(_, Some(inode)) => inode.weight(),
+            Self::Patch(_, patch) => patch.weight(),
             Self::Entry(_, name, _) => name.len(),
             Self::Cached(_, _, Some(cached)) => 16 * cached.len(),
             Self::Locks(_, Some(locks)) => 32 * locks.len(),

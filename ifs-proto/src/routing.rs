@@ -21,15 +21,15 @@ pub struct Routing {
 impl Routing {
     /// Works out the routing for a view. It shares the rings of `earlier` where they are the same.
     pub fn new(view: View, me: NodeId, earlier: &Self) -> Self {
-        let ring_of = |nodes: &[NodeId]| {
+        let ring_of = |nodes: &[NodeId], backups: &[NodeId]| {
             let known = [Some(&earlier.ring), earlier.next_ring.as_ref()];
-            let same = known.into_iter().flatten().find(|ring| ring.nodes() == nodes);
-            same.cloned().unwrap_or_else(|| Arc::new(Ring::new(nodes.to_vec())))
+            let same = known.into_iter().flatten().find(|ring| ring.is_of(nodes, backups));
+            same.cloned().unwrap_or_else(|| Arc::new(Ring::new(nodes.to_vec(), backups.to_vec())))
         };
         let up = view.next_ring();
         Self {
-            ring: ring_of(&view.ring),
-            next_ring: matches!(view.phase, Phase::Moving | Phase::Sealed).then(|| ring_of(&up)),
+            ring: ring_of(&view.ring, &view.backups),
+            next_ring: matches!(view.phase, Phase::Moving | Phase::Sealed).then(|| ring_of(&up, &view.next_backups())),
             stores: view.live().map(|member| (member.store, member.id)).collect(),
             up,
             view,

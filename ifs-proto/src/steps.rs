@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Attachment, Cached, CopyChange, Destination, Entry, Extent, Guard, Hints, Home, Inode, InodeId, Layout, Leased,
-    Lock, Name, Nanos, NodeId, Packed, Part, PartId, Place, Rules, SavedState, ScratchCopy, SegmentId, Stamp, StoreId,
+    Lock, Name, Nanos, NodeId, Packed, Part, PartId, Place, Role, Rules, SavedState, ScratchCopy, SegmentId, Stamp,
+    StoreId,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -210,7 +211,20 @@ impl Step {
         }
     }
 
-    /// Lists what caches must drop once the step has taken effect.
+    pub fn is_of_split(&self) -> bool {
+        matches!(self, Self::SplitPart(_) | Self::NewPart { record: Part { role: Role::Shard, .. }, .. })
+    }
+
+    /// Whether it may leave bytes that nothing names.
+    pub fn may_free(&self) -> bool {
+        let Self::Update(_, update) = self else { return false };
+        matches!(
+            update,
+            Update::Relink { to: None, .. } | Update::Attributes(Attributes { size: Some(_), .. }) | Update::Punch(_)
+        )
+    }
+
+    /// Lists what caches must drop before the step takes effect.
     pub fn outdates(&self) -> impl Iterator<Item = Leased> + use<> {
         let (record, entry) = match self {
             Self::Update(inode, _) => (Some(Leased::Inode(*inode)), None),

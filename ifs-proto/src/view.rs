@@ -6,12 +6,13 @@
 
 use std::ffi::OsString;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::limits::MAX_NODES;
 use crate::tasks::Resources;
-use crate::{Epoch, NODE_BITS, NodeId, StoreId};
+use crate::{Epoch, NODE_BITS, NodeId, StoreId, choose_backups};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Phase {
@@ -61,7 +62,8 @@ pub struct Member {
     pub id: NodeId,
     pub store: StoreId,
     pub state: MemberState,
-    pub profile: Profile,
+    /// Shared, since each change copies the list.
+    pub profile: Arc<Profile>,
 }
 
 impl Member {
@@ -80,6 +82,8 @@ pub struct View {
     pub members: Vec<Member>,
     /// The nodes that own slots, ascending.
     pub ring: Vec<NodeId>,
+    /// The backup of each of those.
+    pub backups: Vec<NodeId>,
     /// Dead owners whose backups serve in their place.
     pub replaced: Vec<NodeId>,
     pub voters: Vec<NodeId>,
@@ -111,6 +115,38 @@ pub enum Proposal {
     Voters(Vec<NodeId>),
 }
 
+/// What takes a node from the view that it has to a newer one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ViewUpdate {
+    Whole(View),
+    /// The proposals that have changed the view since the epoch `after`, one for each epoch.
+    Changes {
+        after: Epoch,
+        proposals: Vec<Proposal>,
+    },
+}
+
+impl ViewUpdate {
+    /// Tells whether a node that has `known` is brought up to date by this, or is so already.
+    pub fn follows(&self, known: &View) -> bool {
+        !matches!(self, Self::Changes { after, .. } if known.epoch < *after)
+    }
+
+    /// Gives the newer view, if this leads to one.
+    pub fn applied_to(&self, known: &View) -> Option<View> {
+        match self {
+            Self::Whole(view) => (view.epoch > known.epoch).then(|| view.clone()),
+            Self::Changes { after, proposals } => {
+                let news =
+                    proposals.get(known.epoch.0.checked_sub(after.0)? as usize..).filter(|news| !news.is_empty())?;
+                let mut view = known.clone();
+                news.iter().for_each(|proposal| view.apply(proposal.clone()));
+                Some(view)
+            }
+        }
+    }
+}
+
 impl View {
     pub fn member(&self, id: NodeId) -> Option<&Member> {
         self.members.binary_search_by_key(&id, |member| member.id).ok().map(|at| &self.members[at])
@@ -137,6 +173,23 @@ impl View {
         self.up().map(|member| member.id).collect()
     }
 
+    pub fn next_backups(&self) -> Vec<NodeId> {
+        choose_backups(self.up().map(|member| (member.id, member.profile.hostname.as_str())))
+    }
+
+    /// Leaves out all members but the voters and `me`. While the pool forms, a node is told no more than that.
+    pub fn outline(&self, me: NodeId) -> Self {
+        let members = self.members.iter().filter(|member| member.id == me || self.voters.contains(&member.id));
+        Self {
+            members: members.cloned().collect(),
+            voters: self.voters.clone(),
+            ring: Vec::new(),
+            backups: Vec::new(),
+            replaced: Vec::new(),
+            ..*self
+        }
+    }
+
     pub fn has_room(&self) -> bool {
         self.live().count() < MAX_NODES && self.next_id.0 < 1 << NODE_BITS
     }
@@ -145,10 +198,13 @@ impl View {
     /// hope.
     pub fn survives(&self, id: NodeId) -> bool {
         let others_up = self.up().any(|member| member.id != id);
-        let Ok(at) = self.ring.binary_search(&id) else { return others_up };
-        let count = self.ring.len();
-        let neighbours = [self.ring[(at + 1) % count], self.ring[(at + count - 1) % count]];
-        others_up && self.phase != Phase::Loading && neighbours.iter().all(|&node| node != id && self.is_live(node))
+        if self.ring.binary_search(&id).is_err() {
+            return others_up;
+        }
+        let pairs =
+            self.ring.iter().zip(&self.backups).flat_map(|(&owner, &backup)| [(owner, backup), (backup, owner)]);
+        let mut partners = pairs.filter(|pair| pair.0 == id).map(|pair| pair.1);
+        others_up && self.phase != Phase::Loading && partners.all(|node| node != id && self.is_live(node))
     }
 
     /// Applies a proposal. One that no longer fits changes nothing.
@@ -176,7 +232,7 @@ impl View {
                     id,
                     store: store.unwrap_or(StoreId(id.0)),
                     state: MemberState::Up,
-                    profile,
+                    profile: Arc::new(profile),
                 });
                 self.start_over();
             }
@@ -207,7 +263,7 @@ impl View {
     fn start_over(&mut self) {
         match self.phase {
             Phase::Forming if self.members.len() >= self.expect as usize => {
-                self.ring = self.next_ring();
+                (self.ring, self.backups) = (self.next_ring(), self.next_backups());
                 self.enter(Phase::Loading);
             }
             Phase::Forming | Phase::Loading => {}
@@ -226,7 +282,7 @@ impl View {
             }
             Phase::Moving => self.enter(Phase::Sealed),
             Phase::Sealed => {
-                self.ring = self.next_ring();
+                (self.ring, self.backups) = (self.next_ring(), self.next_backups());
                 self.replaced.clear();
                 self.enter(Phase::Reassert);
             }

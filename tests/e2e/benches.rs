@@ -7,8 +7,8 @@ fn the_comparison_fills_its_table() {
     needs!("fuse", "root", "ip", "bindfs", "cc");
     script(
         r#"
-        IFS_BIN=$(command -v ifs) "$ROOT/benches/compare/run" --rounds 1 --systems ifs,server files >table
-        same "$(grep -cE '^\| [0-9]+ \| [^|]+( \| [0-9,]+){2} \|' table)" 10
+        IFS_BIN=$(command -v ifs) "$ROOT/benches/compare/run" --rounds 1 --systems ifs,server,tmpfs files >table
+        same "$(grep -cE '^\| [0-9]+ \| [^|]+( \| [0-9,]+){3} \|' table)" 10
         "#,
     );
 }

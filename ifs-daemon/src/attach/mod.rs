@@ -193,7 +193,7 @@ impl Attachments {
     }
 
     async fn has_changed(&self, id: InodeId, inode: &SharedInode) -> Result<bool> {
-        let start = inode.layout()?.extents.first().map_or(0, |extent| extent.offset);
+        let start = inode.layout()?.extents.iter().next().map_or(0, |extent| extent.offset);
         let Some((chunk, _)) = self.transfer.missing(id, inode, start..start + 1).find(|chunk| chunk.1.is_source())
         else {
             return Ok(false);

@@ -77,7 +77,7 @@ fn make(path: &Path, id: InodeId, inode: &Inode, reader: &mut PackReader) -> io:
 
 /// Writes a file's bytes, and leaves its holes as holes.
 fn fill(file: &File, id: InodeId, layout: &Layout, reader: &mut PackReader) -> io::Result<()> {
-    for extent in &layout.extents {
+    for extent in layout.extents.iter() {
         let segment = layout.segment(extent.segment);
         match segment.and_then(|segment| Some((segment, segment.backing.as_deref()?))) {
             Some((_, Backing::Inline(bytes))) => {

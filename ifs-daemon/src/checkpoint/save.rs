@@ -83,9 +83,9 @@ impl Checkpoints {
 
     async fn steady(&self) -> Result<Arc<Routing>> {
         self.cluster.wait_for_lease().await?;
-        let steady =
-            timeout(3 * FAILOVER_TIMEOUT, self.cluster.wait_for_view(|now| now.view.phase == Phase::Steady)).await;
-        steady.map_err(|_| Error::failed("the pool's members keep changing"))
+        let steady = self.cluster.wait_for_view(|now| now.view.phase == Phase::Steady);
+        let steady = self.cluster.runtime.within(3 * FAILOVER_TIMEOUT, steady).await;
+        steady.ok_or_else(|| Error::failed("the pool's members keep changing"))
     }
 
     pub(super) async fn lead(&self, dir: PathBuf) -> Result<Saved> {

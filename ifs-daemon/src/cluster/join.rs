@@ -145,7 +145,7 @@ impl Cluster {
         }
     }
 
-    /// Renews the lease for as long as the node runs. Each answer also brings the newest view, if it has changed.
+    /// Renews the lease for as long as the node runs. An answer also brings any change of the view that it has missed.
     async fn send_heartbeats(self: Arc<Self>, profile: Profile, store: StoreId) {
         let mut done = self.done.subscribe();
         loop {
@@ -153,7 +153,14 @@ impl Cluster {
             let (known, usage) = (routing.view.epoch, self.usage.lock().own);
             let hold = self.lease_left() > 2 * HEARTBEAT;
             let idle = self.idle.lock().own;
-            let beat = Heartbeat { known, done: *done.borrow_and_update(), usage, idle, hold };
+            let beat = Heartbeat {
+                known,
+                done: *done.borrow_and_update(),
+                usage,
+                idle,
+                hold,
+                has_lease: !self.lease_left().is_zero(),
+            };
             let sent = Instant::now();
             let answer = tokio::select! {
                 answer = self.ask_leader(&beat) => answer,
@@ -163,8 +170,10 @@ impl Cluster {
                 Ok(Some(renewal)) => {
                     self.usage.lock().others = renewal.others;
                     self.idle.lock().others = renewal.idle;
-                    if let Some(view) = renewal.view {
-                        self.install(view, routing.me);
+                    self.members.store(renewal.members, Ordering::Relaxed);
+                    *self.stranded.lock() = renewal.stranded;
+                    if let Some(update) = renewal.update {
+                        self.update_view(&update, routing.me);
                     }
                     self.extend_lease(sent + Duration::from_millis(renewal.lease_ms));
                 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use ifs_proto::messages::{Admission, FromLeader, Heartbeat, Join, Propose, Renewal, Rpc, Usage};
 use ifs_proto::tasks::TaskLoad;
-use ifs_proto::{Epoch, Error, MemberState, NodeId, Phase, Profile, Proposal, Result, View};
+use ifs_proto::{Epoch, Error, MemberState, NodeId, Phase, Profile, Proposal, Result, View, ViewUpdate};
 use openraft::{BasicNode, ChangeMembers};
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -20,7 +20,7 @@ use tokio::sync::Notify;
 use super::raft::Voter;
 use crate::net::Net;
 use crate::pool_dir::{BEAT, Contacts, PoolDir};
-use crate::runtime::clock::{Instant, sleep, timeout, timeout_at};
+use crate::runtime::clock::{Instant, sleep, timeout};
 use crate::runtime::{Job, Runtime};
 
 pub const LEASE: Duration = Duration::from_millis(4500);
@@ -30,10 +30,15 @@ const CONFIRM_EVERY: Duration = Duration::from_millis(400);
 const CONFIRMED_FOR: Duration = Duration::from_secs(2);
 /// This is added to the lease before a death is declared, for clocks that run at different rates.
 const DEATH_MARGIN: Duration = Duration::from_millis(100);
+/// A node that goes on asking for a lease for this long does not hear the answers. It gets no more, and so is replaced.
+const DEAF_AFTER: Duration = Duration::from_secs(4);
+/// Long enough for the others to elect a leader.
+const KEEP_QUIET: Duration = Duration::from_secs(3);
 pub const VOTERS: usize = 5;
 /// How many reports of idle nodes the leader keeps, and how many of them one renewal passes on.
 const IDLE_KEPT: usize = 64;
 const IDLE_TOLD: usize = 4;
+const STRANDED_TOLD: usize = 16;
 
 pub struct Leader {
     runtime: Arc<Runtime>,
@@ -41,6 +46,7 @@ pub struct Leader {
     leadership: Mutex<Option<Leadership>>,
     progress: Notify,
     voter_set: Notify,
+    confirmed: Notify,
     /// The latest heartbeats that said that their node has room for a task, oldest first.
     idle: Mutex<VecDeque<(NodeId, TaskLoad)>>,
 }
@@ -53,6 +59,9 @@ struct Leadership {
     /// The members whose deaths have been proposed. They get no more leases.
     proposed_dead: FxHashSet<NodeId>,
     total: Usage,
+    /// The phase that was last looked at, and how many members have yet to finish it.
+    awaited: (Epoch, usize),
+    stranded: Vec<NodeId>,
 }
 
 struct LastHeartbeat {
@@ -60,13 +69,17 @@ struct LastHeartbeat {
     /// The last phase that it has finished, or `None` until its first heartbeat to this leader.
     done: Option<Epoch>,
     usage: Usage,
+    /// Since when it has been asking without a lease.
+    leaseless: Option<Instant>,
 }
 
 impl Leader {
     pub fn start(net: &Net, pool_dir: PoolDir, pool: u64) -> Arc<Self> {
-        let (voter, leadership, progress, voter_set, idle) = Default::default();
-        let leader = Arc::new(Self { runtime: net.runtime.clone(), voter, leadership, progress, voter_set, idle });
-        super::raft::answer(net, leader.voter.clone());
+        let (voter, leadership, progress, voter_set, confirmed, idle) = Default::default();
+        let leader =
+            Arc::new(Self { runtime: net.runtime.clone(), voter, leadership, progress, voter_set, confirmed, idle });
+        let asked = leader.clone();
+        super::raft::answer(net, leader.voter.clone(), move || asked.leading().is_some());
         leader.on(net, |leader, voter, _, join: Join| async move { leader.admit(&voter, join).await });
         leader.on(net, |leader, voter, from, beat: Heartbeat| async move { leader.renew(voter, from, beat).await });
         leader.on(net, |_, voter, from, Propose { proposal }| async move {
@@ -98,6 +111,15 @@ impl Leader {
         self.voter.lock().clone().filter(|_| confirmed.elapsed() < CONFIRMED_FOR)
     }
 
+    pub async fn wait_until_leading(&self) -> Voter {
+        loop {
+            match self.leading() {
+                Some(voter) => return voter,
+                None => self.confirmed.notified().await,
+            }
+        }
+    }
+
     fn on<R, T, F>(self: &Arc<Self>, net: &Net, handle: fn(Arc<Self>, Voter, NodeId, R) -> F)
     where
         R: Rpc<Reply = FromLeader<T>>,
@@ -125,7 +147,7 @@ impl Leader {
 
     async fn admit(&self, voter: &Voter, Join { profile, store }: Join) -> Result<Admission> {
         // A retry finds itself a member already.
-        let admitted = |view: &View| view.live().find(|member| member.profile == profile).map(|member| member.id);
+        let admitted = |view: &View| view.live().find(|member| *member.profile == profile).map(|member| member.id);
         let mut view = voter.view();
         if admitted(&view).is_none() {
             // A daemon that has taken a dead member's port would get the requests that are meant for that member.
@@ -142,11 +164,13 @@ impl Leader {
             }
             view = voter.propose(Proposal::Join { profile: profile.clone(), store }).await?;
         }
-        admitted(&view).map(|id| Admission::Admitted(id, View::clone(&view))).ok_or(Error::Unreachable)
+        let id = admitted(&view).ok_or(Error::Unreachable)?;
+        // While the pool forms, telling everyone of each join would cost the square of its size.
+        Ok(Admission::Admitted(id, if view.phase == Phase::Forming { view.outline(id) } else { View::clone(&view) }))
     }
 
     /// Answers a heartbeat with a new lease. `None` tells the node that it is no longer a member.
-    async fn renew(&self, mut voter: Voter, from: NodeId, beat: Heartbeat) -> Result<Option<Renewal>> {
+    async fn renew(&self, voter: Voter, from: NodeId, beat: Heartbeat) -> Result<Option<Renewal>> {
         let view = voter.view();
         if view.epoch < beat.known {
             return Err(Error::Unreachable);
@@ -154,16 +178,31 @@ impl Leader {
         if !view.is_live(from) {
             return Ok(None);
         }
-        let (lease, others) = {
+        let (lease, others, stranded) = {
             let mut leadership = self.leadership.lock();
             let leadership = leadership
                 .as_mut()
                 .filter(|leadership| !leadership.proposed_dead.contains(&from))
                 .ok_or(Error::Unreachable)?;
+            let earlier = leadership.members.get(&from).and_then(|heard| heard.leaseless);
+            let leaseless = (!beat.has_lease).then(|| earlier.unwrap_or_else(Instant::now));
+            if leaseless.is_some_and(|since| since.elapsed() > DEAF_AFTER)
+                && view.phase != Phase::Forming
+                && view.survives(from)
+            {
+                return Err(Error::Unreachable);
+            }
             // A heartbeat may be overtaken by the next, which says that a phase's work is done.
             let done = leadership.members.get(&from).and_then(|heard| heard.done).max(Some(beat.done));
-            let before = leadership.members.insert(from, LastHeartbeat { at: Instant::now(), done, usage: beat.usage });
-            if before.as_ref().is_none_or(|before| before.done != done) {
+            let before = leadership
+                .members
+                .insert(from, LastHeartbeat { at: Instant::now(), done, usage: beat.usage, leaseless });
+            // Looking at all members for each one's news would cost the square of their number.
+            let ((since, awaited), done_before) =
+                (&mut leadership.awaited, before.as_ref().and_then(|before| before.done));
+            *awaited = awaited.saturating_sub(usize::from(done != done_before && done == Some(*since)));
+            let may_vote = done_before.is_none() && view.voters.len() < VOTERS && view.phase != Phase::Forming;
+            if may_vote || done != done_before && (*awaited == 0 || done > Some(*since)) {
                 self.progress.notify_one();
             }
             let counted = before.map(|before| before.usage).unwrap_or_default();
@@ -172,18 +211,24 @@ impl Leader {
                 inodes: leadership.total.inodes.saturating_sub(counted.inodes),
             };
             leadership.total = others + beat.usage;
-            (LEASE.saturating_sub(leadership.confirmed.elapsed()), others)
+            (LEASE.saturating_sub(leadership.confirmed.elapsed()), others, leadership.stranded.clone())
         };
         self.note_idle(from, beat.idle);
-        // While the pool forms, telling everyone of each join would cost the square of its size.
-        let is_news = |view: &Arc<View>| view.epoch > beat.known && view.phase != Phase::Forming;
-        if beat.hold {
-            let _ = timeout_at(self.runtime.tick(HEARTBEAT).deadline(), voter.agreed.wait_for(is_news)).await;
+        let missed = Self::missed_by(&voter, beat.known);
+        if beat.hold && missed.is_none() {
+            self.runtime.tick(HEARTBEAT).await;
         }
-        let view = voter.view();
-        let view = (view.epoch > beat.known).then(|| View::clone(&view));
+        let (update, members) =
+            (missed.or_else(|| Self::missed_by(&voter, beat.known)), voter.view().members.len() as u32);
         let idle = self.runtime.random().choose_multiple(self.idle.lock().iter().copied(), IDLE_TOLD);
-        Ok(Some(Renewal { lease_ms: lease.as_millis() as u64, view, others, idle }))
+        Ok(Some(Renewal { lease_ms: lease.as_millis() as u64, update, members, stranded, others, idle }))
+    }
+
+    fn missed_by(voter: &Voter, known: Epoch) -> Option<ViewUpdate> {
+        let view = Some(voter.view()).filter(|view| view.epoch > known && view.phase != Phase::Forming)?;
+        // The first whole view is large, and is given time to come through the tree.
+        let whole = || (!voter.has_formed_within(2 * HEARTBEAT)).then(|| ViewUpdate::Whole(View::clone(&view)));
+        voter.changes_since(known).or_else(whole)
     }
 
     fn note_idle(&self, node: NodeId, load: Option<TaskLoad>) {
@@ -197,6 +242,7 @@ impl Leader {
 
     /// Checks again and again that a majority still follows this node, if it leads.
     async fn confirm_quorum(self: Arc<Self>) {
+        let mut failing = None;
         loop {
             let voter = self.voter.lock().clone();
             let Some(voter) = voter else {
@@ -209,7 +255,7 @@ impl Leader {
                 (server.state.is_leader(), server.vote.leader_id.term)
             };
             if !leads {
-                *self.leadership.lock() = None;
+                (*self.leadership.lock(), failing) = (None, None);
                 if server.changed().await.is_err() {
                     sleep(HEARTBEAT).await;
                 }
@@ -219,6 +265,11 @@ impl Leader {
             let confirmed = matches!(timeout(CONFIRMED_FOR, voter.raft.ensure_linearizable()).await, Ok(Ok(_)));
             if confirmed {
                 self.extend_leadership(term, asked);
+            }
+            failing = (!confirmed).then(|| failing.unwrap_or_else(|| self.runtime.stopwatch()));
+            // Followers that hear a leader elect no other, even if it cannot hear them.
+            if failing.take_if(|since| since.elapsed() > CONFIRMED_FOR).is_some() {
+                sleep(KEEP_QUIET).await;
             }
             sleep(if confirmed { CONFIRM_EVERY } else { CONFIRM_EVERY / 8 }).await;
         }
@@ -234,11 +285,12 @@ impl Leader {
             None => {
                 // A death that was proposed before the quorum was lost may still be agreed.
                 let earlier = leadership.take().filter(|leadership| leadership.term == term);
-                let (proposed_dead, (members, total)) =
+                let (proposed_dead, (members, total, awaited, stranded)) =
                     (earlier.map(|leadership| leadership.proposed_dead).unwrap_or_default(), Default::default());
-                *leadership = Some(Leadership { term, confirmed, members, proposed_dead, total });
+                *leadership = Some(Leadership { term, confirmed, members, proposed_dead, total, awaited, stranded });
             }
         }
+        self.confirmed.notify_one();
         self.progress.notify_one();
     }
 
@@ -275,9 +327,10 @@ impl Leader {
         leadership.members.retain(|&id, _| view.is_live(id) || id >= view.next_id);
         leadership.total = leadership.members.values().fold(Usage::default(), |sum, heard| sum + heard.usage);
         leadership.proposed_dead.retain(|&id| view.is_live(id) && view.survives(id));
-        let mut all_done = true;
+        leadership.stranded.clear();
+        let mut awaited = 0;
         for member in view.live() {
-            let unheard = || LastHeartbeat { at: Instant::now(), done: None, usage: Usage::default() };
+            let unheard = || LastHeartbeat { at: Instant::now(), done: None, usage: Usage::default(), leaseless: None };
             let heard = leadership.members.entry(member.id).or_insert_with(unheard);
             let expired = leadership.confirmed.saturating_duration_since(heard.at) > LEASE + DEATH_MARGIN;
             if leadership.proposed_dead.contains(&member.id)
@@ -286,8 +339,13 @@ impl Leader {
                 leadership.proposed_dead.insert(member.id);
                 return Some(Proposal::Died(member.id));
             }
-            all_done &= heard.done == Some(view.since);
+            awaited += usize::from(heard.done != Some(view.since));
+            if expired && leadership.stranded.len() < STRANDED_TOLD {
+                leadership.stranded.push(member.id);
+            }
         }
+        leadership.awaited = (view.since, awaited);
+        let all_done = awaited == 0;
         let ready = match view.phase {
             Phase::Forming | Phase::Steady => false,
             // Nodes mount after this phase, and may die at once.
@@ -311,8 +369,14 @@ impl Leader {
                 let heard = leadership.as_ref().and_then(|leadership| leadership.members.get(id));
                 heard.is_some_and(|heard| heard.done.is_some() && heard.at.elapsed() < LEASE / 2)
             };
-            let others = view.up().map(|member| member.id).filter(|id| !view.voters.contains(id));
-            voters.extend(others.filter(answers).take(VOTERS.saturating_sub(voters.len())));
+            let host = |id: &NodeId| view.member(*id).map(|member| &member.profile.hostname);
+            while voters.len() < VOTERS {
+                let others = view.up().map(|member| member.id).filter(|id| !voters.contains(id)).filter(answers);
+                // The death of one host should leave a majority.
+                let neighbours = |id: &NodeId| voters.iter().filter(|voter| host(voter) == host(id)).count();
+                let Some(next) = others.min_by_key(neighbours) else { break };
+                voters.push(next);
+            }
         }
         voters.sort_unstable();
         if voters.is_empty() { view.voters.clone() } else { voters }
@@ -400,12 +464,24 @@ mod tests {
         }
         view.apply(Proposal::Advance { since: view.since });
         let now = Instant::now();
-        let silent =
-            || LastHeartbeat { at: now - Duration::from_secs(20), done: Some(view.since), usage: Usage::default() };
+        let silent = || LastHeartbeat {
+            at: now - Duration::from_secs(20),
+            done: Some(view.since),
+            usage: Usage::default(),
+            leaseless: None,
+        };
         let members = view.live().map(|member| (member.id, silent())).collect();
-        let (proposed_dead, total, voter, progress, voter_set, idle) = Default::default();
-        let leadership = Mutex::new(Some(Leadership { term: 1, confirmed: now - gap, members, proposed_dead, total }));
-        let leader = Leader { runtime: Runtime::new(None), voter, leadership, progress, voter_set, idle };
+        let (proposed_dead, total, awaited, stranded, voter, progress, voter_set, confirmed, idle) = Default::default();
+        let leadership = Mutex::new(Some(Leadership {
+            term: 1,
+            confirmed: now - gap,
+            members,
+            proposed_dead,
+            total,
+            awaited,
+            stranded,
+        }));
+        let leader = Leader { runtime: Runtime::new(None), voter, leadership, progress, voter_set, confirmed, idle };
         leader.extend_leadership(1, now);
         leader.next_proposal(&view, true)
     }

@@ -3,21 +3,23 @@
 //! A node serves no records without its lease. It takes a request only from a live member, and first waits for its own
 //! view to be as new as the sender's.
 
+mod announce;
 mod join;
 mod leader;
+mod outage;
 mod raft;
 mod raft_jobs;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use ifs_proto::messages::{Header, Propose, Rpc, Usage};
 use ifs_proto::tasks::TaskLoad;
-use ifs_proto::{Epoch, Error, NodeId, Proposal, Result, Routing, View};
+use ifs_proto::{Epoch, Error, NodeId, Proposal, Result, Routing, View, ViewUpdate};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
@@ -29,7 +31,7 @@ pub use join::discover;
 use leader::Leader;
 pub use leader::VOTERS;
 
-/// How long a call waits out a failover before it gives EIO.
+/// How long a call waits out a failover before it gives EIO. Time in which this daemon is stopped does not count.
 pub const FAILOVER_TIMEOUT: Duration = Duration::from_secs(20);
 /// After trying this long to get a lease, calls fail at once.
 const CUT_OFF_AFTER: Duration = Duration::from_secs(12);
@@ -82,6 +84,12 @@ pub struct Cluster {
     silent_leader: Mutex<Option<(SocketAddr, Instant)>>,
     /// The addresses that the pool folder gave at the last look.
     advertised: Mutex<Vec<SocketAddr>>,
+    /// As the leader gave them at the last heartbeat.
+    pub members: AtomicU32,
+    stranded: Mutex<Vec<NodeId>>,
+    is_in_outage: watch::Sender<bool>,
+    /// Held while a view is made the newest.
+    installing: Mutex<()>,
 }
 
 impl Cluster {
@@ -104,8 +112,15 @@ impl Cluster {
             done: watch::Sender::default(),
             exit_reason: watch::Sender::default(),
             leaving: AtomicBool::new(false),
+            members: AtomicU32::new(0),
+            stranded: Mutex::default(),
+            is_in_outage: watch::Sender::default(),
+            installing: Mutex::default(),
         });
         cluster.runtime.jobs.spawn("cluster.watch_pool_dir", cluster.clone().watch_pool_dir());
+        cluster.runtime.jobs.spawn("cluster.announce_views", cluster.clone().announce_views());
+        cluster.runtime.jobs.spawn("cluster.watch_for_outage", cluster.clone().watch_for_outage());
+        cluster.answer_announcements();
         cluster
     }
 
@@ -139,14 +154,27 @@ impl Cluster {
         let _ = timeout(Duration::from_millis(20), self.wait_for_view(|now| now.view.epoch > seen.view.epoch)).await;
     }
 
+    /// Takes the first view of a new membership.
     fn install(&self, view: View, me: NodeId) {
-        let earlier = self.routing();
-        if view.epoch > earlier.view.epoch {
-            tracing::info!(epoch = %view.epoch, phase = ?view.phase, live = view.live().count(), "new view");
-            let epoch = view.epoch;
-            self.routing.send_replace(Arc::new(Routing::new(view, me, &earlier)));
-            self.net.identify(me, epoch);
+        let _alone = self.installing.lock();
+        if view.epoch > self.routing().view.epoch {
+            self.set_view(view, me);
         }
+    }
+
+    /// Takes a newer view, if it is meant for the member that this node is now.
+    fn update_view(&self, update: &ViewUpdate, me: NodeId) {
+        let (_alone, earlier) = (self.installing.lock(), self.routing());
+        if let Some(view) = update.applied_to(&earlier.view).filter(|_| earlier.me == me) {
+            self.set_view(view, me);
+        }
+    }
+
+    fn set_view(&self, view: View, me: NodeId) {
+        tracing::info!(epoch = %view.epoch, phase = ?view.phase, live = view.live().count(), "new view");
+        let epoch = view.epoch;
+        self.routing.send_replace(Arc::new(Routing::new(view, me, &self.routing())));
+        self.net.identify(me, epoch);
     }
 
     pub fn lease_left(&self) -> Duration {
@@ -246,7 +274,7 @@ impl Cluster {
 
     /// Has the leader put a change to the vote. Returns the view afterwards, in which the change may have been refused.
     pub async fn propose(&self, proposal: Proposal) -> Result<View> {
-        let (request, begun) = (Propose { proposal }, Instant::now());
+        let (request, begun) = (Propose { proposal }, self.runtime.stopwatch());
         loop {
             match self.ask_leader(&request).await {
                 Err(Error::Unreachable) if begun.elapsed() < FAILOVER_TIMEOUT => sleep(Duration::from_millis(25)).await,
@@ -298,7 +326,11 @@ impl Cluster {
         let member = routing.view.member(node).filter(|member| member.is_live()).ok_or(Error::Unreachable)?;
         tokio::select! {
             biased;
-            outcome = self.net.exchange(member.profile.address, request, bulk) => outcome,
+            outcome = self.net.exchange(member.profile.address, request, bulk) => match outcome {
+                // If the other is cut off, a third may soon take its place. If this node is, it finds that out itself.
+                Err(Error::Fenced) if node != routing.me => Err(Error::Unreachable),
+                outcome => outcome,
+            },
             error = self.parted(routing.me, node) => Err(error),
         }
     }
@@ -312,7 +344,7 @@ impl Cluster {
     /// Sends a request, and sends it again while the node is a member but cannot be reached, so it must be safe to
     /// repeat. There is no limit on how long the node may take to answer.
     pub async fn exchange<R: Rpc>(&self, node: NodeId, request: &R, bulk: Bytes) -> Result<(R::Reply, Bytes)> {
-        let begun = Instant::now();
+        let begun = self.runtime.stopwatch();
         loop {
             let routing = self.routing();
             match self.call_once(node, request, bulk.clone()).await {
@@ -329,7 +361,7 @@ impl Cluster {
     }
 
     /// Asks every live member, this one included. The cost grows with the pool, so the only file call that comes to
-    /// this is a write that has found every store full.
+    /// this is a write that finds no room, unless the pool is known to be full.
     pub async fn call_all<R: Rpc>(&self, request: &R) -> Vec<(NodeId, Result<R::Reply>)> {
         let nodes: Vec<_> = self.routing().view.live().map(|member| member.id).collect();
         let calls = stream::iter(nodes).map(|node| async move { (node, self.call(node, request).await) });
@@ -351,9 +383,8 @@ impl Cluster {
         query: impl Fn(Arc<Routing>) -> F,
     ) -> Result<T> {
         loop {
-            let settled = timeout(FAILOVER_TIMEOUT, self.wait_for_view(Routing::may_cache))
-                .await
-                .map_err(|_| Error::Unreachable)?;
+            let settled = self.runtime.within(FAILOVER_TIMEOUT, self.wait_for_view(Routing::may_cache)).await;
+            let settled = settled.ok_or(Error::Unreachable)?;
             let outcome = query(settled.clone()).await;
             let now = self.routing();
             if now.may_cache() && now.view.ring == settled.view.ring {
@@ -367,7 +398,9 @@ impl Cluster {
         let (mut conflicts, mut begun) = (0u32, None);
         loop {
             match attempt().await {
-                Err(Error::Conflict) if begun.get_or_insert_with(Instant::now).elapsed() < FAILOVER_TIMEOUT => {
+                Err(Error::Conflict)
+                    if begun.get_or_insert_with(|| self.runtime.stopwatch()).elapsed() < FAILOVER_TIMEOUT =>
+                {
                     conflicts += 1
                 }
                 outcome => return outcome,

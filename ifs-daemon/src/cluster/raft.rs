@@ -2,7 +2,7 @@
 //!
 //! The log is in memory. That is safe because a daemon that restarts or rejoins has a new id, and so no earlier vote.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Debug;
 use std::io::Cursor;
 use std::net::SocketAddr;
@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ifs_proto::messages::Rpc;
-use ifs_proto::{Error, NodeId, Proposal, Result, View, codec, rpc};
+use ifs_proto::{Epoch, Error, NodeId, Phase, Proposal, Result, View, ViewUpdate, codec, rpc};
 use openraft::error::{InstallSnapshotError, RPCError, RaftError, RemoteError, Unreachable};
 use openraft::network::{Backoff, RPCOption};
 use openraft::raft::{
@@ -29,7 +29,10 @@ use tokio::sync::watch;
 
 use super::raft_jobs::{JOB, RaftJobs};
 use crate::net::Net;
-use crate::runtime::clock::timeout;
+use crate::runtime::clock::{Instant, timeout};
+
+/// A node that is more changes behind than this gets the whole view.
+const HISTORY: usize = 1024;
 
 openraft::declare_raft_types!(pub Types: D = Proposal, R = (), NodeId = u32, Node = BasicNode, AsyncRuntime = RaftJobs);
 
@@ -51,6 +54,7 @@ pub struct Voter {
     pub id: NodeId,
     pub raft: Raft,
     pub agreed: watch::Receiver<Arc<View>>,
+    state: Arc<Mutex<State>>,
 }
 
 impl Voter {
@@ -68,13 +72,26 @@ impl Voter {
         };
         let (publish, agreed) = watch::channel(Arc::default());
         let storage = Storage { state: Arc::default(), publish };
+        let state = storage.state.clone();
         let raft = Raft::new(id.0, Arc::new(config), Transport(net.clone()), storage.clone(), storage);
         let raft = net.runtime.jobs.spawn(JOB, raft).await?;
-        Ok(Self { id, raft: raft.map_err(Error::failed)?, agreed })
+        Ok(Self { id, raft: raft.map_err(Error::failed)?, agreed, state })
     }
 
     pub fn view(&self) -> Arc<View> {
         self.agreed.borrow().clone()
+    }
+
+    /// Gives what takes a node from the epoch `known` to the newest, unless that needs the whole view.
+    pub fn changes_since(&self, known: Epoch) -> Option<ViewUpdate> {
+        let State { view, history, .. } = &*self.state.lock();
+        let first = history.len().checked_sub(view.epoch.0.saturating_sub(known.0) as usize)?;
+        Some(ViewUpdate::Changes { after: known, proposals: history.range(first..).cloned().collect() })
+    }
+
+    /// Tells whether the last of the expected nodes has joined within this time.
+    pub fn has_formed_within(&self, time: Duration) -> bool {
+        self.state.lock().last_forming.is_some_and(|at| at.elapsed() < time)
     }
 
     pub async fn propose(&self, proposal: Proposal) -> Result<Arc<View>> {
@@ -84,7 +101,10 @@ impl Voter {
 }
 
 /// Passes peers' Raft messages to whichever voter this node is at the time.
-pub fn answer(net: &Net, current: Arc<Mutex<Option<Voter>>>) {
+///
+/// While it `has_quorum`, a leader takes no request for a vote. A voter that can send but not receive would otherwise
+/// depose one leader after another.
+pub fn answer(net: &Net, current: Arc<Mutex<Option<Voter>>>, has_quorum: impl Fn() -> bool + Send + Sync + 'static) {
     let addressed = move |to: u32| {
         let voter = current.lock().clone().filter(|voter| voter.id.0 == to);
         voter.map(|voter| voter.raft).ok_or(Error::Unreachable)
@@ -99,8 +119,11 @@ pub fn answer(net: &Net, current: Arc<Mutex<Option<Voter>>>) {
         }};
     }
     forward!(RaftAppend, append_entries);
-    forward!(RaftVote, vote);
     forward!(RaftInstall, install_snapshot);
+    net.on(move |_, RaftVote { to, request }, _| {
+        let raft = if has_quorum() { Err(Error::Unreachable) } else { addressed(to) };
+        async move { Ok((raft?.vote(request).await, Bytes::new())) }
+    });
 }
 
 struct Transport(Arc<Net>);
@@ -167,6 +190,23 @@ struct State {
     applied: Option<LogId<u32>>,
     membership: StoredMembership<u32, BasicNode>,
     view: View,
+    /// The latest proposals that have changed the view, oldest first. It has none from while the pool was forming,
+    /// since nodes have only an outline of those views.
+    history: VecDeque<Proposal>,
+    last_forming: Option<Instant>,
+}
+
+impl State {
+    fn apply(&mut self, proposal: Proposal) {
+        let (epoch, phase) = (self.view.epoch, self.view.phase);
+        self.view.apply(proposal.clone());
+        if phase == Phase::Forming {
+            self.last_forming = Some(Instant::now());
+        } else if self.view.epoch != epoch {
+            self.history.drain(..self.history.len().saturating_sub(HISTORY));
+            self.history.push_back(proposal);
+        }
+    }
 }
 
 impl RaftLogReader<Types> for Storage {
@@ -252,7 +292,7 @@ impl RaftStateMachine<Types> for Storage {
             state.applied = Some(entry.log_id);
             match entry.payload {
                 EntryPayload::Blank => {}
-                EntryPayload::Normal(proposal) => state.view.apply(proposal),
+                EntryPayload::Normal(proposal) => state.apply(proposal),
                 EntryPayload::Membership(voters) => state.membership = StoredMembership::new(state.applied, voters),
             }
             replies.push(());
@@ -276,6 +316,7 @@ impl RaftStateMachine<Types> for Storage {
     ) -> Stored<()> {
         let mut state = self.state.lock();
         state.view = codec::decode(bytes.get_ref()).map_err(|error| StorageIOError::read_snapshot(None, &error))?;
+        state.history.clear();
         (state.applied, state.membership) = (meta.last_log_id, meta.last_membership.clone());
         self.publish.send_replace(Arc::new(state.view.clone()));
         Ok(())

@@ -106,7 +106,29 @@ impl Control {
         self.run(command, &mut Output(&mut lines)).await.map(|()| lines)
     }
 
+    /// A command that needs the whole pool ends when that cannot go on, and says why.
     async fn run(&self, command: Command, output: &mut Output<'_>) -> Result<()> {
+        use Command::{Attach, Broadcast, Checkpoint, Detach, Drain, Dropped, Flush, Lost, Refresh};
+        let needs_all = matches!(
+            command,
+            Attach { .. }
+                | Broadcast { .. }
+                | Checkpoint { .. }
+                | Detach { .. }
+                | Drain { .. }
+                | Dropped
+                | Flush { .. }
+                | Lost
+                | Refresh { .. }
+        );
+        tokio::select! {
+            biased;
+            cause = self.cluster.outage(), if needs_all => Err(cause),
+            outcome = self.carry_out(command, output) => outcome.map_err(|error| self.cluster.explain(error)),
+        }
+    }
+
+    async fn carry_out(&self, command: Command, output: &mut Output<'_>) -> Result<()> {
         match command {
             Command::Identify => output.done(self.identity()).await,
             Command::Status => output.done(self.status().await).await,

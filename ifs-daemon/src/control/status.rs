@@ -11,7 +11,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use ifs_proto::control::{JobCount, LostFile, NodeJobs, NodeReport, NodeState, NodeStatus, PoolStatus};
-use ifs_proto::{Error, InodeId, Member, MemberState, Phase, Result, rpc};
+use ifs_proto::{Error, InodeId, Member, MemberState, Phase, Profile, Result, rpc};
 
 use super::Control;
 use crate::cluster::VOTERS;
@@ -24,6 +24,8 @@ const REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 rpc! {
     Report {} -> NodeReport, cancellable;
     ListJobs {} -> BTreeMap<String, JobCount>, cancellable;
+    /// Answered once the records list the receiver only for bytes that it has, as far as it knows.
+    SettleDamage {} -> (), cancellable;
     /// Answered with the size and lost bytes of each damaged file whose record the receiver serves.
     FindLost {} -> Vec<(InodeId, (u64, u64))>, cancellable;
 }
@@ -33,6 +35,10 @@ impl Control {
         self.cluster.on(self, |control, _, Report {}| async move { Ok(control.report()) });
         self.cluster.on(self, |control, _, ListJobs {}| async move { Ok(control.cluster.runtime.jobs.counts()) });
         self.cluster.on(self, |control, _, FindLost {}| async move { Ok(control.find_lost().await) });
+        self.cluster.on(self, |control, _, SettleDamage {}| async move {
+            control.transfer.wait_for_store_check().await;
+            Ok(())
+        });
     }
 
     fn report(&self) -> NodeReport {
@@ -71,7 +77,7 @@ impl Control {
                 .filter(|inode| inode.links > 0 && file_needs_repair(inode, &state.routing))
                 .count()
         };
-        report.degraded_files = suspects.map_or(1, short) as u64;
+        report.degraded_files = suspects.map_or(1, short) as u64 + u64::from(self.transfer.may_lack_chunks());
         report
     }
 
@@ -82,8 +88,9 @@ impl Control {
         let nodes: Vec<_> = stream::iter(asks).buffered(256).collect().await;
         let files = nodes
             .iter()
-            .filter(|node| node.state != NodeState::Down)
-            .map(|node| node.report.as_ref().map_or(1, |report| report.degraded_files));
+            .zip(&view.members)
+            .filter(|(_, member)| member.is_live())
+            .map(|(node, _)| node.report.as_ref().map_or(1, |report| report.degraded_files));
         // A dead node's log and its neighbour's lack a backup until the ring has been made anew.
         let logs = 2 * view.ring.iter().filter(|&&node| !view.is_live(node)).count()
             + usize::from(view.phase != Phase::Steady);
@@ -95,10 +102,11 @@ impl Control {
     async fn node_status(&self, member: &Member) -> NodeStatus {
         let report = timeout(REPORT_TIMEOUT, self.cluster.call_once(member.id, &Report {}, Bytes::new())).await;
         let report = report.ok().and_then(Result::ok).map(|(report, _)| report);
-        let profile = member.profile.clone();
+        let profile = Profile::clone(&member.profile);
         NodeStatus {
             name: profile.name,
             state: match member.state {
+                _ if report.is_none() && self.cluster.is_presumed_dead(member.id) => NodeState::Down,
                 MemberState::Up if report.as_ref().is_some_and(|report| report.load.slow) => NodeState::Slow,
                 MemberState::Up => NodeState::Up,
                 MemberState::Draining => NodeState::Draining,
@@ -135,6 +143,7 @@ impl Control {
     }
 
     pub(super) async fn lost(&self) -> Result<Vec<LostFile>> {
+        self.cluster.with_stable_ring(|_| self.cluster.ask_all(&SettleDamage {})).await?;
         let lost = self.cluster.with_stable_ring(|_| self.cluster.ask_all(&FindLost {})).await?;
         let lost: BTreeMap<_, _> = lost.into_iter().flatten().collect();
         // Inodes do not know their names, so the tree is walked for them.

@@ -149,7 +149,9 @@ impl SlowDetector {
     /// answered.
     async fn probe_peers(&self) -> (Duration, Vec<f64>) {
         let routing = self.cluster.routing();
-        let others = || routing.view.up().map(|member| member.id);
+        // While the pool forms, every node knows only the founder.
+        let others =
+            || routing.view.up().map(|member| member.id).filter(|_| routing.view.phase != ifs_proto::Phase::Forming);
         let peers = others().filter(|&id| id > routing.me).chain(others().filter(|&id| id < routing.me));
         let answers = join_all(peers.take(PEERS).map(|peer| self.probe(peer))).await;
         let quickest = answers.iter().map(|answer| answer.0).min().unwrap_or_default();

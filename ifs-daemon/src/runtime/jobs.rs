@@ -21,7 +21,7 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::Simulation;
+use super::simulation::{Access, Simulation};
 
 struct Current(&'static str, JobSupervisor);
 
@@ -190,6 +190,13 @@ impl JobSupervisor {
         let _ = tokio::time::timeout(deadline, self.0.tracker.wait()).await;
         self.0.counts.lock().iter().filter(|(_, count)| count.running > 0).map(|(&name, _)| name).collect()
     }
+}
+
+/// Fails only if the calling job is simulated, and the simulator wants this call to fail.
+pub fn attempt(access: Access) -> std::io::Result<()> {
+    JobSupervisor::with_current(|jobs| jobs.simulation().map(|simulation| simulation.attempt(access)))
+        .flatten()
+        .unwrap_or(Ok(()))
 }
 
 /// Makes a panic on any thread name its job and abort the process, which leaves the store for a restart.

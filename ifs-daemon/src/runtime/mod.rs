@@ -5,6 +5,7 @@
 //! which to fix the clock and the seed.
 #![allow(clippy::disallowed_methods, clippy::disallowed_types)]
 
+mod awake;
 pub mod busy_poll;
 pub mod clock;
 mod disk;
@@ -21,16 +22,19 @@ use fastrand::Rng;
 use ifs_proto::Nanos;
 use parking_lot::Mutex;
 
+use awake::AwakeClock;
+pub use awake::Stopwatch;
 use clock::{Instant, Sleep};
 pub use disk::{BlockingCalls, Disk};
-pub use jobs::{Job, JobSupervisor, abort_on_panic};
+pub use jobs::{Job, JobSupervisor, abort_on_panic, attempt};
 pub use queue::Queue;
-pub use simulation::{Access, Simulation, attempt};
+pub use simulation::{Access, Simulation};
 pub use single_flight::{Flight, SingleFlight};
 
 pub struct Runtime {
     pub jobs: JobSupervisor,
     started: Instant,
+    awake: AwakeClock,
     random: Mutex<Rng>,
 }
 
@@ -38,7 +42,10 @@ impl Runtime {
     /// The node's jobs will run on the tokio runtime from which this is called.
     pub(crate) fn new(simulation: Option<Arc<dyn Simulation>>) -> Arc<Self> {
         let random = simulation.as_ref().map_or_else(Rng::new, |simulation| Rng::with_seed(simulation.seed()));
-        Arc::new(Self { jobs: JobSupervisor::new(simulation), started: Instant::now(), random: Mutex::new(random) })
+        let (jobs, started, awake) = (JobSupervisor::new(simulation), Instant::now(), AwakeClock::default());
+        let runtime = Arc::new(Self { jobs, started, awake, random: Mutex::new(random) });
+        runtime.jobs.spawn("runtime.count_time_awake", runtime.clone().count_time_awake());
+        runtime
     }
 
     /// A simulated node must not look at the real machine's load or memory.

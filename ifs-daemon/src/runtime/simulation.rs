@@ -6,8 +6,6 @@ use std::time::Duration;
 
 use ifs_proto::Nanos;
 
-use super::jobs::JobSupervisor;
-
 /// A call that a simulator may fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
@@ -29,11 +27,4 @@ pub trait Simulation: Send + Sync {
     /// How long the next blocking job takes.
     fn blocking_time(&self) -> Duration;
     fn attempt(&self, access: Access) -> io::Result<()>;
-}
-
-/// Fails only if the calling job is simulated, and the simulator wants this call to fail.
-pub fn attempt(access: Access) -> io::Result<()> {
-    JobSupervisor::with_current(|jobs| jobs.simulation().map(|simulation| simulation.attempt(access)))
-        .flatten()
-        .unwrap_or(Ok(()))
 }

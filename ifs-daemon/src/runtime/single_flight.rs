@@ -38,6 +38,10 @@ impl<K: Copy + Eq + Hash + Send + 'static, V: Clone + Send + Sync + 'static> Sin
         self.running.lock().entry(key).or_insert_with(start).clone()
     }
 
+    pub fn is_running(&self, key: &K) -> bool {
+        self.running.lock().contains_key(key)
+    }
+
     pub fn count(&self) -> usize {
         self.running.lock().len()
     }

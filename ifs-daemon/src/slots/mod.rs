@@ -17,7 +17,6 @@ use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, watch};
 
 use crate::cluster::{Cluster, FAILOVER_TIMEOUT};
-use crate::runtime::clock::{Instant, timeout};
 use log::{Acknowledged, Log};
 pub use table::Table;
 
@@ -97,9 +96,16 @@ impl Slots {
     }
 
     /// Applies changes to slots that this node serves, as one transaction.
-    pub fn commit(&self, state: &mut State, changes: Vec<Change>) {
-        changes.iter().for_each(|change| state.table.apply(change));
-        if !changes.is_empty() && state.routing.has_followers() && state.log.push(changes) {
+    pub fn commit(&self, state: &mut State, mut changes: Vec<Change>) {
+        let has_followers = state.routing.has_followers();
+        for change in &mut changes {
+            let patch = has_followers.then(|| state.table.patch_for(change)).flatten();
+            state.table.apply(change);
+            if let Some((id, patch)) = patch {
+                *change = Change::Patch(id, Box::new(patch));
+            }
+        }
+        if !changes.is_empty() && has_followers && state.log.push(changes) {
             self.logged.notify_one();
         }
     }
@@ -115,7 +121,12 @@ impl Slots {
         }
         let mut acknowledged = self.acknowledged.subscribe();
         self.awaited.notify_one();
-        let waited = timeout(FAILOVER_TIMEOUT, acknowledged.wait_for(|now| now.through >= end)).await.is_ok();
+        let waited = self
+            .cluster
+            .runtime
+            .within(FAILOVER_TIMEOUT, acknowledged.wait_for(|now| now.through >= end))
+            .await
+            .is_some();
         match (waited, self.cluster.me() == me) {
             (true, true) => Ok(()),
             (false, true) => Err(Error::Unreachable),
@@ -139,7 +150,7 @@ impl Slots {
 
     /// Sends a request to whoever serves the slot, following it through moves and failovers.
     pub async fn call<R: Rpc>(&self, slot: SlotId, request: &R) -> Result<R::Reply> {
-        let (begun, me) = (Instant::now(), self.cluster.me());
+        let (begun, me) = (self.cluster.runtime.stopwatch(), self.cluster.me());
         loop {
             let routing = self.cluster.routing();
             if routing.me != me {

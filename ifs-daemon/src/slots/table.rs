@@ -5,7 +5,8 @@ use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 
 use ifs_proto::{
-    Cached, Change, Entry, Guard, InodeId, Intent, Lock, Name, Part, PartId, RequestId, SharedInode, SlotId, StoreId,
+    Cached, Change, Entry, Guard, InodeId, Intent, Lock, Name, Part, PartId, Patch, RequestId, Role, SharedInode,
+    SlotId, StoreId,
 };
 
 /// Records are written only through [`Table::apply`]. A clone is a snapshot, which shares the inodes.
@@ -42,7 +43,17 @@ impl Table {
                 mark(&mut self.unsaved, *id, inode.as_ref().is_some_and(|inode| inode.is_unsaved()));
                 put(&mut self.inodes, *id, inode);
             }
-            Change::Part(id, part) => put(&mut self.parts, *id, part),
+            Change::Patch(id, patch) => {
+                if let Some(after) = self.inodes.get(id).map(|before| SharedInode::new(patch.apply(before))) {
+                    self.apply(&Change::Inode(*id, Some(after)));
+                }
+            }
+            Change::Part(id, part) => {
+                if part.is_none_or(|part| part.role == Role::Head) {
+                    self.entries.remove(id);
+                }
+                put(&mut self.parts, *id, part);
+            }
             Change::Entry(part, name, Some(entry)) => {
                 _ = self.entries.entry(*part).or_default().insert(name.clone(), *entry)
             }
@@ -58,6 +69,12 @@ impl Table {
             Change::Intent(id, slot, intent) => put(&mut self.intents, (*id, *slot), intent),
             Change::Outcome(id, slot, outcome) => put(&mut self.outcomes, (*id, *slot), outcome),
         }
+    }
+
+    /// Returns what a change that is about to be applied does to a long file, for those who have the file as it is now.
+    pub fn patch_for(&self, change: &Change) -> Option<(InodeId, Patch)> {
+        let Change::Inode(id, Some(after)) = change else { return None };
+        Some((*id, Patch::between(self.inodes.get(id)?, after)?))
     }
 
     pub fn entry(&self, part: PartId, name: &[u8]) -> Option<Entry> {
@@ -97,7 +114,7 @@ impl Table {
     /// off.
     pub fn records_after<'a>(&'a self, last: Option<&'a Change>) -> impl Iterator<Item = Change> + 'a {
         let reached = last.map_or(0, |last| match last {
-            Change::Inode(..) => 0,
+            Change::Inode(..) | Change::Patch(..) => 0,
             Change::Part(..) => 1,
             Change::Entry(..) => 2,
             Change::Cached(..) => 3,

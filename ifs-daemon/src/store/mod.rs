@@ -56,10 +56,10 @@ pub fn sum_of(bytes: &[u8]) -> Sum {
 
 /// What happened to chunks without the layers above asking for it.
 #[derive(Default)]
-pub struct Losses {
-    pub evicted: FxHashSet<InodeId>,
+struct Losses {
+    evicted: FxHashSet<InodeId>,
     /// Held chunks that failed their check.
-    pub damaged: BTreeSet<(InodeId, SegmentId)>,
+    damaged: BTreeSet<(InodeId, SegmentId)>,
 }
 
 pub struct Store {
@@ -148,8 +148,17 @@ impl Store {
         self.space().iter().map(|tier| tier.used_bytes).sum()
     }
 
-    pub fn take_losses(&self) -> Losses {
-        std::mem::take(&mut self.losses.lock())
+    /// Gives the inodes that have lost cached chunks since the last call.
+    pub fn take_evicted(&self) -> FxHashSet<InodeId> {
+        std::mem::take(&mut self.losses.lock().evicted)
+    }
+
+    pub fn has_damage(&self) -> bool {
+        !self.losses.lock().damaged.is_empty()
+    }
+
+    pub fn take_damaged(&self) -> BTreeSet<(InodeId, SegmentId)> {
+        std::mem::take(&mut self.losses.lock().damaged)
     }
 
     pub fn contains(&self, chunk: ChunkId) -> bool {

@@ -4,47 +4,61 @@
 use std::sync::Arc;
 
 use futures_util::future::try_join_all;
-use ifs_proto::{Error, Extent, InodeId, Layout, Result, Segment, SharedInode, Step, Update};
+use ifs_proto::{
+    Error, Extent, InodeId, Layout, Result, SMALL_EXTENT_BYTES as SMALL_BYTES, Segment, SharedInode, Step, Update,
+};
 
 use super::Transfer;
 use super::read::Cursor;
 use super::write_buffer::WriteBuffer;
 use crate::namespace::wanted_copies;
 
-const SMALL_BYTES: u64 = 1 << 20;
 const SMALL_SEGMENTS: usize = 128;
 const SMALL_EXTENTS: usize = 1024;
 const WASTED_BYTES: u64 = 4 << 20;
 
+/// What is wrong with a layout. Finding that out does not look at each extent.
+#[derive(Default, PartialEq)]
+struct Waste {
+    /// It has many small segments.
+    scattered: bool,
+    /// It has many small extents that touch.
+    fragmented: bool,
+    /// Most of its segments' bytes have been overwritten.
+    hollow: bool,
+}
+
+impl Waste {
+    fn of(layout: &Layout) -> Option<Self> {
+        let held = || layout.segments.iter().filter(|segment| !segment.is_source());
+        let waste = Self {
+            scattered: held().filter(|segment| segment.len < SMALL_BYTES).count() >= SMALL_SEGMENTS,
+            fragmented: layout.extents.seams() >= SMALL_EXTENTS.max(layout.extents.len() * 3 / 4),
+            hollow: held().map(|segment| segment.len).sum::<u64>() > 2 * layout.data_bytes() + WASTED_BYTES,
+        };
+        (waste != Self::default()).then_some(waste)
+    }
+}
+
 /// Picks the extents that are worth rewriting.
 fn wasteful(layout: &Layout) -> Vec<Extent> {
-    let held = || layout.segments.iter().filter(|segment| !segment.is_source());
-    let scattered = held().filter(|segment| segment.len < SMALL_BYTES).count() >= SMALL_SEGMENTS;
-    let joinable = layout
-        .extents
-        .windows(2)
-        .filter(|pair| pair[0].end() == pair[1].offset && pair[0].len + pair[1].len < SMALL_BYTES);
-    let fragmented = joinable.count() >= SMALL_EXTENTS.max(layout.extents.len() * 3 / 4);
-    let hollow = held().map(|segment| segment.len).sum::<u64>() > 2 * layout.data_bytes() + WASTED_BYTES;
-    if !scattered && !fragmented && !hollow {
-        return Vec::new();
-    }
-    let live = layout.live_bytes();
-    let chosen = |extent: &&Extent| {
+    let Some(Waste { scattered, fragmented, .. }) = Waste::of(layout) else { return Vec::new() };
+    let live = layout.extents.live_bytes();
+    let chosen = |extent: &Extent| {
         layout.segment(extent.segment).is_some_and(|segment| {
             let mostly_dead = is_mostly_dead(segment, live[&segment.id]);
             scattered && segment.len < SMALL_BYTES || fragmented && extent.len < SMALL_BYTES || mostly_dead
         })
     };
-    layout.extents.iter().filter(chosen).copied().collect()
+    layout.extents.iter().filter(chosen).collect()
 }
 
 /// Picks the extents in new segments that are mostly overwritten, as a copy is when another node's rewrite came first.
 fn remnants(before: &Layout, after: &Layout) -> Vec<Extent> {
-    let live = after.live_bytes();
+    let live = after.extents.live_bytes();
     let is_remnant =
         |segment: &Segment| before.segment(segment.id).is_none() && is_mostly_dead(segment, live[&segment.id]);
-    after.extents.iter().filter(|extent| after.segment(extent.segment).is_some_and(is_remnant)).copied().collect()
+    after.extents.iter().filter(|extent| after.segment(extent.segment).is_some_and(is_remnant)).collect()
 }
 
 fn is_mostly_dead(segment: &Segment, live_bytes: u64) -> bool {
@@ -54,7 +68,7 @@ fn is_mostly_dead(segment: &Segment, live_bytes: u64) -> bool {
 impl Transfer {
     /// Starts a rewrite in the background if the file needs one.
     pub fn compact(self: &Arc<Self>, id: InodeId, inode: &SharedInode) {
-        if inode.layout().is_ok_and(|layout| !wasteful(layout).is_empty()) {
+        if inode.layout().is_ok_and(|layout| Waste::of(layout).is_some()) {
             drop(self.compactions.join(id, || self.clone().compact_file(id, inode.clone())));
         }
     }
@@ -87,8 +101,8 @@ impl Transfer {
             return Ok(inode);
         }
         let layout = inode.layout()?;
-        let from_source = |extent: &&Extent| layout.segment(extent.segment).is_some_and(|segment| segment.is_source());
-        self.rewrite(id, &inode, layout.extents.iter().filter(from_source).copied().collect()).await
+        let from_source = |extent: &Extent| layout.segment(extent.segment).is_some_and(|segment| segment.is_source());
+        self.rewrite(id, &inode, layout.extents.iter().filter(from_source).collect()).await
     }
 
     async fn rewrite(
@@ -129,12 +143,5 @@ impl Transfer {
             None => return self.namespace.inode(id).await,
         }
         found.inode(id).cloned().ok_or(Error::Stale)
-    }
-
-    /// Frees new segments if the owner certainly refused them. After EIO they may have been published all the same.
-    pub fn free_if_refused(&self, id: InodeId, segments: &[Segment], error: &Error) {
-        if error.errno() != libc::EIO {
-            self.free_unpublished(id, segments);
-        }
     }
 }

@@ -25,7 +25,7 @@ fn location(id: InodeId, (inode, cached): &FileCopies, routing: &Routing) -> Loc
         member.into_iter().for_each(|member| *nodes.entry(member.profile.name.clone()).or_default() += bytes);
     };
     let Ok(layout) = inode.layout() else { return Location { size: inode.size, nodes } };
-    let live = layout.live_bytes();
+    let live = layout.extents.live_bytes();
     for segment in &layout.segments {
         segment.holders.iter().for_each(|&store| count(routing.holder(store), live[&segment.id]));
         if matches!(segment.backing.as_deref(), Some(Backing::Inline(_))) {

@@ -12,12 +12,16 @@ use ifs_proto::{Backing, ChunkId, Error, Inode, NodeId, Result, Routing, Segment
 use super::Transfer;
 use super::reader_groups::span_start;
 use crate::runtime::Flight;
-use crate::runtime::clock::{Instant, timeout};
+use crate::runtime::clock::{Instant, sleep};
 use crate::store::{Chunk, Retention};
 
-/// How long a relay may take. Each relay above it adds a little, so that only the one that stalls is given up.
-const RELAY_TIMEOUT: Duration = Duration::from_millis(1500);
-const RELAY_TIMEOUT_PER_HOP: Duration = Duration::from_millis(300);
+/// A relay that keeps a reader waiting is asked this often whether it is alive, and has this long to say so, on top of
+/// what a busy network needs. So a slow relay is waited for, and of a chain only the one that stalls is given up.
+const RELAY_CHECK_EVERY: Duration = Duration::from_millis(500);
+const RELAY_ANSWER_TIME: Duration = Duration::from_secs(1);
+/// The most that even a live relay may take. Each relay above it adds the second.
+const RELAY_LIMIT: Duration = Duration::from_secs(15);
+const RELAY_LIMIT_PER_HOP: Duration = Duration::from_secs(1);
 const REDIRECTS: u32 = 2;
 /// Chunks kept in memory after arrival, for the read that is about to want them.
 const RECENT_CHUNKS: usize = 128;
@@ -189,14 +193,29 @@ impl Transfer {
         for (at, &relay) in route.iter().enumerate().filter(|relay| !self.reader_groups.is_suspect(*relay.1)) {
             let rest = &route[at + 1..];
             let fetch = Fetch { chunk, route: Some(rest.to_vec()), known: None };
-            let allowed = RELAY_TIMEOUT + RELAY_TIMEOUT_PER_HOP * rest.len() as u32;
-            match timeout(allowed, self.cluster.call_once(relay, &fetch, Bytes::new())).await {
-                Ok(Ok((Fetched::Chunk(sum), bytes))) => return self.received(bytes, sum).ok(),
-                Ok(Err(Error::Unreachable)) | Err(_) => self.reader_groups.suspect(relay),
+            let fetched = tokio::select! {
+                fetched = self.cluster.call_once(relay, &fetch, Bytes::new()) => fetched,
+                () = self.stalls(relay, rest.len() as u32) => Err(Error::Unreachable),
+            };
+            match fetched {
+                Ok((Fetched::Chunk(sum), bytes)) => return self.received(bytes, sum).ok(),
+                Err(Error::Unreachable) => self.reader_groups.suspect(relay),
                 _ => return None,
             }
         }
         None
+    }
+
+    async fn stalls(&self, relay: NodeId, relays_above: u32) {
+        let (runtime, ping) = (&self.cluster.runtime, FetchMany { chunks: Vec::new() });
+        let begun = runtime.stopwatch();
+        while begun.elapsed() < RELAY_LIMIT + RELAY_LIMIT_PER_HOP * relays_above {
+            sleep(RELAY_CHECK_EVERY).await;
+            let patience = RELAY_LIMIT.min(RELAY_ANSWER_TIME + 4 * *self.usual_fetch.lock());
+            if runtime.within(patience, self.cluster.call_once(relay, &ping, Bytes::new())).await.is_none() {
+                return;
+            }
+        }
     }
 
     pub(super) fn received(&self, bytes: Bytes, sum: Sum) -> Result<Chunk> {
@@ -205,17 +224,19 @@ impl Transfer {
     }
 
     fn time_fetch(&self) -> impl Drop {
-        struct Timed<'a>(&'a Transfer);
+        struct Timed<'a>(&'a Transfer, Instant);
         impl Drop for Timed<'_> {
             fn drop(&mut self) {
                 let (mut fetching, now) = (self.0.fetching.lock(), Instant::now());
                 self.0.stats.fetching_nanos.add((now - fetching.1).as_nanos() as u64);
                 *fetching = (fetching.0 - 1, now);
+                let mut usual = self.0.usual_fetch.lock();
+                *usual = (*usual * 7 + (now - self.1).min(RELAY_ANSWER_TIME)) / 8;
             }
         }
         let mut fetching = self.fetching.lock();
         *fetching = (fetching.0 + 1, if fetching.0 == 0 { Instant::now() } else { fetching.1 });
-        Timed(self)
+        Timed(self, Instant::now())
     }
 
     pub(super) async fn serve_fetch(self: &Arc<Self>, reader: NodeId, fetch: Fetch) -> Result<(Fetched, Bytes)> {

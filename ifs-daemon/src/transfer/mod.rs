@@ -5,11 +5,14 @@
 mod backing;
 mod compact;
 mod copies;
+mod damage;
 mod fetch;
 mod read;
 mod reader_groups;
 mod repair;
+mod room;
 mod space;
+mod unpublished;
 mod write_buffer;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -17,7 +20,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
-use ifs_proto::messages::{Fetch, FetchMany, Free, Hold, JoinReaders, Prefetch, Put, Reclaim, Rehint, Repair, Usage};
+use ifs_proto::messages::{Fetch, FetchMany, Free, Hold, JoinReaders, Prefetch, Put, Rehint, Repair, Usage};
 use ifs_proto::{ChunkId, Epoch, InodeId, NodeId, Phase, Routing};
 use parking_lot::Mutex;
 
@@ -73,7 +76,16 @@ pub struct Transfer {
     /// Files of which this store has chunks that their records do not account for.
     unaccounted: Queue<InodeId>,
     announcing: tokio::sync::Mutex<()>,
+    /// Held during a pass over the garbage.
     freeing: tokio::sync::Mutex<()>,
+    /// The files of which that pass may be freeing a copy that was one too many.
+    losing_copies: Mutex<BTreeSet<InodeId>>,
+    room: room::Room,
+    unpublished: unpublished::Unpublished,
+    /// The jobs that are looking for chunks that this store lacks, or replacing them.
+    unsettled_damage: tokio::sync::watch::Sender<u32>,
+    /// How long a chunk has lately taken to come from another node.
+    usual_fetch: Mutex<Duration>,
 }
 
 impl Transfer {
@@ -105,13 +117,23 @@ impl Transfer {
             unaccounted: Queue::default(),
             announcing: Default::default(),
             freeing: Default::default(),
+            losing_copies: Mutex::default(),
+            room: Default::default(),
+            unpublished: Default::default(),
+            unsettled_damage: Default::default(),
+            usual_fetch: Mutex::default(),
         });
         transfer.answer_peers();
         jobs.spawn("transfer.repair", transfer.clone().repair_loop());
         jobs.spawn("transfer.free_garbage", transfer.clone().free_loop());
         jobs.spawn("transfer.scrub", transfer.clone().recheck_loop());
+        jobs.spawn("transfer.watch_leavers", transfer.clone().scrub_after_leavers());
         jobs.spawn("transfer.announce_copies", transfer.clone().announce_loop());
         jobs.spawn("transfer.maintain", transfer.clone().maintain());
+        if let Some(store) = transfer.store.earlier_id() {
+            transfer.unsettled_damage.send_replace(1);
+            jobs.spawn("transfer.check_old_store", transfer.clone().check_old_store(store));
+        }
         transfer
     }
 
@@ -135,10 +157,9 @@ impl Transfer {
             this.repair(inode).await?;
             this.namespace.slots.wait_for_backup().await
         });
-        cluster.on(self, |this, _, Reclaim {}| async move {
-            this.reclaim().await;
-            Ok(())
-        });
+        self.answer_searches();
+        self.answer_stores();
+        self.answer_restarted_stores();
         cluster.on(self, |this, _, Rehint { inode }| async move { this.rehint(inode).await });
         cluster.on(self, |this, _, prefetch: Prefetch| async move { this.prefetch(prefetch).await });
     }
@@ -163,14 +184,8 @@ impl Transfer {
             if std::mem::replace(&mut fetched, now) == now {
                 self.recent.lock().clear();
             }
-            let losses = self.store.take_losses();
-            losses.evicted.into_iter().for_each(|id| self.unannounced.push(id));
-            if !losses.damaged.is_empty() {
-                self.cluster
-                    .runtime
-                    .jobs
-                    .spawn("transfer.replace_damaged", self.clone().replace_damaged(losses.damaged));
-            }
+            self.store.take_evicted().into_iter().for_each(|id| self.unannounced.push(id));
+            self.take_damage();
             if round % 4 == 0 {
                 self.repair_later.take().into_iter().for_each(|id| self.namespace.owner.queues.repairs.push(id));
                 *self.loaded_lately.lock() /= 4;

@@ -14,7 +14,7 @@ use ifs_proto::{Backing, Body, ChunkId, Error, Extent, Inode, InodeId, NodeId, R
 use super::Transfer;
 use super::fetch::{FetchPath, sources};
 use super::reader_groups::span_start;
-use crate::runtime::clock::Instant;
+use crate::runtime::Stopwatch;
 
 const MAX_AHEAD_BYTES: u64 = 3 << 20;
 /// The kernel's own read-ahead arrives slightly out of order.
@@ -88,7 +88,7 @@ impl Transfer {
         loop {
             let Err(error) = self.read_once(id, &inode, range.clone(), ahead, out).await else { return Ok(()) };
             out.truncate(kept);
-            let since = *failed_at.get_or_insert_with(Instant::now);
+            let since = *failed_at.get_or_insert_with(|| self.cluster.runtime.stopwatch());
             let fresh = Box::pin(self.after_failure(id, &inode, error, since)).await?;
             if fresh.size < inode.size.min(range.end) {
                 return Err(Error::Conflict);
@@ -98,7 +98,13 @@ impl Transfer {
     }
 
     /// Returns the inode to try again with, if the bytes may have moved since its extents were read.
-    async fn after_failure(&self, id: InodeId, tried: &Inode, error: Error, since: Instant) -> Result<SharedInode> {
+    async fn after_failure(
+        &self,
+        id: InodeId,
+        tried: &Inode,
+        error: Error,
+        since: Stopwatch<'_>,
+    ) -> Result<SharedInode> {
         if error == Error::Fenced || since.elapsed() > crate::cluster::FAILOVER_TIMEOUT {
             return Err(error);
         }

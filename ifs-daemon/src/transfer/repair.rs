@@ -1,6 +1,7 @@
 //! Keeps each segment on as many live stores as it should be. One routine serves replication, repair after a death,
 //! draining, and loading from a checkpoint, and the inode's owner runs it.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -101,6 +102,7 @@ impl Transfer {
     async fn repair_once(self: &Arc<Self>, id: InodeId) -> Result<()> {
         let transfer = self.clone();
         let pass = async move {
+            transfer.wait_for_frees(id).await;
             let routing = transfer.cluster.routing();
             if !routing.serves(id.slot()) {
                 return Err(Error::NotMine);
@@ -167,7 +169,7 @@ impl Transfer {
                     self.free_unpublished(id, &[Segment { holders: added.into(), ..segment.clone() }]);
                     return Ok(());
                 }
-                outcome => drop(outcome?),
+                outcome => drop(outcome.inspect_err(|_| added.iter().for_each(|&store| self.have_checked(store, id)))?),
             }
         }
         let reachable =
@@ -195,18 +197,23 @@ impl Transfer {
         let others = (0..routing.up.len() as u64)
             .filter_map(|turn| routing.pick((mix(id.0) >> 1) + turn))
             .map(|member| member.store);
-        let candidates: Vec<_> =
+        let mut candidates: VecDeque<_> =
             preferred.iter().copied().chain(others).filter(|&store| routing.is_up(store)).collect();
         let hold = Hold { inode: id, segment: segment.clone(), tier: inode.hints().tier };
-        for store in candidates {
-            if holders.len() >= wanted {
-                break;
-            }
+        let host = |store: &StoreId| routing.holder(*store).map(|member| &member.profile.hostname);
+        while holders.len() < wanted {
+            // A host may die with all its daemons, so one that has a copy comes last.
+            let is_elsewhere = |store| holders.iter().all(|holder| host(holder) != host(store));
+            let Some(store) = candidates.remove(candidates.iter().position(is_elsewhere).unwrap_or(0)) else { break };
             let Some(member) = routing.holder(store).filter(|_| !holders.contains(&store)) else { continue };
             match self.cluster.call(member.id, &hold).await {
                 Ok(()) => holders.push(store),
-                Err(Error::NoSpace | Error::Unreachable) => {}
-                Err(_) => break,
+                Err(Error::NoSpace) => {}
+                Err(Error::Unreachable) => self.have_checked(store, id),
+                Err(_) => {
+                    self.have_checked(store, id);
+                    break;
+                }
             }
         }
         holders

@@ -1,24 +1,21 @@
 //! Gives space back: frees what no extent names, and checks what a store holds against the records.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
-use ifs_proto::messages::{Free, Hold, Reclaim, Repair};
-use ifs_proto::{Error, Inode, InodeId, OriginUpdate, Phase, Result, SegmentId, StoreId, Update};
+use ifs_proto::messages::{Free, Repair};
+use ifs_proto::{Error, InodeId, Phase, Result, SegmentId, StoreId};
 use rustc_hash::FxHashMap;
 
 use super::Transfer;
 use crate::namespace::{needs_repair, wanted_copies};
-use crate::runtime::clock::{sleep, timeout};
+use crate::runtime::clock::sleep;
 use crate::store::Retention;
 
 const SCRUB_BATCH: usize = 1024;
 const RECHECK_AFTER: Duration = Duration::from_secs(3);
-/// How much saved output a node drops at a time when the pool is full.
-const DEMOTE_BYTES: u64 = 256 << 20;
 
 impl Transfer {
     pub(super) async fn free_loop(self: Arc<Self>) {
@@ -29,7 +26,7 @@ impl Transfer {
         }
     }
 
-    async fn free_garbage(&self) {
+    pub(super) async fn free_garbage(&self) {
         let _turn = self.freeing.lock().await;
         if self.frees_paused.is_on() {
             return;
@@ -42,62 +39,55 @@ impl Transfer {
         let mut by_store: FxHashMap<StoreId, Vec<_>> = FxHashMap::default();
         let routing = self.cluster.routing();
         // The changes from before this node was fenced may have been lost.
-        for (_, store, inode, segment) in garbage.into_iter().filter(|item| item.0 == routing.me) {
-            if !segment.is_some_and(|segment| self.is_holder(store, inode, segment)) {
-                by_store.entry(store).or_default().push((inode, segment));
+        for (me, store, inode, segment) in garbage.into_iter().filter(|item| item.0 == routing.me) {
+            match segment.and_then(|segment| self.is_holder(store, inode, segment)) {
+                Some(true) => continue,
+                // A repair may be about to make the store a holder again, and the two must not cross.
+                Some(false) => {
+                    self.losing_copies.lock().insert(inode);
+                    if self.repairs.is_running(&inode) {
+                        self.namespace.owner.queues.garbage.push((me, store, inode, segment));
+                        continue;
+                    }
+                }
+                None => {}
             }
+            by_store.entry(store).or_default().push((inode, segment));
         }
+        let me = routing.me;
         let frees = by_store.into_iter().filter_map(|(store, segments)| {
             let node = routing.holder(store)?.id;
-            Some(async move { self.cluster.call(node, &Free { segments }).await })
+            Some(async move {
+                let free = Free { segments };
+                // A store that has died meanwhile checks what it holds when it returns.
+                if self.cluster.call(node, &free).await.is_err() && self.cluster.routing().view.is_live(node) {
+                    let queue = &self.namespace.owner.queues.garbage;
+                    free.segments.into_iter().for_each(|(inode, segment)| queue.push((me, store, inode, segment)));
+                }
+            })
         });
         join_all(frees).await;
+        self.losing_copies.lock().clear();
     }
 
-    /// Tells whether the segment's record lists the store. One that was a holder too many may have been made a holder
-    /// again.
-    fn is_holder(&self, store: StoreId, inode: InodeId, segment: SegmentId) -> bool {
+    /// Waits until no copy of the file that was one too many is being freed.
+    pub(super) async fn wait_for_frees(&self, inode: InodeId) {
+        if self.losing_copies.lock().contains(&inode) {
+            drop(self.freeing.lock().await);
+        }
+    }
+
+    /// Tells whether the record lists the store for the segment, or gives `None` if the segment is gone.
+    fn is_holder(&self, store: StoreId, inode: InodeId, segment: SegmentId) -> Option<bool> {
         let state = self.namespace.slots.lock();
         let segment = state.table.inodes.get(&inode).and_then(|inode| inode.layout().ok()?.segment(segment));
-        segment.is_some_and(|segment| segment.holders.contains(&store))
+        segment.map(|segment| segment.holders.contains(&store))
     }
 
     pub(super) async fn free(self: Arc<Self>, segments: Vec<(InodeId, Option<SegmentId>)>) -> Result<()> {
         self.recent.lock().clear();
         let store = self.store.clone();
         self.cluster.runtime.jobs.blocking("store.free", move || store.free(&segments)).await
-    }
-
-    /// Has every node free what it can. It is the last resort of a write that found every store full.
-    pub(super) async fn make_room(&self) {
-        // Nothing is freed while the members change.
-        let steady = self.cluster.wait_for_view(|now| now.view.phase == Phase::Steady);
-        let _ = timeout(crate::cluster::FAILOVER_TIMEOUT / 2, steady).await;
-        // The first round gives leases back, which lets the second free what they kept.
-        for _ in 0..2 {
-            self.cluster.call_all(&Reclaim {}).await;
-        }
-    }
-
-    pub(super) async fn reclaim(&self) {
-        let _ = self.namespace.release_unused().await;
-        self.namespace.owner.reap().await;
-        let in_pool = |inode: &Inode| {
-            inode.layout().is_ok_and(|layout| layout.segments.iter().any(|segment| segment.needs_holders()))
-        };
-        let can_be_read_back = |inode: &Inode| inode.is_data_saved() && inode.mode & libc::S_IRUSR != 0;
-        let mut saved =
-            self.scan(|inode, _| can_be_read_back(inode) && inode.hints().pin != Some(true) && in_pool(inode)).await;
-        saved.sort_unstable_by_key(|(_, inode)| inode.ctime);
-        let mut dropped = 0;
-        for (id, inode) in saved {
-            if dropped < DEMOTE_BYTES
-                && self.namespace.update(id, Update::Origin(OriginUpdate::Demote(self.new_segment()))).await.is_ok()
-            {
-                dropped += inode.size;
-            }
-        }
-        self.free_garbage().await;
     }
 
     /// Frees what this store holds for nothing, as a death leaves behind. Returns the inodes that count on the store.
@@ -108,6 +98,21 @@ impl Transfer {
             let Some(&last) = ids.last() else { return Ok(relying) };
             from = InodeId(last.0 + 1);
             relying.extend(self.scrub_inodes(&ids).await?);
+        }
+    }
+
+    /// A drained node leaves without a new phase, and may take with it what it knew of bytes in other stores.
+    pub(super) async fn scrub_after_leavers(self: Arc<Self>) {
+        loop {
+            let seen = self.cluster.routing();
+            let count = seen.view.members.len();
+            let now = self
+                .cluster
+                .wait_for_view(|now| now.view.since != seen.view.since || now.view.members.len() < count)
+                .await;
+            if now.view.since == seen.view.since {
+                self.store.inodes(InodeId(0), usize::MAX).into_iter().for_each(|id| self.unaccounted.push(id));
+            }
         }
     }
 
@@ -131,6 +136,7 @@ impl Transfer {
     async fn scrub_inodes(&self, ids: &[InodeId]) -> Result<Vec<InodeId>> {
         let (routing, mut relying, mut unwanted) = (self.cluster.routing(), Vec::new(), Vec::new());
         let Some(me) = routing.store_of(routing.me) else { return Ok(relying) };
+        let (finished, mut unnamed) = (self.finished_segments(ids).await, Vec::new());
         for (&id, copies) in ids.iter().zip(self.namespace.locate_copies(ids).await?) {
             let Some((inode, _)) = copies else {
                 unwanted.push((id, None));
@@ -147,12 +153,18 @@ impl Transfer {
                         self.store.set_retention(chunk, Retention::Cached);
                         self.unannounced.push(id);
                     }
-                    None if !routing.view.is_live(chunk.segment.writer()) => unwanted.push((id, Some(chunk.segment))),
-                    // A repair or its writer may be about to name it.
+                    None if !routing.view.is_live(chunk.segment.writer())
+                        || finished.contains(&(id, chunk.segment)) =>
+                    {
+                        unwanted.push((id, Some(chunk.segment)))
+                    }
+                    None => unnamed.push((id, chunk.segment)),
+                    // A repair may be about to name it.
                     _ => self.unaccounted.push(id),
                 }
             }
         }
+        self.note_unnamed(unnamed);
         // This node's own answers may rest on removals that would be lost with it.
         self.namespace.slots.wait_for_backup().await?;
         if self.frees_paused.is_on() {
@@ -172,25 +184,5 @@ impl Transfer {
         // A file may have lost other segments already, or have fewer copies than it should; neither keeps this node.
         let full = outcomes.contains(&Err(Error::NoSpace)) && !self.scrub().await?.is_empty();
         if full { Err(Error::NoSpace) } else { Ok(relying.is_empty()) }
-    }
-
-    /// Fetches again the held chunks that failed their check, or else stops claiming to hold their segments.
-    pub(super) async fn replace_damaged(self: Arc<Self>, damaged: BTreeSet<(InodeId, SegmentId)>) {
-        let replace_damaged = async |id: InodeId, segment: SegmentId| -> Option<()> {
-            let (inode, me) =
-                (self.namespace.fresh_inode(id).await.ok()?, self.cluster.routing().store_of(self.cluster.me())?);
-            let segment = inode.layout().ok()?.segment(segment).filter(|segment| segment.holders.contains(&me))?;
-            if self.hold(Hold { inode: id, segment: segment.clone(), tier: inode.hints().tier }).await
-                == Err(Error::Lost)
-                && segment.holders.len() == 1
-            {
-                let update = Update::Holders { segment: segment.id, from: segment.holders.to_vec(), to: Vec::new() };
-                self.namespace.update(id, update).await.ok()?;
-            }
-            Some(())
-        };
-        for (id, segment) in damaged {
-            replace_damaged(id, segment).await;
-        }
     }
 }

@@ -18,6 +18,7 @@ use ifs_proto::{
 
 use super::Transfer;
 use super::fetch::FetchPath;
+use super::unpublished::Claim;
 use crate::store::{Retention, sum_of};
 
 const CHUNK: usize = CHUNK_BYTES as usize;
@@ -36,11 +37,13 @@ pub struct WriteBuffer {
     tail: Vec<u8>,
     /// A stored chunk that is being overwritten.
     patch: Option<(ChunkId, Vec<u8>)>,
+    _claim: Claim,
 }
 
 impl WriteBuffer {
     pub fn new(transfer: Arc<Transfer>, inode: InodeId, hints: Hints) -> Self {
         Self {
+            _claim: transfer.claim(inode, transfer.new_segment()),
             transfer,
             inode,
             hints,
@@ -50,6 +53,11 @@ impl WriteBuffer {
             tail: Vec::new(),
             patch: None,
         }
+    }
+
+    /// Makes an empty buffer for the same file.
+    pub fn successor(&self) -> Self {
+        Self::new(self.transfer.clone(), self.inode, self.hints.clone())
     }
 
     pub fn end(&self) -> u64 {
@@ -178,7 +186,8 @@ impl WriteBuffer {
     /// Finds a store that takes the first chunk of a new segment, or reserves room for it.
     async fn start_segment(&self, bytes: Option<&[u8]>) -> Result<(ChunkId, StoreId)> {
         let chunk = ChunkId { inode: self.inode, segment: self.transfer.new_segment(), index: 0 };
-        for last_try in [false, true] {
+        let is_full = self.transfer.is_known_full();
+        for last_try in [false, true].into_iter().skip(is_full.into()) {
             let routing = self.transfer.cluster.routing();
             let hinted = match &self.hints.placement {
                 Some(Placement::Stripe) => routing.pick((mix(self.inode.0) >> 1) + self.segments.len() as u64),
@@ -189,7 +198,7 @@ impl WriteBuffer {
                 (*self.transfer.spilled_to.lock(), routing.up.partition_point(|&node| node <= routing.me));
             let peers = routing.up[after_me..].iter().chain(&routing.up[..after_me]).copied();
             let first = hinted.map(|member| member.id).into_iter().chain([routing.me, spilled_to]);
-            let nodes = first.chain(peers.filter(move |&node| node != spilled_to));
+            let nodes = first.chain(peers.take_while(|_| !is_full).filter(move |&node| node != spilled_to));
             for node in nodes {
                 let Some(store) = routing.store_of(node).filter(|&store| routing.is_up(store)) else { continue };
                 match self.put(store, chunk, bytes, self.hints.tier).await {
@@ -275,7 +284,11 @@ impl WriteBuffer {
                 let (put, bulk) =
                     (Put { chunk, sum: bytes.map(sum_of), tier }, Bytes::copy_from_slice(bytes.unwrap_or_default()));
                 self.transfer.stats.sent_bytes.add(bulk.len() as u64);
-                Box::pin(self.transfer.cluster.exchange(peer, &put, bulk)).await.map(drop)
+                let stored = Box::pin(self.transfer.cluster.exchange(peer, &put, bulk)).await.map(drop);
+                if stored.as_ref().is_err_and(|error| *error != Error::NoSpace) {
+                    self.transfer.have_checked(store, self.inode);
+                }
+                stored
             }
         }
     }
@@ -294,24 +307,5 @@ fn new_segment(first: ChunkId, holder: StoreId, len: u64) -> Segment {
 impl Transfer {
     pub fn new_segment(&self) -> SegmentId {
         SegmentId::new(self.cluster.me(), self.segments_made.add(1))
-    }
-
-    /// Frees those of `written` that `layout` does not name.
-    pub fn free_unused(&self, inode: InodeId, written: &[Segment], layout: &Layout) {
-        let unused: Vec<_> = written.iter().filter(|segment| layout.segment(segment.id).is_none()).cloned().collect();
-        self.free_unpublished(inode, &unused);
-    }
-
-    pub fn free_unpublished(&self, inode: InodeId, segments: &[Segment]) {
-        for (segment, &store) in
-            segments.iter().flat_map(|segment| segment.holders.iter().map(move |store| (segment.id, store)))
-        {
-            let routing = self.cluster.routing();
-            if routing.store_of(routing.me) == Some(store) {
-                self.store.free(&[(inode, Some(segment))]);
-            } else {
-                self.namespace.owner.queues.garbage.push((routing.me, store, inode, Some(segment)));
-            }
-        }
     }
 }

@@ -8,14 +8,16 @@ use ifs_proto::limits::MAX_FILE_BYTES;
 use ifs_proto::{Attributes, Error, InodeId, Result, Update};
 
 use super::Vfs;
-use super::open_file::{Handle, OpenFile, Pages, Unpublished};
-use crate::runtime::clock::sleep;
+use super::open_file::{Handle, OpenFile, Pages, Unfinished, Unpublished};
+use crate::runtime::clock::{Instant, sleep};
 use crate::transfer::{Ahead, WriteBuffer};
 
 /// A write buffer in this many pieces is published, so that it can be compacted.
 const MAX_BUFFER_EXTENTS: usize = 1 << 16;
 /// How much is dropped at a time behind a streaming reader, and how far behind.
 const DROP_BYTES: u64 = 2 << 20;
+/// Every size of page is a multiple of this.
+const PAGE_BYTES: u64 = 4096;
 const AWAIT_CHECKPOINT: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy)]
@@ -62,7 +64,7 @@ impl Vfs {
         let (file, mut out) = (handle.file(), Vec::new());
         let mut guard = file.unpublished.lock().await;
         if guard.as_ref().is_some_and(|unpublished| unpublished.append) {
-            Box::pin(self.publish_locked(file, &mut guard)).await?;
+            Box::pin(self.publish_records(file, &mut guard)).await?;
         }
         let guard = Some(guard).filter(|guard| guard.is_some());
         let (unpublished, inode) = (guard.as_deref().and_then(Option::as_ref), self.namespace.inode(file.id).await?);
@@ -71,7 +73,7 @@ impl Vfs {
         let (mut at, mut ahead) = (offset, handle.cursor.lock().advance(&(offset..end.max(offset))));
         while at < end {
             let own =
-                unpublished.and_then(|unpublished| Some((&unpublished.buffer, unpublished.buffer.first_in(at..end)?)));
+                unpublished.and_then(|unpublished| Some((&unpublished.buffer, unpublished.first_in(&inode, at..end)?)));
             let published = at..own.map_or(end, |own| own.1.offset);
             self.transfer.read(file.id, &inode, published, &std::mem::take::<Ahead>(&mut ahead), &mut out).await?;
             let Some((buffer, extent)) = own else { break };
@@ -92,9 +94,9 @@ impl Vfs {
         if let Position::At(offset) = asked {
             position = handle.write_position(offset, self.is_shared_end(handle, offset).await?);
         }
-        let mut written = self.write_once(file, position, data, drop_privileges).await;
-        if written == Err(Error::NoSpace) {
-            written = Box::pin(self.write_when_there_is_room(file, position, data)).await;
+        let mut written = self.write_once(handle, position, data, drop_privileges).await;
+        if written == Err(Error::NoSpace) && !self.transfer.is_known_full() {
+            written = Box::pin(self.write_when_there_is_room(handle, position, data)).await;
         }
         if let (Ok(()), Position::At(offset)) = (&written, asked) {
             handle.advance_shared_offset(offset + data.len() as u64);
@@ -106,7 +108,7 @@ impl Vfs {
     }
 
     /// Tries again for as long as write-back saves more, or a checkpoint holds on to bytes that are no longer needed.
-    async fn write_when_there_is_room(&self, file: &OpenFile, position: Position, data: &[u8]) -> Result<()> {
+    async fn write_when_there_is_room(&self, handle: &Handle, position: Position, data: &[u8]) -> Result<()> {
         let (attached, mut saves) = (self.attached().ok_or(Error::NoSpace)?, None);
         loop {
             while self.transfer.frees_paused.is_on() {
@@ -115,27 +117,37 @@ impl Vfs {
             }
             let now = attached.save_for_room().await?;
             let is_last_try = saves.replace(now) == Some(now) && !self.transfer.frees_paused.is_on();
-            match self.write_once(file, position, data, false).await {
+            let search = self.transfer.begin_search();
+            match self.write_once(handle, position, data, false).await {
                 Err(Error::NoSpace) if !is_last_try => {}
+                Err(Error::NoSpace) => return Err(self.transfer.note_full(search)),
                 written => return written,
             }
         }
     }
 
-    async fn write_once(&self, file: &OpenFile, position: Position, data: &[u8], drop_privileges: bool) -> Result<()> {
+    async fn write_once(&self, handle: &Handle, position: Position, data: &[u8], drop_privileges: bool) -> Result<()> {
+        let file = handle.file();
         let mut guard = file.unpublished.lock().await;
-        let append = !matches!(position, Position::At(_));
-        if guard
-            .as_ref()
-            .is_some_and(|earlier| earlier.append != append || earlier.buffer.extent_count() >= MAX_BUFFER_EXTENTS)
-        {
-            Box::pin(self.publish_locked(file, &mut guard)).await?;
+        match &*guard {
+            Some(earlier) if earlier.append == matches!(position, Position::At(_)) => {
+                Box::pin(self.publish_locked(file, &mut guard)).await?
+            }
+            Some(earlier) if earlier.buffer.extent_count() >= MAX_BUFFER_EXTENTS => {
+                Box::pin(self.publish_records(file, &mut guard)).await?
+            }
+            _ => {}
         }
         let mut written = self.buffer_write(file, &mut guard, position, data, drop_privileges).await;
         if written == Err(Error::NoSpace) {
             // Publishing frees what this buffer has overwritten.
-            Box::pin(self.publish_locked(file, &mut guard)).await?;
+            Box::pin(self.publish_records(file, &mut guard)).await?;
             written = Box::pin(self.buffer_write(file, &mut guard, position, data, false)).await;
+        }
+        if let (Ok(()), Some(unpublished)) = (&written, &mut *guard) {
+            let len = data.len() as u64;
+            let may_go_on = matches!(position, Position::CachedEnd(offset) if offset % PAGE_BYTES != 0 && (offset + len) % PAGE_BYTES == 0);
+            unpublished.unfinished = may_go_on.then(|| Unfinished { len, handle: handle.token(), at: Instant::now() });
         }
         if let (Ok(()), Position::CachedEnd(offset), Some(unpublished)) = (&written, position, &*guard)
             && unpublished.size(&*self.namespace.inode(file.id).await?) != offset + data.len() as u64
@@ -164,7 +176,8 @@ impl Vfs {
                 }
                 file.member.store(self.cluster.me().0, SeqCst);
                 let buffer = WriteBuffer::new(self.transfer.clone(), file.id, inode.hints().clone());
-                slot.insert(Unpublished { buffer, append: !matches!(position, Position::At(_)), written: 0 })
+                let append = !matches!(position, Position::At(_));
+                slot.insert(Unpublished { buffer, append, written: 0, begun: Instant::now(), unfinished: None })
             }
         };
         unpublished.written = self.cluster.net.clock.now();

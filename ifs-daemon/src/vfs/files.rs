@@ -1,4 +1,4 @@
-//! Opens and closes files, and publishes what was written to them.
+//! Opens, syncs and closes files.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -10,7 +10,7 @@ use ifs_proto::{
 use parking_lot::Mutex;
 
 use super::kernel_cache::EntryReply;
-use super::open_file::{Handle, OpenFile, Opened, Pages, Unpublished};
+use super::open_file::{Handle, OpenFile, Opened, Pages};
 use super::{Attr, Creator, READ, SEARCH, Vfs, WRITE};
 use crate::namespace::file_needs_repair;
 
@@ -80,6 +80,12 @@ impl Vfs {
             opened.file.resizes.fetch_add(1, SeqCst);
             let empty = Attributes { size: Some(0), drop_privileges, ..Attributes::default() };
             inode = self.change(id, Update::Attributes(empty)).await?;
+        }
+        // The kernel drops its pages at the end of the open, which is soon enough if nobody is reading them.
+        match (flags & libc::O_ACCMODE, file.cachers.load(SeqCst)) {
+            (libc::O_WRONLY, _) => {}
+            (_, 0) => self.raise_size(id, &inode),
+            _ => Box::pin(self.refresh_pages(id, &inode)).await,
         }
         Ok(self.handle(opened, &inode, flags))
     }
@@ -191,54 +197,10 @@ impl Vfs {
         handle.file().check(self.cluster.me())
     }
 
-    /// Sends the file's unpublished writes to its owner, after which every node sees them.
-    pub(super) async fn publish(&self, file: &OpenFile) -> Result<()> {
-        self.publish_locked(file, &mut *file.unpublished.lock().await).await
-    }
-
-    pub(super) async fn publish_locked(&self, file: &OpenFile, slot: &mut Option<Unpublished>) -> Result<()> {
-        let Some(unpublished) = slot else { return Ok(()) };
-        file.check(self.cluster.me())?;
-        let (layout, append, written) = (unpublished.buffer.finish().await?, unpublished.append, unpublished.written);
-        *slot = None;
-        if !layout.extents.is_empty() {
-            let segments = layout.segments.clone();
-            self.change(file.id, Update::Publish { layout, append, written }).await.inspect_err(|error| {
-                file.broken.store(true, SeqCst);
-                self.transfer.free_if_refused(file.id, &segments, error);
-            })?;
-        }
-        Ok(())
-    }
-
-    fn written_files(&self) -> Vec<Arc<OpenFile>> {
-        let kernel_cache = self.kernel_cache.lock();
-        kernel_cache.open.values().map(|open| open.0.clone()).filter(|file| file.writers.load(SeqCst) > 0).collect()
-    }
-
-    /// Publishes all that has been written to this node's open files, also through shared mappings.
-    pub async fn publish_all(&self) {
-        for file in self.written_files().into_iter().filter(|file| file.mappers.load(SeqCst) > 0) {
-            self.drop_pages(file.id, 0, 0).await;
-        }
-        self.publish_buffers(false).await;
-    }
-
-    /// Publishes the writes that the kernel has sent; with `only_appended`, those that others are likely to be following.
-    pub async fn publish_buffers(&self, only_appended: bool) {
-        for file in self.written_files() {
-            let mut unpublished = file.unpublished.lock().await;
-            if unpublished.as_ref().is_some_and(|unpublished| unpublished.append || !only_appended) {
-                // A failure shows at the descriptor's next call.
-                let _ = self.publish_locked(&file, &mut unpublished).await;
-            }
-        }
-    }
-
     /// Publishes, and frees the process's fcntl locks. The kernel calls it at every `close`, of a duplicate too.
     pub async fn flush(&self, handle: &Handle, lock_owner: u64) -> Result<()> {
         self.enter(handle).await?;
-        let published = if handle.writes { self.publish(handle.file()).await } else { Ok(()) };
+        let published = if handle.writes { self.publish_for(handle).await } else { Ok(()) };
         self.unlock_all(handle, |holder| !holder.flock && holder.owner == lock_owner).await?;
         if handle.cursor.lock().consumed() >= ANNOUNCE_AT_CLOSE_BYTES && self.transfer.is_unannounced(handle.file().id)
         {
@@ -247,6 +209,7 @@ impl Vfs {
         published
     }
 
+    /// Afterwards the descriptor also reads what other nodes have published, as MPI-IO needs.
     pub async fn fsync(&self, handle: &Handle) -> Result<()> {
         self.enter(handle).await?;
         self.publish(handle.file()).await?;
@@ -255,6 +218,7 @@ impl Vfs {
             self.namespace.slots.call(id.slot(), &Repair { inode: id }).await?;
         }
         self.sync_names().await?;
+        self.refresh_pages(id, &*self.namespace.inode(id).await?).await;
         handle.file().check(self.cluster.me())
     }
 
@@ -270,7 +234,7 @@ impl Vfs {
     pub async fn release(&self, handle: &Handle) -> Result<()> {
         let (file, token) = (handle.file(), handle.token());
         let entered = self.enter(handle).await;
-        let published = if handle.writes && entered.is_ok() { self.publish(file).await } else { entered };
+        let published = if handle.writes && entered.is_ok() { self.publish_for(handle).await } else { entered };
         if handle.writes && published.is_err() {
             self.kernel_cache.lock().set_pages(file.id, Pages::STALE);
         }
@@ -281,6 +245,9 @@ impl Vfs {
                 file.member.store(0, SeqCst);
             }
             self.after_writing(file).await?;
+        }
+        if self.transfer.is_known_full() && self.namespace.inode(file.id).await.is_ok_and(|inode| inode.links == 0) {
+            self.namespace.owner.queues.note_freeing();
         }
         published.and(unlocked)
     }

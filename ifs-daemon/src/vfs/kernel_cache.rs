@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture};
-use ifs_proto::{InodeId, Leased, Name};
+use ifs_proto::{Inode, InodeId, Leased, Name};
 use rustc_hash::FxHashMap;
 
 use super::Vfs;
@@ -21,7 +21,11 @@ use crate::runtime::clock::{Instant, sleep, timeout_at};
 
 /// A directory in which taking back a name had to wait gets no cached names for this long.
 const CONTENDED_FOR: Duration = Duration::from_secs(10);
-const STALLED_AFTER: Duration = Duration::from_millis(100);
+const STALLED_AFTER: Duration = Duration::from_millis(30);
+/// A call that changes a directory holds its lock while it waits for other nodes, whose own calls may be waiting for a
+/// name to be dropped here. Only that name's timeout ends such a circle, so names are kept this briefly in a directory
+/// that this node has been changing at another.
+const SHARED_NAME_TTL: Duration = Duration::from_millis(100);
 /// The kernel rounds timeouts up to its timer tick.
 const SLACK: Duration = Duration::from_millis(30);
 
@@ -35,6 +39,8 @@ pub trait Kernel: Send + Sync {
     fn is_mounted(&self) -> bool;
     /// Drops the inode's attributes, and returns whether the kernel had the inode.
     fn drop_attributes(&self, inode: InodeId) -> bool;
+    /// Makes the size that the kernel has for the file at least this.
+    fn raise_size(&self, inode: InodeId, size: u64);
     /// Drops pages from `offset` on, to the end if `len` is 0. Dirty pages are written back first.
     fn drop_pages(&self, inode: InodeId, offset: u64, len: u64) -> Job<()>;
     fn drop_names(&self, names: Vec<(InodeId, Name)>) -> Job<()>;
@@ -43,8 +49,9 @@ pub trait Kernel: Send + Sync {
 /// An inode that the kernel has looked up. This is kept small, because there may be millions.
 struct KernelInode {
     pages: Pages,
-    /// When its cached name and attributes expire, in hundredths of a second since the start.
+    /// When all that is cached of it expires, and when its names do, in hundredths of a second since the start.
     cached_until: u32,
+    named_until: u32,
     lookups: u32,
 }
 
@@ -55,6 +62,8 @@ pub struct KernelCache {
     special: rustc_hash::FxHashSet<InodeId>,
     pub open: FxHashMap<InodeId, (Arc<OpenFile>, u32)>,
     contended: FxHashMap<InodeId, Instant>,
+    /// The directories that this node has changed at other nodes lately, and when.
+    pub shared: FxHashMap<InodeId, Instant>,
     cached_until: u32,
 }
 
@@ -69,6 +78,7 @@ impl KernelCache {
 
     pub fn shrink(&mut self) {
         self.contended.retain(|_, since| since.elapsed() < CONTENDED_FOR);
+        self.shared.retain(|_, since| since.elapsed() < CONTENDED_FOR);
         if self.known.capacity() > 4 * self.known.len() + 4096 {
             self.known.shrink_to_fit();
             self.special.shrink_to_fit();
@@ -98,19 +108,23 @@ impl Vfs {
         } else {
             Duration::ZERO
         };
-        let until = ((now + ttl + SLACK).as_millis() / 10) as u32;
+        let expiry = |ttl: Duration| ((now + ttl + SLACK).as_millis() / 10) as u32;
+        let until = expiry(ttl);
         let unchanged = |bucket| self.namespace.unchanged_since(bucket, begun);
         let mut kernel_cache = self.kernel_cache.lock();
         attr.ttl = if attr.leased && unchanged(Bucket::inode(attr.id)) { ttl } else { Duration::ZERO };
         if let Some(EntryReply { dir, name, leased }) = entry_reply {
             let keeps = leased && unchanged(Bucket::name(dir, name)) && !kernel_cache.contended.contains_key(&dir);
-            attr.name_ttl = if keeps { ttl } else { Duration::ZERO };
+            let longest = if kernel_cache.shared.contains_key(&dir) { SHARED_NAME_TTL } else { ttl };
+            attr.name_ttl = if keeps { ttl.min(longest) } else { Duration::ZERO };
             let known = kernel_cache.known.entry(attr.id).or_insert(KernelInode {
                 pages: Pages::NONE,
                 cached_until: 0,
+                named_until: 0,
                 lookups: 0,
             });
             known.lookups = known.lookups.wrapping_add(1);
+            known.named_until = known.named_until.max(if keeps { expiry(attr.name_ttl) } else { 0 });
             if attr.mode & libc::S_IFMT != libc::S_IFREG {
                 kernel_cache.special.insert(attr.id);
             }
@@ -164,6 +178,26 @@ impl Vfs {
         }
     }
 
+    /// Brings the kernel's pages of an open file up to date, if another node has changed it since they were read.
+    pub(super) async fn refresh_pages(&self, id: InodeId, inode: &Inode) {
+        let (pages, current) = (self.kernel_cache.lock().pages(id), Pages::of(inode.version));
+        if ![Pages::NONE, current].contains(&pages) {
+            self.drop_pages(id, 0, 0).await;
+        }
+        self.raise_size(id, inode);
+        if pages != Pages::NONE {
+            self.kernel_cache.lock().set_pages(id, current);
+        }
+    }
+
+    /// A read ends at the size that the kernel has. It asks for that first, but throws the answer away if yet another
+    /// change comes meanwhile, and would then miss bytes that were there at the open. No page of an earlier version
+    /// may be in use, since the one that held the end has zeros after it.
+    pub(super) fn raise_size(&self, id: InodeId, inode: &Inode) {
+        let is_new = inode.size > 0 && self.kernel_cache.lock().pages(id) != Pages::of(inode.version);
+        self.kernel.get().filter(|_| is_new).into_iter().for_each(|kernel| kernel.raise_size(id, inode.size));
+    }
+
     /// Starts dropping the pages at once, whether or not the caller waits for it.
     pub(super) fn drop_pages(&self, id: InodeId, offset: u64, len: u64) -> impl Future<Output = ()> + use<> {
         OptionFuture::from(self.kernel.get().map(|kernel| kernel.drop_pages(id, offset, len))).map(drop)
@@ -195,8 +229,9 @@ impl KernelView for Vfs {
                     Leased::Inode(id) => self.drop_attributes(&**kernel, *id).await,
                     Leased::Part(part) => self.drop_attributes(&**kernel, part.dir).await,
                     Leased::Entry(part, name, id) => {
-                        let Some(trusted) = self.inode_cached_until(*id) else { continue };
-                        until = until.max(trusted);
+                        let trusted = self.kernel_cache.lock().known.get(id).map(|known| known.named_until);
+                        let Some(trusted) = trusted else { continue };
+                        until = until.max(self.instant(trusted));
                         names.push((part.dir, name.clone()));
                     }
                 }

@@ -10,7 +10,7 @@ use ifs_proto::messages::Blocker;
 use ifs_proto::{Error, InodeId, Lock, LockMode, Result, Step};
 
 use super::Vfs;
-use super::open_file::{Handle, LockOwner, OpenFile, Pages};
+use super::open_file::{Handle, LockOwner, OpenFile};
 use crate::runtime::clock::sleep;
 
 const UNLOCK_RETRY: Duration = Duration::from_millis(250);
@@ -18,6 +18,18 @@ const WAIT_MS: u64 = 1000;
 /// A non-blocking flock waits this long, because the kernel reports the end of a flock only after its `close` has
 /// returned.
 const CLOSE_LAG_MS: u64 = 20;
+
+/// Puts the range down to this open, and to no other of the same owner.
+fn note_range(handle: &Handle, lock: Lock) {
+    let (mut holders, token) = (handle.file().holders.lock(), handle.token());
+    if lock.mode != LockMode::Unlock && !holders.iter().any(|holder| holder.owns(&lock) && holder.handle == token) {
+        holders.push(LockOwner { owner: lock.owner, flock: lock.flock, handle: token, ranges: Vec::new() });
+    }
+    for holder in holders.iter_mut().filter(|holder| holder.owns(&lock)) {
+        let mode = if holder.handle == token { lock.mode } else { LockMode::Unlock };
+        holder.ranges = Lock { mode, ..lock }.applied_to(holder.ranges.iter().copied());
+    }
+}
 
 impl Vfs {
     async fn blocker(&self, handle: &Handle, wanted: Lock, wait_ms: u64) -> Result<Option<Lock>> {
@@ -43,34 +55,27 @@ impl Vfs {
     ) -> Result<()> {
         self.enter(handle).await?;
         let (file, wanted) = (handle.file(), Lock { node: self.cluster.me(), ..wanted });
-        let holder = LockOwner { owner: wanted.owner, flock: wanted.flock, handle: handle.token() };
         let holds = file.holders.lock().iter().any(|held| held.owns(&wanted));
         if holds && wanted.mode != LockMode::Exclusive && file.mappers.load(SeqCst) > 0 {
             // This is how stores through a mapping get written back.
             self.drop_pages(file.id, 0, 0).await;
         }
-        self.publish(file).await?;
+        self.publish_for(handle).await?;
         if wanted.mode == LockMode::Unlock {
-            return if holds { self.set_lock(handle, wanted).await } else { Ok(()) };
+            return if holds {
+                self.set_lock(handle, wanted).await.inspect(|()| note_range(handle, wanted))
+            } else {
+                Ok(())
+            };
         }
-        let register = || {
-            let mut holders = file.holders.lock();
-            if !holders.contains(&holder) {
-                holders.push(holder);
-            }
-        };
-        register();
+        note_range(handle, wanted);
         drop(file.unlocking.lock().await);
         file.member.store(wanted.node.0, SeqCst);
         let acquired = self.acquire(handle, wanted, interrupted).await;
         // Another thread of the process may have closed the file during the wait.
-        register();
+        note_range(handle, wanted);
         acquired?;
-        let current = Pages::of(self.namespace.inode(file.id).await?.version);
-        if ![Pages::NONE, current].contains(&self.kernel_cache.lock().pages(file.id)) {
-            self.drop_pages(file.id, 0, 0).await;
-            self.kernel_cache.lock().set_pages(file.id, current);
-        }
+        self.refresh_pages(file.id, &*self.namespace.inode(file.id).await?).await;
         Ok(())
     }
 
@@ -123,7 +128,7 @@ impl Vfs {
                 last: u64::MAX,
                 pid: 0,
             };
-            let published = Box::pin(self.publish(file)).await;
+            let published = Box::pin(self.publish_for(handle)).await;
             let unlocked = Box::pin(self.unlock_unless_held(file, unlock)).await;
             if unlocked.is_err() {
                 self.cluster
@@ -137,13 +142,17 @@ impl Vfs {
     }
 
     /// The kernel names an open's locks by its address, which the next open may get before this one's release is done.
-    /// The locks then stay until that open ends too.
+    /// So the ranges that have been locked through that open stay.
     async fn unlock_unless_held(&self, file: &OpenFile, unlock: Lock) -> Result<()> {
         let _turn = file.unlocking.lock().await;
-        if file.holders.lock().iter().any(|holder| holder.owns(&unlock)) {
-            return Ok(());
+        let mut ranges = vec![Lock { mode: LockMode::Shared, ..unlock }];
+        for kept in file.holders.lock().iter().filter(|holder| holder.owns(&unlock)).flat_map(|holder| &holder.ranges) {
+            ranges = Lock { first: kept.first, last: kept.last, ..unlock }.applied_to(ranges.into_iter());
         }
-        self.namespace.transact(vec![Step::Lock(file.id, unlock)]).await.map(drop)
+        for range in ranges {
+            self.namespace.transact(vec![Step::Lock(file.id, Lock { mode: LockMode::Unlock, ..range })]).await?;
+        }
+        Ok(())
     }
 
     /// A node that outlasts an outage keeps its locks, so those of processes that ended meanwhile must still go.

@@ -12,6 +12,7 @@ mod kernel_cache;
 mod locks;
 mod names;
 mod open_file;
+mod publish;
 mod shared_offset;
 mod xattrs;
 
@@ -36,8 +37,7 @@ use kernel_cache::KernelCache;
 pub use names::{Creator, Listing, Lookup, OpenDirectory};
 pub use open_file::Handle;
 
-/// How often appended records are published unasked, so that a log can be followed from another node.
-const PUBLISH_APPENDS_EVERY: Duration = Duration::from_secs(2);
+const SHRINK_EVERY: Duration = Duration::from_secs(2);
 
 pub struct Vfs {
     cluster: Arc<Cluster>,
@@ -67,6 +67,7 @@ impl Vfs {
         });
         vfs.namespace.set_kernel_view(Arc::downgrade(&(vfs.clone() as Arc<dyn KernelView>)));
         vfs.cluster.runtime.jobs.spawn("vfs.maintain", vfs.clone().maintain());
+        vfs.cluster.runtime.jobs.spawn("vfs.watch_writes", vfs.clone().publish_loop());
         vfs.cluster.runtime.jobs.spawn("vfs.broadcast", vfs.clone().broadcast_loop());
         vfs
     }
@@ -91,9 +92,8 @@ impl Vfs {
 
     async fn maintain(self: Arc<Self>) {
         loop {
-            self.cluster.runtime.tick(PUBLISH_APPENDS_EVERY).await;
+            self.cluster.runtime.tick(SHRINK_EVERY).await;
             self.kernel_cache.lock().shrink();
-            self.publish_buffers(true).await;
         }
     }
 

@@ -71,9 +71,12 @@ impl Vfs {
             .await
     }
 
-    pub(super) async fn may_change(&self, dir: InodeId) -> Result<()> {
+    pub(super) async fn may_change(&self, id: InodeId) -> Result<()> {
+        let (dir, routing) = (self.namespace.inode(id).await?, self.cluster.routing());
+        if dir.home()?.is_some_and(|home| !home.shards.is_empty() || !routing.serves(home.head.slot())) {
+            self.kernel_cache.lock().shared.insert(id, Instant::now());
+        }
         if self.access.is_enforced() {
-            let dir = self.namespace.inode(dir).await?;
             super::writable(&dir)?;
             self.permit(&dir, WRITE | SEARCH).await?;
         }
@@ -82,10 +85,10 @@ impl Vfs {
 
     /// In someone else's sticky directory, as an attached one may be, a user can take away only their own names.
     async fn may_take_away(&self, id: InodeId, name: &[u8]) -> Result<()> {
+        self.may_change(id).await?;
         if !self.access.is_enforced() {
             return Ok(());
         }
-        self.may_change(id).await?;
         let dir = self.namespace.inode(id).await?;
         if dir.mode & libc::S_ISVTX != 0
             && dir.uid != self.access.uid

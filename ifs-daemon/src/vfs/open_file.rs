@@ -1,12 +1,14 @@
 //! The state of open files: what each `open` has for itself, and what all opens of one file on this node share.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
-use ifs_proto::{Error, Inode, InodeId, Lock, Nanos, NodeId, Result};
+use ifs_proto::{Error, Extent, Inode, InodeId, Lock, Nanos, NodeId, Result};
 use parking_lot::Mutex;
 
 use super::Vfs;
+use crate::runtime::clock::Instant;
 use crate::transfer::{Cursor, WriteBuffer};
 
 /// What all of this node's descriptors of one file share.
@@ -23,6 +25,8 @@ pub struct OpenFile {
     /// Writes or locks were lost, so its descriptors give EIO.
     pub broken: AtomicBool,
     pub writers: AtomicU32,
+    /// A job is waiting to publish its writes unasked.
+    pub is_queued: AtomicBool,
     /// This is held while the inode's owner is told that this node writes to the file, or no longer does. The kernel
     /// reports a last close late, and that must not undo the next open.
     pub announcing: tokio::sync::Mutex<()>,
@@ -111,20 +115,40 @@ pub struct Unpublished {
     /// thus append without waiting for each other, and no record is torn.
     pub append: bool,
     pub written: Nanos,
+    pub begun: Instant,
+    pub unfinished: Option<Unfinished>,
+}
+
+/// The last bytes that were appended, if they may be only the start of a record. The kernel splits a write that goes
+/// through the page cache after its first page, unless that is cached.
+#[derive(Clone, Copy)]
+pub struct Unfinished {
+    pub len: u64,
+    /// The open that wrote them, and when.
+    pub handle: usize,
+    pub at: Instant,
 }
 
 impl Unpublished {
+    /// Returns the first of its extents within `range` of the file, as things stand.
+    pub fn first_in(&self, inode: &Inode, range: Range<u64>) -> Option<Extent> {
+        let shift = if self.append { inode.size } else { 0 };
+        let found = self.buffer.first_in(range.start.saturating_sub(shift)..range.end.saturating_sub(shift))?;
+        Some(Extent { offset: found.offset + shift, ..found })
+    }
+
     pub fn size(&self, inode: &Inode) -> u64 {
         if self.append { inode.size + self.buffer.end() } else { inode.size.max(self.buffer.end()) }
     }
 }
 
 /// An owner that may have locks on the file, and the open through which it took them.
-#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct LockOwner {
     pub owner: u64,
     pub flock: bool,
     pub handle: usize,
+    /// The ranges that were last locked through this open.
+    pub ranges: Vec<Lock>,
 }
 
 impl LockOwner {
@@ -135,6 +159,7 @@ impl LockOwner {
 
 /// The version of a file that the kernel's cached pages show.
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(Rust, packed(4))]
 pub struct Pages(u64);
 
 impl Pages {

@@ -370,7 +370,7 @@ fn a_flush_outlasts_the_death_of_the_node_that_runs_it() {
     let mut model = Model::new(seed(), pool.path("reference"), &["out"]);
     attach(&pool, "out", &model);
     steps(&pool, &mut model, 300);
-    let (root, ring) = (pool.nodes[0].stat("out").unwrap().id, Ring::new((1..=3).map(NodeId).collect()));
+    let (root, ring) = (pool.nodes[0].stat("out").unwrap().id, Ring::new((1..=3).map(NodeId).collect(), Vec::new()));
     // The founder has the first id, and made the folder in a slot of its own.
     assert_eq!(ring.owner(root.slot()), Some(NodeId(1)));
     let victim = pool.nodes.remove(0);

@@ -40,7 +40,7 @@ fn changes() -> Vec<Change> {
 }
 
 fn intent(changes: Vec<Change>) -> Change {
-    let intent = Intent { changes, guards: Vec::new(), decider: SlotId(0) };
+    let intent = Intent { changes, guards: Vec::new(), decider: SlotId(0), is_split: false };
     Change::Intent(RequestId::default(), SlotId(0), Some(Arc::new(intent)))
 }
 

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use ifs_proto::limits::CHUNK_BYTES;
-use ifs_proto::{Extent, InodeId, Layout, Segment, SegmentId};
+use ifs_proto::{Body, Extent, Extents, Inode, InodeId, Layout, Patch, Segment, SegmentId, codec};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-const SIZE: u64 = 200;
+const SIZE: u64 = 2000;
 type Bytes = Vec<Option<(SegmentId, u64)>>;
 
 #[derive(Clone, Debug)]
@@ -18,7 +18,7 @@ enum Edit {
 }
 
 fn range() -> impl Strategy<Value = Range<u64>> {
-    (0..SIZE, 0..SIZE / 3).prop_map(|(start, len)| start..SIZE.min(start + len))
+    (0..SIZE, prop_oneof![0..10u64, 0..SIZE / 3]).prop_map(|(start, len)| start..SIZE.min(start + len))
 }
 
 fn edits() -> impl Strategy<Value = Vec<Edit>> {
@@ -48,12 +48,32 @@ fn bytes(extents: impl IntoIterator<Item = Extent>) -> Bytes {
 /// Checks the list's invariants too.
 fn shown(layout: &Layout) -> Bytes {
     assert!(layout.extents.iter().all(|extent| extent.len > 0));
-    for pair in layout.extents.windows(2) {
+    for pair in Vec::from_iter(layout.extents.iter()).windows(2) {
         assert!(pair[0].end() <= pair[1].offset && !{ pair[0] }.absorb(&pair[1]), "{pair:?}");
     }
     let named: BTreeSet<_> = layout.extents.iter().map(|extent| extent.segment).collect();
+    let flat = Extents::new(layout.extents.iter().collect());
+    let totals = |extents: &Extents| (extents.live_bytes(), extents.seams(), extents.sum());
+    assert_eq!(totals(&layout.extents), totals(&flat));
     assert!(layout.segments.iter().map(|segment| segment.id).eq(named));
-    bytes(layout.extents.iter().copied())
+    bytes(layout.extents.iter())
+}
+
+/// Checks that the change arrives as it was made, at someone who has been sent the layout before it.
+fn patched(before: &Layout, after: Layout) -> Layout {
+    let [old, new] = [before, &after].map(|layout| Inode::new(0, 0, 0, Body::File(layout.clone()), 0));
+    if let Some(patch) = Patch::between(&old, &new) {
+        let sent = codec::decode(&codec::encode(&old).unwrap()).unwrap();
+        assert!(patch.fits(&sent) && (old == new || !patch.fits(&new)));
+        assert_eq!(patch.apply(&sent), new);
+    }
+    after
+}
+
+/// Either nothing, or so many extents that the list becomes a tree.
+fn start() -> impl Strategy<Value = Layout> {
+    let long = || stored((0..SIZE / 4).map(|number| 4 * number..4 * number + 3), SegmentId(0));
+    any::<bool>().prop_map(move |is_long| if is_long { long() } else { Layout::default() })
 }
 
 fn edited(mut layout: Layout, edits: &[Edit], first_segment: u64) -> Layout {
@@ -69,11 +89,11 @@ fn edited(mut layout: Layout, edits: &[Edit], first_segment: u64) -> Layout {
                 for (old, new) in model[*shift as usize..].iter_mut().zip(shown(&newer)) {
                     *old = new.or(*old);
                 }
-                layout = layout.overlay(&newer, *shift);
+                layout = patched(&layout, layout.overlay(&newer, *shift));
             }
             Edit::Punch(hole) => {
                 model[hole.start as usize..hole.end as usize].fill(None);
-                layout = layout.punch(hole.clone());
+                layout = patched(&layout, layout.punch(hole.clone()));
             }
         }
         assert_eq!(shown(&layout), model);
@@ -85,8 +105,8 @@ proptest! {
     #![proptest_config(crate::seeded())]
 
     #[test]
-    fn edits_and_queries_agree_with_the_model(edits in edits(), asked in range()) {
-        let layout = edited(Layout::default(), &edits, 1);
+    fn edits_and_queries_agree_with_the_model(start in start(), edits in edits(), asked in range()) {
+        let layout = edited(start, &edits, 1);
         let model = shown(&layout);
         let within: Bytes = (0..).zip(&model).map(|(at, byte)| byte.filter(|_| asked.contains(&at))).collect();
         prop_assert_eq!(bytes(layout.slice(asked.clone())), within);
@@ -97,8 +117,8 @@ proptest! {
     }
 
     #[test]
-    fn a_swap_spares_what_changed_during_the_copy(before in edits(), copied in range(), during in edits()) {
-        let layout = edited(Layout::default(), &before, 1);
+    fn a_swap_spares_what_changed_during_the_copy(start in start(), before in edits(), copied in range(), during in edits()) {
+        let layout = edited(start, &before, 1);
         let originals: Vec<_> = layout.slice(copied).collect();
         let copy = stored(originals.iter().map(Extent::range), SegmentId(100));
         let changed = edited(layout, &during, 200);

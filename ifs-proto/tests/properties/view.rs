@@ -7,12 +7,12 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 
 pub fn profile(name: u8) -> Profile {
-    let (name, address) = (format!("n{name}"), ([127, 0, 0, 1], 1).into());
+    let (hostname, name, address) = (format!("host{}", name / 2), format!("n{name}"), ([127, 0, 0, 1], 1).into());
     let (labels, resources, machine, incarnation) = Default::default();
     Profile {
         name,
         address,
-        hostname: "host".into(),
+        hostname,
         mount: "/ifs".into(),
         labels,
         capacity_bytes: 1,

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -107,6 +108,38 @@ def appended_records_stay_whole_and_in_order(*paths: Path) -> None:
     together(append, *paths)
     for path in paths:
         assert sorted(path.read_bytes().splitlines(), key=lambda line: line[0]) == records(0) + records(1) + records(2)
+
+
+def records_through_readable_descriptors_stay_whole(*paths: Path) -> None:
+    def records(writer: int) -> list[bytes]:
+        return [f"{writer} {turn} ".encode().ljust(1000 + 37 * turn, b".") for turn in range(60)]
+
+    def append(writer: int, path: Path) -> None:
+        for record in records(writer):
+            with path.open("a+b", buffering=0) as file:
+                file.write(record + b"\n")
+
+    together(append, *paths, *paths)
+    assert sorted(paths[0].read_bytes().splitlines()) == sorted(sum(map(records, range(6)), []))
+
+
+def fsync_refreshes_the_pages_of_an_open_file(a: Path, b: Path, _: Path) -> None:
+    a.write_bytes(b"old")
+    with a.open("r+b", buffering=0) as writer, b.open("r+b", buffering=0) as reader:
+        assert os.pread(reader.fileno(), 3, 0) == b"old"
+        writer.write(b"new")
+        os.fsync(writer)
+        os.fsync(reader)
+        assert os.pread(reader.fileno(), 3, 0) == b"new"
+
+
+def a_file_that_stays_open_can_be_followed(a: Path, b: Path, _: Path) -> None:
+    with a.open("wb", buffering=0) as writer:
+        writer.write(b"line")
+        deadline = time.monotonic() + 30
+        while b.read_bytes() != b"line":
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
 
 
 def locks_carry_a_count_through_open_files(*paths: Path) -> None:
@@ -268,6 +301,9 @@ CASES: list[Callable[[Path, Path, Path], None]] = [
     writers_share_a_page,
     mapped_pages_of_all_nodes_survive,
     appended_records_stay_whole_and_in_order,
+    records_through_readable_descriptors_stay_whole,
+    fsync_refreshes_the_pages_of_an_open_file,
+    a_file_that_stays_open_can_be_followed,
     locks_carry_a_count_through_open_files,
     taking_a_lock_refreshes_the_pages_of_an_open_file,
     only_overlapping_ranges_with_a_writer_conflict,

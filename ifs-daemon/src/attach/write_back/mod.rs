@@ -132,7 +132,7 @@ impl WriteBack {
             Ok((roots, this.transfer.stats.saved_files.get()))
         });
         this.cluster.on(&this, |this, _, PublishBuffers {}| async move {
-            this.vfs.publish_buffers(false).await;
+            this.vfs.publish_buffers().await;
             Ok(())
         });
         this.cluster.on(&this, |this, _, SaveFolder { root, scope, within }| async move {

@@ -159,8 +159,9 @@ impl Writer {
         };
         let is_same_file =
             likeness > Likeness::Other || origin.saved.stamp.is_some_and(|it| it.inode == found.stamp.inode);
-        // A name that the mount has given up may have gone to another file, if an earlier pool has been here.
-        if likeness == Likeness::Other && !keeps_name && !(is_same_file && needs_source) {
+        // A name that the mount has given up may have gone to another file, if an earlier pool has been here. The same
+        // file may differ because a save of this pool's own has failed half-way.
+        if likeness == Likeness::Other && !keeps_name && !(is_same_file && (needs_source || edits.in_doubt)) {
             return Ok(Prepared::Finished(Outcome::Vanished));
         }
         if !edits.overwrites {

@@ -78,7 +78,7 @@ fn store_part(id: PartId) -> v1::PartId {
 
 fn store_inode(id: InodeId, inode: &Inode, mut pack_number: impl FnMut(&Arc<OsString>) -> u32) -> v1::Inode {
     let &Inode { mode, uid, gid, links, size, atime, mtime, ctime, mtime_set, version, ref body, ref extra } = inode;
-    let extent = |&Extent { offset, len, segment, at }| v1::Extent { offset, len, segment: segment.0, at };
+    let extent = |Extent { offset, len, segment, at }| v1::Extent { offset, len, segment: segment.0, at };
     let segment = |segment: &Segment| {
         let bytes = match segment.backing.as_deref() {
             None => v1::Bytes::Lost,

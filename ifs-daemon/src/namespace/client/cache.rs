@@ -16,6 +16,8 @@ use crate::runtime::clock::Instant;
 
 const BUCKETS: usize = 4096;
 pub const MAX_RECORDS: usize = 100_000;
+/// One record in this many is evicted at a time.
+const EVICTED_SHARE: usize = 16;
 /// How long the times of a split directory are reused, without a lease.
 const HEAD_FOR: Duration = Duration::from_millis(300);
 const SCAN_FOR: Duration = Duration::from_secs(2);
@@ -97,8 +99,9 @@ pub struct Cache {
     scans: FxHashMap<PartId, Scan>,
     /// Inodes whose leases are kept only while this node uses them.
     pub pins: FxHashSet<InodeId>,
-    /// An upper bound on what is cached.
+    /// The count of inodes, entries, parts and missing names.
     pub records: usize,
+    evictions: usize,
     invalidations: Invalidations,
 }
 
@@ -141,12 +144,12 @@ impl Cache {
     }
 
     pub fn keep(&mut self, found: &Found, begun: Sequence, entries: bool) {
-        for (id, inode) in &found.inodes {
+        for (id, inode) in found.inodes.iter().filter(|_| !found.uncached) {
             if self.invalidations.clear_since(Bucket::inode(*id), begun) {
                 self.records += usize::from(self.inodes.insert(*id, inode.clone()).is_none());
             }
         }
-        for (part, name, entry) in found.entries.iter().filter(|_| entries) {
+        for (part, name, entry) in found.entries.iter().filter(|_| entries && !found.uncached) {
             if self.invalidations.clear_since(Bucket::name(part.dir, name), begun) {
                 self.records +=
                     usize::from(self.entries.entry(*part).or_default().insert(name.clone(), *entry).is_none());
@@ -184,6 +187,14 @@ impl Cache {
         }
     }
 
+    /// Makes whole inodes of a reply's patches, where they fit what is cached.
+    pub fn apply_patches(&self, found: &mut Found) {
+        for (id, patch) in std::mem::take(&mut found.patches) {
+            let before = self.inodes.get(&id).filter(|before| patch.fits(before));
+            found.inodes.extend(before.map(|before| (id, SharedInode::new(patch.apply(before)))));
+        }
+    }
+
     /// Puts the result of this node's own change in place of the records that it outdated.
     pub fn replace(&mut self, outdated: &[Leased], found: &Found, begun: Sequence, now: Sequence) {
         let renewed = |id: &PartId| found.parts.iter().any(|part| part.0 == *id && part.2);
@@ -196,7 +207,7 @@ impl Cache {
             }
         }
         for (id, name, _) in &found.entries {
-            self.parts.get_mut(id).map(|part| part.missing.remove(name));
+            self.records -= usize::from(self.parts.get_mut(id).is_some_and(|part| part.missing.remove(name)));
         }
         self.keep(found, begun, true);
         complete.into_iter().for_each(|id| self.recount(id));
@@ -213,7 +224,9 @@ impl Cache {
             Leased::Inode(id) => self.inodes.remove(id).is_some(),
             Leased::Part(id) => {
                 self.heads.remove(id);
-                self.parts.remove(id).is_some()
+                let part = self.parts.remove(id);
+                self.records -= part.as_ref().map_or(0, |part| part.missing.len());
+                part.is_some()
             }
             Leased::Entry(id, name, _) => {
                 self.parts.get_mut(id).into_iter().for_each(|part| part.complete = false);
@@ -227,15 +240,26 @@ impl Cache {
         self.records = self.records.saturating_sub(removed.into());
     }
 
-    /// Empties the cache, and returns the leases under which its records were kept.
-    pub fn clear(&mut self, now: Sequence) -> Vec<Leased> {
-        let Self { inodes, entries, parts, pins, invalidations, .. } = std::mem::take(self);
+    pub fn clear(&mut self, now: Sequence) {
+        let Self { pins, invalidations, .. } = std::mem::take(self);
         invalidations.set_all(now);
         (self.pins, self.invalidations) = (pins, invalidations);
-        let entries = entries.into_iter().flat_map(|(part, names)| {
-            names.into_iter().map(move |(name, entry)| Leased::Entry(part, name, entry.inode))
+    }
+
+    /// Drops the records of the next few buckets, and returns the leases under which they were kept. That is a random
+    /// choice, so a scan of more than fits still finds most of its records here when it comes round again.
+    pub fn evict(&mut self, now: Sequence) -> Vec<Leased> {
+        self.evictions += 1;
+        let is_due = |bucket: Bucket| bucket.0 % EVICTED_SHARE == self.evictions % EVICTED_SHARE;
+        let inodes = self.inodes.keys().filter(|id| is_due(Bucket::inode(**id))).map(|id| Leased::Inode(*id));
+        let parts = self.parts.keys().filter(|id| is_due(Bucket::inode(id.dir))).map(|id| Leased::Part(*id));
+        let entries = self.entries.iter().flat_map(|(part, names)| {
+            let due = names.iter().filter(move |(name, _)| is_due(Bucket::name(part.dir, name)));
+            due.map(|(name, entry)| Leased::Entry(*part, name.clone(), entry.inode))
         });
-        inodes.into_keys().map(Leased::Inode).chain(parts.into_keys().map(Leased::Part)).chain(entries).collect()
+        let evicted = Vec::from_iter(inodes.chain(parts).chain(entries));
+        evicted.iter().for_each(|key| self.outdate(key, now));
+        evicted
     }
 
     /// Notes a miss. Fetching ahead pays once the misses have cost about as much as it would.

@@ -114,15 +114,15 @@ impl Namespace {
         earlier.may_cache() && !earlier.serves(slot) && self.cluster.routing().may_cache()
     }
 
-    /// Notes the unlinked inodes in a reply, to give their leases back once they are closed. The owner frees them only
-    /// then.
+    /// Notes the inodes in a reply that are unlinked or may be about to be, to give their leases back once they are
+    /// closed. The owner frees them only then.
     fn pin_orphans(&self, cache: &mut Cache, found: &Found) {
         let routing = self.cluster.routing();
         cache.pins.extend(
             found
                 .inodes
                 .iter()
-                .filter(|(id, inode)| inode.links == 0 && !routing.serves(id.slot()))
+                .filter(|(id, inode)| (inode.links == 0 || found.uncached) && !routing.serves(id.slot()))
                 .map(|found| found.0),
         );
     }

@@ -205,7 +205,8 @@ impl Namespace {
                 {
                     return Err(Error::Attached);
                 }
-                if dir.is_unlisted() && !Box::pin(self.list(entry.inode)).await?.is_empty() {
+                // The owners check this too, but may by then have taken the name from kernels that work below it.
+                if !Box::pin(self.is_empty(entry.inode, &dir)).await.map_err(outdated_entry)? {
                     return Err(Error::NotEmpty);
                 }
                 steps.extend(dissolve(entry.inode, &dir)?);
@@ -216,6 +217,17 @@ impl Namespace {
             Update::Relink { from: Some(at_name.place.clone()), to: None, into: None },
         ));
         Ok(())
+    }
+
+    async fn is_empty(&self, id: InodeId, dir: &Inode) -> Result<bool> {
+        match dir.home()? {
+            _ if dir.origin().is_some_and(|origin| origin.imported || origin.unlisted) => {
+                Ok(self.list(id).await?.is_empty())
+            }
+            Some(home) if home.shards.is_empty() => Ok(self.head(home.head, false).await?.0.entries == 0),
+            Some(_) => Ok(self.list(id).await?.is_empty()),
+            None => Ok(true),
+        }
     }
 
     pub async fn rename(&self, from: (InodeId, &[u8]), to: (InodeId, &[u8]), mode: RenameMode) -> Result<()> {

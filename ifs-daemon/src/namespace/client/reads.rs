@@ -14,31 +14,36 @@ const BATCH: usize = 512;
 pub type WithLease<T> = (T, bool);
 
 impl Namespace {
-    /// Answers without the network, if that is possible now.
+    /// Answers without the network, if that is possible now. `key` names the lease that the answer rests on.
     async fn read_locally<T>(
         &self,
         guard: Guard,
         own: impl FnOnce(&Table) -> Result<T>,
         cached: impl FnOnce(&Cache) -> Option<T>,
-    ) -> Result<Option<T>> {
+        key: impl FnOnce(&T) -> Leased,
+    ) -> Result<Option<WithLease<T>>> {
         self.cluster.wait_for_lease().await?;
         let state = self.slots.lock();
         if state.serves(guard.slot()) {
-            return if state.table.is_guarded(guard) { Ok(None) } else { own(&state.table).map(Some) };
+            if state.table.is_guarded(guard) {
+                return Ok(None);
+            }
+            let value = own(&state.table)?;
+            let is_changing = self.owner.is_changing(|| key(&value));
+            return Ok(Some((value, !is_changing)));
         }
         let usable = state.routing.may_cache();
         drop(state);
-        Ok(usable.then(|| cached(&self.cache.lock())).flatten())
+        Ok(usable.then(|| cached(&self.cache.lock())).flatten().map(|value| (value, true)))
     }
 
     async fn read_from_owner(&self, query: Query) -> Result<(Found, Sequence)> {
         let (begun, slot) = (self.next_sequence(), query.guard().slot());
-        let leases_entries = !matches!(query, Query::List { with_inodes: false, .. });
-        let earlier = self.cluster.routing();
-        let found = self.slots.call(slot, &Read { serial: begun.0, query }).await?;
+        let (earlier, read) = (self.cluster.routing(), Read { serial: begun.0, query });
+        let found = self.slots.call(slot, &read).await?;
         let mut cache = self.cache.lock();
         if self.may_keep(&earlier, slot) {
-            cache.keep(&found, begun, leases_entries || found.parts.iter().all(|part| part.2));
+            cache.keep(&found, begun, read.query.leases_entries(&found));
         }
         self.pin_orphans(&mut cache, &found);
         Ok((found, begun))
@@ -50,9 +55,17 @@ impl Namespace {
 
     pub async fn inode_and_lease(&self, id: InodeId) -> Result<WithLease<SharedInode>> {
         let own = |table: &Table| table.inodes.get(&id).cloned().ok_or(Error::Stale);
-        match self.read_locally(Guard::Inode(id), own, |cache| cache.inodes.get(&id).cloned()).await? {
-            Some(inode) => Ok((inode, true)),
-            None => Ok((Box::pin(self.fresh_inode(id)).await?, self.cache.lock().holds(&Leased::Inode(id)))),
+        match self
+            .read_locally(Guard::Inode(id), own, |cache| cache.inodes.get(&id).cloned(), |_| Leased::Inode(id))
+            .await?
+        {
+            Some(found) => Ok(found),
+            None => {
+                let inode = Box::pin(self.fresh_inode(id)).await?;
+                // A later reply may have brought a newer one, and the lease is for that.
+                let leased = self.cache.lock().inodes.get(&id).is_some_and(|kept| SharedInode::ptr_eq(kept, &inode));
+                Ok((inode, leased))
+            }
         }
     }
 
@@ -75,8 +88,8 @@ impl Namespace {
     pub async fn head(&self, id: PartId, split: bool) -> Result<WithLease<Part>> {
         let own = |table: &Table| table.parts.get(&id).copied().ok_or(Error::Conflict);
         let cached = |cache: &Cache| if split { cache.head(id) } else { cache.part(id) };
-        if let Some(part) = self.read_locally(Guard::Part(id), own, cached).await? {
-            return Ok((part, !split));
+        if let Some((part, leased)) = self.read_locally(Guard::Part(id), own, cached, |_| Leased::Part(id)).await? {
+            return Ok((part, leased && !split));
         }
         let (found, _) = Box::pin(self.read_from_owner(Query::Part { part: id, lease: !split })).await?;
         let (_, part, _) = *found.parts.first().ok_or(Error::Conflict)?;
@@ -84,7 +97,7 @@ impl Namespace {
         if part.role == Role::Head {
             cache.keep_head(id, part);
         }
-        Ok((part, cache.holds(&Leased::Part(id))))
+        Ok((part, cache.part(id) == Some(part)))
     }
 
     /// `Conflict` says that the directory has been split or removed since it was read. The directory must come from
@@ -97,8 +110,10 @@ impl Namespace {
     pub async fn entry_or_whiteout(&self, dir: &Inode, name: &[u8]) -> Result<WithLease<Option<Entry>>> {
         let Some(part) = dir.home()?.map(|home| home.part_for(name)) else { return Ok((None, false)) };
         let own = |table: &Table| holds_entries(table, part).map(|()| table.entry(part, name));
-        match self.read_locally(Guard::Part(part), own, |cache| cache.entry(part, name)).await? {
-            Some(entry) => Ok((entry, true)),
+        let key =
+            |entry: &Option<Entry>| entry.map_or(Leased::Part(part), |it| Leased::Entry(part, name.into(), it.inode));
+        match self.read_locally(Guard::Part(part), own, |cache| cache.entry(part, name), key).await? {
+            Some(found) => Ok(found),
             None => Box::pin(self.ask_entry(part, name)).await,
         }
     }
@@ -161,8 +176,9 @@ impl Namespace {
                 holds_entries(table, part)?;
                 Ok(table.entries_after(part, None).map(|(name, entry)| (name.clone(), *entry)).collect())
             };
-            match self.read_locally(Guard::Part(part), own, |cache| cache.listing(part)).await? {
-                Some(listing) => Ok(listing),
+            match self.read_locally(Guard::Part(part), own, |cache| cache.listing(part), |_| Leased::Part(part)).await?
+            {
+                Some((listing, _)) => Ok(listing),
                 None => self.ask_listing(part, false).await,
             }
         });

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use ifs_proto::Leased;
 use ifs_proto::messages::Release;
 
-use super::cache::MAX_RECORDS;
+use super::cache::{Bucket, MAX_RECORDS};
 use super::{KERNEL_TTL, Namespace};
 use crate::namespace::owner::LocalCache;
 use crate::runtime::Job;
@@ -23,7 +23,7 @@ impl Namespace {
         }
     }
 
-    /// Releases the inodes that are no longer in use, and everything if the cache has outgrown its bound.
+    /// Releases the inodes that are no longer in use, and some of what is cached if that has outgrown its bound.
     pub fn release_unused(self: &Arc<Self>) -> Job<()> {
         let mut cache = self.cache.lock();
         cache.expire();
@@ -33,9 +33,9 @@ impl Namespace {
                 cache.outdate(&Leased::Inode(id), now);
             }
         }
-        if cache.records > MAX_RECORDS {
-            let (namespace, dropped) = (self.clone(), cache.clear(now));
-            self.recalled.set_all(now);
+        while cache.records > MAX_RECORDS {
+            let (namespace, dropped) = (self.clone(), cache.evict(now));
+            dropped.iter().for_each(|key| self.recalled.set(Bucket::of(key), now));
             self.cluster.runtime.jobs.spawn("namespace.release_leases", async move {
                 sleep(KERNEL_TTL).await;
                 namespace.release(dropped).await;

@@ -12,6 +12,8 @@ use crate::runtime::clock::sleep;
 
 /// The most parts that one split makes.
 const WAYS: usize = 64;
+/// The most entries that a new part can be sent in one message, if all have the longest name.
+const MAX_ENTRIES_A_WAY: u64 = 350_000;
 const TIMES_EVERY: Duration = Duration::from_millis(600);
 
 impl Namespace {
@@ -36,7 +38,8 @@ impl Namespace {
         // A shard is split as far as makes it one node's share of the names.
         let share = ((u128::from(last - first) + 1) * routing.up.len() as u128) >> 64;
         let ways = (share as usize).min(WAYS);
-        if ways < 2 || !routing.may_cache() {
+        let entries = self.slots.lock().table.parts.get(&old).map_or(0, |part| part.entries);
+        if ways < 2 || entries > MAX_ENTRIES_A_WAY * ways as u64 || !routing.may_cache() {
             return Ok(());
         }
         let mut pending = self.begin();

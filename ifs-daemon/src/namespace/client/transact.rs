@@ -13,7 +13,7 @@ use ifs_proto::{Error, InodeId, Leased, RequestId, Result, SharedInode, SlotId, 
 use super::Namespace;
 use super::cache::Sequence;
 use crate::cluster::FAILOVER_TIMEOUT;
-use crate::runtime::clock::{Instant, sleep, timeout};
+use crate::runtime::clock::sleep;
 
 /// A request id that may still be retried, which keeps its outcome records from being forgotten.
 pub(super) struct Pending<'a> {
@@ -38,6 +38,9 @@ impl Namespace {
         let action = Action::Apply { steps, decides: false };
         let Action::Apply { steps, .. } = &action else { unreachable!() };
         let (mut begun, me) = (None, self.cluster.me());
+        if steps.iter().any(Step::may_free) {
+            self.owner.queues.note_freeing();
+        }
         loop {
             let routing = self.cluster.routing();
             if routing.me != me {
@@ -51,11 +54,11 @@ impl Namespace {
             } else if server == Some(routing.me) {
                 self.owner.execute(RequestId { node: routing.me, serial: 0 }, None, &action).await
             } else {
-                Box::pin(async { self.begin().send(action.clone()).await }).await
+                Box::pin(async { self.begin().send(action.clone(), &action.outdates()).await }).await
             };
             match outcome {
                 Err(Error::Abandoned | Error::NotMine)
-                    if begun.get_or_insert_with(Instant::now).elapsed() < FAILOVER_TIMEOUT =>
+                    if begun.get_or_insert_with(|| self.cluster.runtime.stopwatch()).elapsed() < FAILOVER_TIMEOUT =>
                 {
                     Box::pin(self.cluster.back_off(&routing)).await;
                 }
@@ -100,26 +103,18 @@ impl Namespace {
             }
             pending.decide(last).await
         });
-        match timeout(FAILOVER_TIMEOUT, task).await {
-            Ok(outcome) => outcome?,
-            Err(_) => Err(Error::Unreachable),
-        }
+        self.cluster.runtime.within(FAILOVER_TIMEOUT, task).await.ok_or(Error::Unreachable)??
     }
 }
 
 impl Pending<'_> {
-    async fn send(&self, action: Action) -> Result<Found> {
+    /// Sends one action, and then brings this node's cache in line with it.
+    async fn send(&self, action: Action, outdated: &[Leased]) -> Result<Found> {
         let namespace = self.namespace;
         let (slot, earlier) = (action.slot(), namespace.cluster.routing());
         if earlier.me != self.id.node {
             return Err(Error::Fenced);
         }
-        let outdated = match &action {
-            Action::Apply { steps, .. } | Action::Prepare { steps, .. } => {
-                steps.iter().flat_map(Step::outdates).collect()
-            }
-            Action::Finish { outdated, .. } => outdated.clone(),
-        };
         let floor =
             namespace.pending.lock().range(RequestId { serial: 0, ..self.id }..).next().unwrap_or(&self.id).serial;
         let sent = async {
@@ -130,11 +125,12 @@ impl Pending<'_> {
             }
             namespace.slots.call(slot, &Transact { id: self.id, floor, action }).await
         };
-        let outcome = self.mark_retryable(sent.await).await;
+        let mut outcome = self.mark_retryable(sent.await).await;
         let (mut cache, now) = (namespace.cache.lock(), namespace.next_sequence());
+        outcome.iter_mut().for_each(|found| cache.apply_patches(found));
         match &outcome {
             Ok(found) if namespace.may_keep(&earlier, slot) => {
-                cache.replace(&outdated, found, Sequence(self.id.serial), now)
+                cache.replace(outdated, found, Sequence(self.id.serial), now)
             }
             _ => outdated.iter().for_each(|key| cache.outdate(key, now)),
         }
@@ -156,10 +152,10 @@ impl Pending<'_> {
 
     /// Prepares steps that are all of one slot. A failure undoes all that was prepared.
     pub async fn prepare(&mut self, steps: Vec<Step>, decider: SlotId) -> Result<()> {
-        let outdated = steps.iter().flat_map(Step::outdates).collect();
         let action = Action::Prepare { steps, decider, first: self.prepared.is_empty() };
-        self.prepared.push((action.slot(), outdated));
-        let outcome = self.send(action).await;
+        let outdated = action.outdates();
+        self.prepared.push((action.slot(), outdated.clone()));
+        let outcome = self.send(action, &outdated).await;
         if outcome.is_err() {
             self.finish(false).await?;
         }
@@ -170,7 +166,8 @@ impl Pending<'_> {
     pub async fn decide(mut self, steps: Vec<Step>) -> Result<Found> {
         let action = Action::Apply { steps, decides: true };
         let resolve = Resolve { id: self.id, decider: action.slot() };
-        let mut outcome = self.send(action).await;
+        let outdated = action.outdates();
+        let mut outcome = self.send(action, &outdated).await;
         while outcome.as_ref().is_err_and(|error| *error == Error::Unreachable) {
             outcome = match self.mark_retryable(self.namespace.slots.call(resolve.decider, &resolve).await).await {
                 Ok(true) => Ok(Found::default()),
@@ -189,10 +186,8 @@ impl Pending<'_> {
 
     async fn finish(&mut self, commit: bool) -> Result<Vec<Found>> {
         let finishes = self.prepared.iter().map(|(slot, outdated)| async {
-            let action =
-                Action::Finish { slot: *slot, commit, outdated: if commit { outdated.clone() } else { Vec::new() } };
             loop {
-                match self.send(action.clone()).await {
+                match self.send(Action::Finish { slot: *slot, commit }, outdated).await {
                     Err(Error::Unreachable) => {}
                     outcome => return outcome,
                 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ifs_proto::messages::Resolve;
-use ifs_proto::{Change, Guard, InodeId, Leased, NodeId, Phase, RequestId, Result, SlotId};
+use ifs_proto::{Change, Guard, InodeId, Leased, Phase, RequestId, Result, SlotId};
 
 use super::Owner;
 use super::server::expired_outcomes;
@@ -13,6 +13,8 @@ use crate::runtime::clock::{Instant, sleep};
 const TICK: Duration = Duration::from_millis(500);
 /// After this many ticks, an intent's sender is presumed to be stuck.
 const INTENT_TICKS: u32 = 4;
+const SPLIT_TICKS: u32 = 30;
+const CHECK_ORPHANS_EVERY: Duration = Duration::from_secs(10);
 /// A dead node's outcome records are kept this long, by when all of its intents have been decided.
 const FORGET_DEAD_AFTER: Duration = Duration::from_secs(60);
 const REAP_BATCH: usize = 1024;
@@ -76,7 +78,8 @@ impl Owner {
                 .map(|&key| (key, intents.iter().find(|seen| seen.0 == key).map_or(0, |seen| seen.1 + 1)))
                 .collect();
             for &((id, slot), ticks) in &intents {
-                if ticks > 0 && (ticks % INTENT_TICKS == 0 || !state.routing.view.is_live(id.node)) {
+                let patience = if state.table.intents[&(id, slot)].is_split { SPLIT_TICKS } else { INTENT_TICKS };
+                if ticks > 0 && (ticks % patience == 0 || !state.routing.view.is_live(id.node)) {
                     self.cluster.runtime.jobs.spawn("namespace.resolve_intent", self.clone().resolve_intent(id, slot));
                 }
             }
@@ -98,23 +101,23 @@ impl Owner {
     async fn resolve_intent(self: Arc<Self>, id: RequestId, slot: SlotId) -> Result<()> {
         let Some(intent) = self.slots.lock().table.intents.get(&(id, slot)).cloned() else { return Ok(()) };
         let commit = self.slots.call(intent.decider, &Resolve { id, decider: intent.decider }).await?;
-        let outdated: Vec<_> = {
-            let mut state = self.slots.lock();
-            if !state.serves(slot) || !state.table.intents.contains_key(&(id, slot)) {
-                return Ok(());
-            }
-            let outdated = intent.changes.iter().filter(|_| commit).filter_map(|change| match change {
-                Change::Inode(id, _) => Some(Leased::Inode(*id)),
-                Change::Part(id, _) => Some(Leased::Part(*id)),
-                Change::Entry(part, name, _) => {
-                    Some(Leased::Entry(*part, name.clone(), state.table.entry(*part, name)?.inode))
-                }
-                _ => None,
-            });
-            let (outdated, me) = (outdated.collect(), state.routing.me);
+        let mut state = self.slots.lock();
+        if state.serves(slot) && state.table.intents.contains_key(&(id, slot)) {
+            let me = state.routing.me;
             self.finish(&mut state, id, slot, commit, RequestId { node: me, serial: 0 });
-            outdated
-        };
-        self.recall(&outdated, NodeId::default()).await
+        }
+        Ok(())
+    }
+
+    /// Asks the nodes that keep unlinked files alive whether they still use them, since a reply or a release may be lost.
+    pub(super) async fn check_orphans(self: Arc<Self>) {
+        loop {
+            self.cluster.runtime.tick(CHECK_ORPHANS_EVERY).await;
+            let sets = {
+                let state = self.slots.lock();
+                self.leases(&state).user_sets(state.table.orphans.iter().copied())
+            };
+            let _ = self.recall_all(sets).await;
+        }
     }
 }

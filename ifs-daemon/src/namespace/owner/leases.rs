@@ -4,6 +4,7 @@
 //! the first. A lease on an inode that the holder still uses stays after that, and keeps an unlinked file alive.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use ifs_proto::{InodeId, Leased, NodeId, PartId, Phase, Routing};
@@ -24,8 +25,9 @@ const YOUNG_FOR: Duration = Duration::from_millis(1500);
 struct Lease {
     node: NodeId,
     serial: u64,
-    /// This is false after a recall, when the lease only shows that its holder still uses the inode.
-    cached: bool,
+    /// The serial of the last request whose reply may be cached. Without one, the lease only shows that its holder may
+    /// use the inode.
+    cached: Option<NonZeroU64>,
 }
 
 /// Counts events that each came within [`HOT_FOR`] of the last.
@@ -66,27 +68,82 @@ pub struct Leases {
     removals: FxHashMap<(PartId, NodeId), Streak>,
     /// This is set during a move, when no node caches and so no lease is recorded.
     suspended: bool,
+    /// The records that changes are waiting for. Nobody may begin to cache them.
+    changing: FxHashMap<Leased, Changing>,
+}
+
+#[derive(Default)]
+struct Changing {
+    changes: u32,
+    /// Counts the renames that have made this very entry again meanwhile. The kernel of such a node has it cached.
+    renewals: u64,
 }
 
 impl Leases {
     pub fn follow(&mut self, routing: &Routing) {
         match routing.view.phase {
-            Phase::Moving | Phase::Sealed if !self.suspended => *self = Self { suspended: true, ..Self::default() },
+            Phase::Moving | Phase::Sealed if !self.suspended => {
+                *self = Self { suspended: true, changing: std::mem::take(&mut self.changing), ..Self::default() }
+            }
             Phase::Moving | Phase::Sealed => {}
             // Others may be caching in a `Reassert` that this node has skipped.
             _ => self.suspended = false,
         }
     }
 
-    pub fn grant(&mut self, key: Leased, node: NodeId, serial: u64) {
+    pub fn grant(&mut self, key: Leased, node: NodeId, serial: u64, may_cache: bool) {
         if self.suspended {
             return;
         }
         let leases = self.held.entry(key).or_insert_with(|| Vec::with_capacity(1));
+        let cached = NonZeroU64::new(serial).filter(|_| may_cache);
         match leases.iter_mut().find(|lease| lease.node == node) {
-            Some(lease) => *lease = Lease { node, serial: serial.max(lease.serial), cached: true },
-            None => leases.push(Lease { node, serial, cached: true }),
+            Some(lease) => *lease = Lease { node, serial: serial.max(lease.serial), cached: cached.max(lease.cached) },
+            None => leases.push(Lease { node, serial, cached }),
         }
+    }
+
+    pub fn begin_change(&mut self, keys: &[Leased]) {
+        keys.iter().for_each(|key| self.changing.entry(key.clone()).or_default().changes += 1);
+    }
+
+    pub fn end_change(&mut self, keys: &[Leased]) {
+        for key in keys {
+            let Some(changing) = self.changing.get_mut(key) else { continue };
+            changing.changes -= 1;
+            if changing.changes == 0 {
+                self.changing.remove(key);
+            }
+        }
+    }
+
+    pub fn is_changing(&self, key: impl FnOnce() -> Leased) -> bool {
+        !self.changing.is_empty() && self.changing.contains_key(&key())
+    }
+
+    pub fn renew(&mut self, key: impl FnOnce() -> Leased) {
+        if !self.changing.is_empty() {
+            self.changing.entry(key()).and_modify(|changing| changing.renewals += 1);
+        }
+    }
+
+    pub fn renewals(&self, keys: &[Leased]) -> u64 {
+        keys.iter().filter_map(|key| self.changing.get(key)).map(|changing| changing.renewals).sum()
+    }
+
+    pub fn is_cached_by(&self, key: &Leased, node: NodeId) -> bool {
+        self.held.get(key).is_some_and(|leases| leases.iter().any(|it| it.node == node && it.cached.is_some()))
+    }
+
+    /// Collects, for each node, the leases by which it keeps these unlinked inodes alive.
+    pub fn user_sets(&self, orphans: impl Iterator<Item = InodeId>) -> FxHashMap<NodeId, RecallSet> {
+        let mut sets: FxHashMap<NodeId, RecallSet> = FxHashMap::default();
+        for key in orphans.map(Leased::Inode) {
+            for lease in self.held.get(&key).into_iter().flatten() {
+                sets.entry(lease.node).or_default().changed.push((key.clone(), lease.serial));
+            }
+        }
+        sets
     }
 
     /// Ends the node's lease, unless a request after `serial` renewed it.
@@ -113,7 +170,8 @@ impl Leases {
         for key in outdated {
             let Some(leases) = self.held.get_mut(key) else { continue };
             leases.retain(|lease| routing.view.is_live(lease.node));
-            let others: Vec<_> = leases.iter().copied().filter(|lease| lease.cached && lease.node != changer).collect();
+            let others: Vec<_> =
+                leases.iter().copied().filter(|lease| lease.cached.is_some() && lease.node != changer).collect();
             if leases.is_empty() {
                 self.held.remove(key);
             }
@@ -137,7 +195,7 @@ impl Leases {
 
     fn in_part(&self, part: PartId, node: NodeId) -> impl Iterator<Item = (Leased, u64)> {
         let serial = move |key: Leased| {
-            let lease = self.held.get(&key)?.iter().find(|lease| lease.node == node && lease.cached)?;
+            let lease = self.held.get(&key)?.iter().find(|lease| lease.node == node && lease.cached.is_some())?;
             Some((key, lease.serial))
         };
         let from_part = self.held.range(Leased::Entry(part, Box::default(), InodeId(0))..);
@@ -152,12 +210,10 @@ impl Leases {
     pub fn finish_recall(&mut self, node: NodeId, set: &RecallSet, in_use: &[InodeId]) {
         let used = |inode: &InodeId| in_use.binary_search(inode).is_ok();
         for (key, serial) in &set.changed {
-            if matches!(key, Leased::Inode(inode) if used(inode)) {
-                let leases = self.held.get_mut(key).into_iter().flatten();
-                leases
-                    .filter(|lease| (lease.node, lease.serial) == (node, *serial))
-                    .for_each(|lease| lease.cached = false);
-            } else {
+            for lease in self.held.get_mut(key).into_iter().flatten().filter(|lease| lease.node == node) {
+                lease.cached.take_if(|cached| cached.get() <= *serial);
+            }
+            if !matches!(key, Leased::Inode(inode) if used(inode)) {
                 self.release(key, node, *serial);
             }
         }

@@ -1,7 +1,7 @@
 //! The owner's side of the namespace, which serves the records in this node's slots.
 //!
 //! `server` takes each read or change under the table's lock, `state_machine` works out what a change does, and `recall` takes
-//! back other nodes' leases on what changed before the change is acknowledged.
+//! back other nodes' leases on what it outdates before the change is applied.
 
 mod cleanup;
 mod leases;
@@ -43,11 +43,8 @@ pub struct Owner {
     pub changes_paused: Pause,
     cluster: Arc<Cluster>,
     slots: Arc<Slots>,
-    this: Weak<Self>,
     local: Weak<dyn LocalCache>,
     leases: Mutex<Leases>,
-    /// The entries whose recall is under way, once for each change that waits for it.
-    recalling: Mutex<Vec<Leased>>,
     /// For each sender, the serial below which its requests are refused.
     floors: Mutex<FxHashMap<NodeId, u64>>,
     /// Notified when an intent or a lock has gone, so that the requests that wait for it try again.
@@ -56,23 +53,13 @@ pub struct Owner {
 
 impl Owner {
     pub fn start(slots: Arc<Slots>, local: Weak<dyn LocalCache>) -> Arc<Self> {
-        let (cluster, (queues, changes_paused, leases, recalling, floors, unblocked)) =
+        let (cluster, (queues, changes_paused, leases, floors, unblocked)) =
             (slots.cluster.clone(), Default::default());
-        let owner = Arc::new_cyclic(|this| Self {
-            queues,
-            changes_paused,
-            cluster,
-            slots,
-            this: this.clone(),
-            local,
-            leases,
-            recalling,
-            floors,
-            unblocked,
-        });
+        let owner = Arc::new(Self { queues, changes_paused, cluster, slots, local, leases, floors, unblocked });
         owner.answer_peers();
         let jobs = &owner.cluster.runtime.jobs;
         jobs.spawn("namespace.reap_orphans", owner.clone().reap_orphans());
+        jobs.spawn("namespace.check_orphans", owner.clone().check_orphans());
         jobs.spawn("namespace.maintain", owner.clone().maintain());
         owner
     }
@@ -104,6 +91,11 @@ impl Owner {
     /// Brings the record of leases in line with the newest view, which may void them all.
     pub fn follow_view(&self) {
         drop(self.leases(&self.slots.lock()));
+    }
+
+    /// Tells whether a change to the record is waiting for its recalls. Call it under the table's lock.
+    pub fn is_changing(&self, key: impl FnOnce() -> Leased) -> bool {
+        self.leases.lock().is_changing(key)
     }
 
     fn in_local_use(&self, inode: InodeId) -> bool {

@@ -2,12 +2,14 @@
 
 use ifs_proto::{Inode, InodeId, NodeId, Part, PartId, Role, Routing, Segment, SegmentId, Step, StoreId};
 
+use tokio::sync::watch;
+
 use crate::runtime::Queue;
 use crate::slots::State;
 
-/// A part with this many entries splits when several nodes are busy in it; past the upper bound, moving them all would
-/// stop the directory for too long.
-const SPLIT_ENTRIES: std::ops::Range<u64> = 2048..200_000;
+/// A part with the first number of entries splits when several nodes are busy in it, and with the second in any case.
+const SHARED_SPLIT_ENTRIES: u64 = 2048;
+const SPLIT_ENTRIES: u64 = 200_000;
 
 #[derive(Default)]
 pub struct WorkQueues {
@@ -24,6 +26,8 @@ pub struct WorkQueues {
     pub crowded: Queue<PartId>,
     /// Shards whose head has not heard of their last change.
     pub touched: Queue<PartId>,
+    /// Counts the changes that this node has heard of which may free room.
+    pub freeing: watch::Sender<u64>,
 }
 
 /// Returns how many stores should hold each of the file's segments.
@@ -45,6 +49,10 @@ pub fn file_needs_repair(inode: &Inode, routing: &Routing) -> bool {
 }
 
 impl WorkQueues {
+    pub fn note_freeing(&self) {
+        self.freeing.send_modify(|count| *count += 1);
+    }
+
     /// Queues the work that a change to an inode calls for. Call it before the table takes the change.
     pub(super) fn note_inode(&self, state: &State, id: InodeId, after: Option<&Inode>) {
         let before = state.table.inodes.get(&id).and_then(|inode| inode.layout().ok());
@@ -59,11 +67,13 @@ impl WorkQueues {
             // A store that is away checks what it holds when it returns.
             for store in dropped.chain(cachers).filter(|&store| state.routing.holder(store).is_some()) {
                 self.garbage.push((state.routing.me, store, id, after.map(|_| segment.id)));
+                self.note_freeing();
             }
         }
         let Some(inode) = after else { return };
         if inode.links == 0 {
             self.orphaned.push(());
+            self.note_freeing();
         } else if file_needs_repair(inode, &state.routing) {
             self.repairs.push(id);
         }
@@ -73,7 +83,7 @@ impl WorkQueues {
     }
 
     pub(super) fn note_part(&self, id: PartId, part: &Part, shared: bool) {
-        if shared && SPLIT_ENTRIES.contains(&part.entries) {
+        if part.entries >= if shared { SHARED_SPLIT_ENTRIES } else { SPLIT_ENTRIES } {
             self.crowded.push(id);
         }
         if part.role == Role::Shard {

@@ -1,110 +1,71 @@
-//! Takes leases back from other nodes, after a change has been applied and before it is acknowledged.
+//! Takes leases back before a change is applied, so that no node can see the change while another still answers from its
+//! cache. Reads go on meanwhile, and get the records as they are, without the right to cache them.
 
-use std::sync::Arc;
-use std::time::Duration;
-
-use futures_util::future::join_all;
-use ifs_proto::messages::{Action, Recall};
-use ifs_proto::{Entry, Leased, NodeId, Result, Step};
+use futures_util::future::{OptionFuture, join_all};
+use ifs_proto::messages::Recall;
+use ifs_proto::{Leased, NodeId, Result};
+use rustc_hash::FxHashMap;
 
 use super::Owner;
 use super::leases::RecallSet;
-use crate::runtime::clock::sleep;
+use crate::slots::State;
 
-const RETRY: Duration = Duration::from_millis(100);
-
-/// What one change must recall. Its names are on record for as long as this lives.
+/// What one change outdates.
 pub(super) struct Outdated<'a> {
     owner: &'a Owner,
-    pub keys: Vec<Leased>,
+    keys: Vec<Leased>,
+    /// The node that has asked for the change, and sees to its own caches.
+    changer: NodeId,
+    /// This is set while the keys are on record as changing, to their count of renewals at the last recall.
+    recalled_at: Option<u64>,
 }
 
-fn is_entry(key: &&Leased) -> bool {
-    matches!(key, Leased::Entry(..))
-}
+/// The leases that must come back before a change can be applied.
+pub(super) type RecallSets = FxHashMap<NodeId, RecallSet>;
 
 impl Drop for Outdated<'_> {
     fn drop(&mut self) {
-        let mut recalling = self.owner.recalling.lock();
-        for key in self.keys.iter().filter(is_entry) {
-            if let Some(at) = recalling.iter().position(|other| other == key) {
-                recalling.swap_remove(at);
-            }
+        if self.recalled_at.is_some() {
+            self.owner.leases.lock().end_change(&self.keys);
         }
     }
 }
 
-/// Lists what must be recalled before an existing inode gets a name that was missing. Otherwise a node could find the
-/// old name gone and still believe that the new one is missing.
-pub(super) fn gaining_names(steps: &[Step]) -> Vec<Leased> {
-    let is_new = |inode| steps.iter().any(|step| matches!(step, Step::NewInode(id, _) if *id == inode));
-    let parts = steps.iter().filter_map(|step| match step {
-        Step::SetEntry { part, from: None, to: Some(entry), .. } if !is_new(entry.inode) => Some(Leased::Part(*part)),
-        Step::SetEntry { part, name, from: Some(from), to: Some(entry) }
-            if *from == Entry::WHITEOUT.inode && !is_new(entry.inode) =>
-        {
-            Some(Leased::Entry(*part, name.clone(), *from))
+impl<'a> Outdated<'a> {
+    pub fn new(owner: &'a Owner, keys: Vec<Leased>, changer: NodeId) -> Self {
+        Self { owner, keys, changer, recalled_at: None }
+    }
+
+    /// Gives what must be recalled. After `None`, the change must be applied before the table's lock is given up.
+    pub fn still_cached(&mut self, state: &State) -> Option<RecallSets> {
+        let mut leases = self.owner.leases(state);
+        let (sets, renewals) =
+            (leases.recall_sets(&self.keys, self.changer, &state.routing), leases.renewals(&self.keys));
+        let is_clear_here =
+            self.changer == state.routing.me || self.keys.is_empty() || self.recalled_at == Some(renewals);
+        if sets.is_empty() && is_clear_here {
+            if self.recalled_at.take().is_some() {
+                leases.end_change(&self.keys);
+            }
+            return None;
         }
-        _ => None,
-    });
-    parts.collect()
+        if self.recalled_at.replace(renewals).is_none() {
+            leases.begin_change(&self.keys);
+        }
+        Some(sets)
+    }
+
+    /// Makes every node but the changer, this one included, drop what it caches.
+    pub async fn recall(&self, sets: RecallSets) -> Result<()> {
+        let local = self.owner.local.upgrade().filter(|_| self.changer != self.owner.cluster.me());
+        let here = OptionFuture::from(local.as_ref().map(|local| local.drop_changed(&self.keys)));
+        tokio::join!(self.owner.recall_all(sets), here).0
+    }
 }
 
 impl Owner {
-    /// Adds what earlier changes to the same names are still recalling, so that this one does not overtake them.
-    /// Call it under the table's lock.
-    pub(super) fn outdated(&self, action: &Action, mut keys: Vec<Leased>) -> Outdated<'_> {
-        let mut recalling = self.recalling.lock();
-        if let Action::Apply { steps, .. } | Action::Prepare { steps, .. } = action {
-            for key in recalling.iter() {
-                let Leased::Entry(at, named, _) = key else { continue };
-                let sets =
-                    |step: &Step| matches!(step, Step::SetEntry { part, name, .. } if (part, name) == (at, named));
-                if steps.iter().any(sets) && !keys.contains(key) {
-                    keys.push(key.clone());
-                }
-            }
-        }
-        recalling.extend(keys.iter().filter(is_entry).cloned());
-        Outdated { owner: self, keys }
-    }
-
-    /// Makes every node but `changer`, this one included, drop what it caches of `outdated`.
-    pub(super) async fn recall(&self, outdated: &[Leased], changer: NodeId) -> Result<()> {
-        let is_news_here = changer != self.cluster.me() && !outdated.is_empty();
-        let Some(local) = is_news_here.then(|| self.local.upgrade()).flatten() else {
-            return self.recall_from_peers(outdated, changer).await;
-        };
-        Box::pin(async { tokio::join!(self.recall_from_peers(outdated, changer), local.drop_changed(outdated)) })
-            .await
-            .0
-    }
-
-    pub(super) async fn recall_from_peers(&self, outdated: &[Leased], changer: NodeId) -> Result<()> {
-        if outdated.is_empty() {
-            return Ok(());
-        }
-        let recall_sets = self.leases.lock().recall_sets(outdated, changer, &self.cluster.routing());
-        if recall_sets.is_empty() {
-            return Ok(());
-        }
-        let me = self.cluster.me();
-        let recalls = recall_sets.into_iter().map(|(node, set)| async move {
-            let outcome = self.recall_from(node, &set).await;
-            if let (Err(_), Some(owner)) = (&outcome, self.this.upgrade()) {
-                self.cluster.runtime.jobs.spawn("namespace.repeat_recall", owner.repeat_recall(me, node, set));
-            }
-            outcome
-        });
-        Box::pin(join_all(recalls)).await.into_iter().collect()
-    }
-
-    /// Repeats a recall that failed. The change stands although its caller got an error, and both nodes may outlast the
-    /// outage.
-    async fn repeat_recall(self: Arc<Self>, me: NodeId, node: NodeId, set: RecallSet) {
-        while self.cluster.me() == me && self.recall_from(node, &set).await.is_err() {
-            sleep(RETRY).await;
-        }
+    pub(super) async fn recall_all(&self, sets: RecallSets) -> Result<()> {
+        join_all(sets.iter().map(|(&node, set)| self.recall_from(node, set))).await.into_iter().collect()
     }
 
     async fn recall_from(&self, node: NodeId, set: &RecallSet) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Answers reads and changes for the slots that this node serves.
 //!
-//! A change is acknowledged only after other nodes' leases on it have been recalled. Records that an intent guards are
+//! A change is applied only after other nodes' leases on it have been recalled. Records that an intent guards are
 //! neither read nor changed until it is decided, which is what makes changes across nodes atomic.
 
 use std::sync::Arc;
@@ -8,12 +8,13 @@ use std::time::Duration;
 
 use ifs_proto::messages::{Action, FileCopies, Found, Query};
 use ifs_proto::{
-    Change, Error, Guard, InodeId, Intent, Leased, Lock, NodeId, PartId, RequestId, Result, Role, SlotId, Step,
+    Change, Entry, Error, Guard, InodeId, Intent, Leased, Lock, Name, NodeId, PartId, RequestId, Result, Role, SlotId,
+    Step,
 };
 use parking_lot::MutexGuard;
 
 use super::leases::Leases;
-use super::recall::gaining_names;
+use super::recall::{Outdated, RecallSets};
 use super::{Owner, state_machine};
 use crate::runtime::clock::{Instant, timeout};
 use crate::slots::{State, Table};
@@ -26,8 +27,11 @@ const PAGE_BYTES: usize = 1 << 20;
 /// Parts with more entries than this are listed without leases.
 pub const CACHEABLE_ENTRIES: u64 = 16_384;
 
-/// What came of an action, and what caches must drop because of it.
-type Done = (Found, Vec<Leased>);
+/// What has come of one attempt at an action.
+enum Progress {
+    Done(Found),
+    MustRecall(RecallSets),
+}
 
 impl Owner {
     pub(super) fn leases(&self, state: &State) -> MutexGuard<'_, Leases> {
@@ -78,7 +82,6 @@ impl Owner {
             let here = state.serves(id.slot()) && !table.is_guarded(Guard::Inode(id));
             table.inodes.get(&id).filter(|_| here).map(|inode| (id, inode.clone()))
         };
-        let mut lease_entries = true;
         match query {
             Query::Inode(id) => found.inodes.push(inode_here(*id).ok_or(Error::Stale)?),
             Query::Part { part, lease } => {
@@ -98,43 +101,40 @@ impl Owner {
                 let record = part_of(*part)?;
                 let leased = record.entries <= CACHEABLE_ENTRIES && !leases.is_hot(*part);
                 found.parts.push((*part, record, leased));
-                lease_entries = leased || *with_inodes;
                 let (mut rest, mut bytes) = (table.entries_after(*part, after.as_deref()), 0);
                 for (name, entry) in rest.by_ref().take(if *with_inodes { PAGE_INODES } else { PAGE_ENTRIES }) {
                     found.entries.push((*part, name.clone(), *entry));
                     if let Some((id, inode)) = inode_here(entry.inode).filter(|_| *with_inodes && bytes < PAGE_BYTES) {
-                        bytes += Change::Inode(id, Some(inode.clone())).weight();
+                        bytes += 64 + inode.weight();
                         found.inodes.push((id, inode));
                     }
                 }
                 found.more = rest.next().is_some();
             }
         }
+        withhold_changing(&leases, &mut found);
         if from.node != state.routing.me {
-            grant(&mut leases, &found, from, lease_entries);
+            grant(&mut leases, &found, from, query.leases_entries(&found));
         }
         Ok(found)
     }
 
-    /// Applies an action, recalls what it outdates, and for another node's request waits for the backup. `floor` is
+    /// Recalls what an action outdates, applies it, and for another node's request waits for the backup. `floor` is
     /// `None` for this node's own one-step changes, which are never sent again and need no outcome record.
     pub async fn execute(&self, id: RequestId, floor: Option<u64>, action: &Action) -> Result<Found> {
-        if let Action::Apply { steps, .. } = action {
-            self.recall_from_peers(&gaining_names(steps), id.node).await?;
-        }
-        let act = |state: &mut State| {
-            Ok(self.try_action(state, id, floor, action)?.map(|(found, keys)| (found, self.outdated(action, keys))))
+        let mut outdated = Outdated::new(self, action.outdates(), id.node);
+        let done = loop {
+            match self.serve(action.slot(), |state| self.try_action(state, id, floor, action, &mut outdated)).await {
+                Ok(Progress::MustRecall(sets)) => Box::pin(outdated.recall(sets)).await?,
+                Ok(Progress::Done(found)) => break Ok(found),
+                Err(error) => break Err(error),
+            }
         };
-        let done = self.serve(action.slot(), act).await;
-        let outdated = done.as_ref().map_or(&[][..], |done| &done.1.keys);
-        if id.node == self.cluster.me() {
-            self.recall(outdated, id.node).await?;
-        } else {
-            let both = async { tokio::join!(self.recall(outdated, id.node), self.slots.wait_for_backup()) };
-            let (recalled, backed_up) = Box::pin(both).await;
-            recalled.and(backed_up)?;
+        drop(outdated);
+        if id.node != self.cluster.me() {
+            Box::pin(self.slots.wait_for_backup()).await?;
         }
-        Ok(done?.0)
+        done
     }
 
     /// Checks the action against the table, and commits it or keeps it as an intent. `None` says that it must wait.
@@ -144,11 +144,12 @@ impl Owner {
         id: RequestId,
         floor: Option<u64>,
         action: &Action,
-    ) -> Result<Option<Done>> {
+        outdated: &mut Outdated,
+    ) -> Result<Option<Progress>> {
         let slot = action.slot();
         let (steps, is_new_change) = match action {
-            Action::Finish { commit, outdated, .. } => {
-                return Ok(Some((self.finish(state, id, slot, *commit, id), outdated.clone())));
+            Action::Finish { commit, .. } => {
+                return Ok(Some(Progress::Done(self.finish(state, id, slot, *commit, id))));
             }
             Action::Apply { steps, decides } => (steps, !decides),
             Action::Prepare { steps, first, .. } => (steps, *first),
@@ -157,17 +158,16 @@ impl Owner {
         if !state.routing.view.is_live(id.node) {
             return Err(Error::Fenced);
         }
-        let outdated = || steps.iter().flat_map(Step::outdates).collect();
         let mut record = Vec::new();
         if let Some(floor) = floor {
             match state.table.outcomes.get(&(id, slot)) {
-                Some(true) => return Ok(Some((Found::default(), outdated()))),
+                Some(true) => return Ok(Some(Progress::Done(Found::default()))),
                 Some(false) => return Err(Error::Abandoned),
                 None if id.serial < self.raise_floor(id.node, floor) => return Err(Error::Abandoned),
                 None => record = expired_outcomes(state, id.node, floor),
             }
             if matches!(action, Action::Prepare { .. }) && state.table.intents.contains_key(&(id, slot)) {
-                return Ok(Some((Found::default(), gaining_names(steps))));
+                return Ok(Some(Progress::Done(Found::default())));
             }
         }
         let all_here = steps.iter().all(|step| step.guard().slot() == slot || state.serves(step.guard().slot()));
@@ -180,18 +180,22 @@ impl Owner {
         } else {
             Err(Error::Abandoned)
         };
+        if let Some(sets) = checked.is_ok().then(|| outdated.still_cached(state)).flatten() {
+            return Ok(Some(Progress::MustRecall(sets)));
+        }
         let done = match (checked, action) {
             (Ok(changes), Action::Prepare { decider, .. }) => {
-                let intent = Intent { changes, guards: steps.iter().map(Step::guard).collect(), decider: *decider };
+                let (guards, is_split) = (steps.iter().map(Step::guard).collect(), steps.iter().any(Step::is_of_split));
+                let intent = Intent { changes, guards, decider: *decider, is_split };
                 record.push(Change::Intent(id, slot, Some(Arc::new(intent))));
                 self.slots.commit(state, record);
-                (Found::default(), gaining_names(steps))
+                Found::default()
             }
             (Ok(changes), _) => {
                 record.extend(changes);
                 record.extend(floor.map(|_| Change::Outcome(id, slot, Some(true))));
                 self.queues.note_dead_copies(state, steps);
-                (self.commit_and_grant(state, id, record), outdated())
+                self.commit_and_grant(state, id, record)
             }
             (Err(error), _) => {
                 // A delayed duplicate must not succeed after the sender was told of the failure.
@@ -200,7 +204,7 @@ impl Owner {
                 return Err(error);
             }
         };
-        Ok(Some(done))
+        Ok(Some(Progress::Done(done)))
     }
 
     fn must_wait(&self, state: &State, steps: &[Step], is_new_change: bool) -> bool {
@@ -240,6 +244,9 @@ impl Owner {
                     }
                     found.entries.extend(entry.map(|entry| (*part, name.clone(), entry)));
                 }
+                Change::Entry(part, name, Some(entry)) => {
+                    leases.renew(|| Leased::Entry(*part, name.clone(), entry.inode))
+                }
                 Change::Part(id, Some(part)) => {
                     if part.role == Role::Shard && !state.table.parts.contains_key(id) {
                         leases.was_split_off(*id);
@@ -258,7 +265,13 @@ impl Owner {
             found = Found::default();
         }
         if remote {
+            withhold_changing(&leases, &mut found);
+            let is_cached = |(id, _): &(InodeId, _)| leases.is_cached_by(&Leased::Inode(*id), by.node);
+            let patches = changes.iter().filter_map(|change| state.table.patch_for(change)).filter(is_cached);
+            found.patches = patches.filter(|patch| !found.uncached && found.inode(patch.0).is_some()).collect();
+            // A kernel keeps a name that it has renamed, whatever the reply says.
             grant(&mut leases, &found, by, true);
+            found.inodes.retain(|(id, _)| found.patches.iter().all(|patch| patch.0 != *id));
         }
         drop(leases);
         self.slots.commit(state, changes);
@@ -308,15 +321,21 @@ impl Owner {
     }
 }
 
+/// Takes back the right to cache what a change is waiting for.
+fn withhold_changing(leases: &Leases, found: &mut Found) {
+    found.parts.iter_mut().for_each(|(id, _, leased)| *leased &= !leases.is_changing(|| Leased::Part(*id)));
+    let is_changing =
+        |(part, name, entry): &(_, Name, Entry)| leases.is_changing(|| Leased::Entry(*part, name.clone(), entry.inode));
+    found.uncached = found.inodes.iter().any(|(id, _)| leases.is_changing(|| Leased::Inode(*id)))
+        || found.entries.iter().any(is_changing);
+}
+
 fn grant(leases: &mut Leases, found: &Found, to: RequestId, entries: bool) {
-    let inodes = found.inodes.iter().map(|(id, _)| Leased::Inode(*id));
+    found.inodes.iter().for_each(|(id, _)| leases.grant(Leased::Inode(*id), to.node, to.serial, !found.uncached));
     let parts = found.parts.iter().filter(|part| part.2).map(|part| Leased::Part(part.0));
-    let names = found
-        .entries
-        .iter()
-        .filter(|_| entries)
-        .map(|(part, name, entry)| Leased::Entry(*part, name.clone(), entry.inode));
-    inodes.chain(parts).chain(names).for_each(|key| leases.grant(key, to.node, to.serial));
+    let names = found.entries.iter().filter(|_| entries);
+    let names = names.map(|(part, name, entry)| Leased::Entry(*part, name.clone(), entry.inode));
+    parts.chain(names).for_each(|key| leases.grant(key, to.node, to.serial, true));
 }
 
 /// Returns deletions of the outcome records that `node` will not ask about again.

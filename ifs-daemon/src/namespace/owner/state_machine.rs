@@ -60,11 +60,8 @@ impl Staged<'_> {
             Step::Import { part, entries } => self.import(*part, entries)?,
             Step::RemovePart(id) => {
                 *self.part(*id)? = None;
-                for (name, entry) in self.table.entries_after(*id, None) {
-                    if !entry.is_whiteout() {
-                        return Err(Error::NotEmpty);
-                    }
-                    self.others.push(Change::Entry(*id, name.clone(), None));
+                if self.table.entries_after(*id, None).any(|(_, entry)| !entry.is_whiteout()) {
+                    return Err(Error::NotEmpty);
                 }
             }
             Step::SplitPart(id) => {
@@ -72,9 +69,6 @@ impl Staged<'_> {
                 expect(part.is_some_and(|part| part.role != Role::Head))?;
                 let whole = part.filter(|part| part.role == Role::Whole);
                 *part = whole.map(|part| Part { entries: 0, subdirs: 0, role: Role::Head, ..part });
-                self.others.extend(
-                    self.table.entries_after(*id, None).map(|(name, _)| Change::Entry(*id, name.clone(), None)),
-                );
             }
             Step::TouchPart { part, mtime, by_hand } => {
                 let part = self.part(*part)?.as_mut().ok_or(Error::Conflict)?;
@@ -180,7 +174,7 @@ mod tests {
         let (id, mut table) = (InodeId(2), Table::default());
         let [layout, mut copy] = [1, 2].map(|segment| Layout::backed(SegmentId(segment), 9, Backing::Source));
         copy.segments[0].holders.push(StoreId(7));
-        let swap = Update::Swap { originals: layout.extents.to_vec(), copy };
+        let swap = Update::Swap { originals: layout.extents.iter().collect(), copy };
         table.apply(&Change::Inode(id, Some(SharedInode::new(Inode::new(libc::S_IFREG, 0, 0, Body::File(layout), 0)))));
         for update in [swap, Update::Holders { segment: SegmentId(1), from: Vec::new(), to: vec![StoreId(7)] }] {
             assert_eq!(run(&table, &View::default(), 1, &[Step::Update(id, update)]), Err(Error::NoSpace));

@@ -5,7 +5,7 @@ use ifs_proto::{Error, InodeId, Name, Place, Result};
 
 use super::leftovers::Shift;
 use super::{AT_ONCE, Round};
-use crate::attach::global::TEMPORARY_PREFIX;
+use crate::attach::global::{Info, TEMPORARY_PREFIX};
 use crate::attach::write_back::save::is_own_copy;
 use crate::attach::write_back::target::{self, Likeness};
 
@@ -80,8 +80,13 @@ impl Round<'_> {
         }
         let (item, path) = (&self.items[&id], self.path(place).await?);
         let (expected, is_link) = (item.expected(), item.inode.mode & libc::S_IFMT == libc::S_IFLNK);
+        let was_being_saved =
+            item.inode.origin().is_some_and(|origin| origin.edits.in_doubt || origin.saving.is_some());
+        let is_half_saved =
+            move |found: Info| was_being_saved && expected.stamp.is_some_and(|it| it.inode == found.stamp.inode);
         let remove = move || match expected.look(&path)? {
             (_, None) => Ok(true),
+            (_, Some(found)) if is_half_saved(found) => target::remove_copy(&path).map(|()| true),
             (Likeness::Other, _) if !(is_link && is_own_copy(&path, Some(expected))?) => Ok(false),
             _ => target::remove_copy(&path).map(|()| true),
         };
