@@ -11,7 +11,7 @@ use std::path::Path;
 const CRATES: &[&[&str]] = &[
     &["ifs-proto", "ifs-client"],
     &["ifs-daemon", "scheduler-hook"],
-    &["ifs-fuse"],
+    &["ifs-fuse", "ifs-sim"],
     &["ifs-launch"],
     &["ifs-collective"],
     &["ifs"],

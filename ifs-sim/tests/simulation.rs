@@ -1,0 +1,56 @@
+//! Runs the simulator. Each run is a process of its own, since only a fresh one repeats exactly.
+
+use std::process::Command;
+
+#[track_caller]
+fn simulate(words: &[&str]) -> String {
+    let output = Command::new(env!("CARGO_BIN_EXE_ifs-sim")).args(words).output().unwrap();
+    let [out, err] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(output.status.success(), "ifs-sim {}:\n{out}{err}", words.join(" "));
+    out.into()
+}
+
+#[test]
+fn a_seed_repeats_exactly_and_another_differs() {
+    // The last line has a digest of every call and message, with its time.
+    let outcomes = ["3", "3", "4"].map(|seed| simulate(&["run", seed]));
+    assert_eq!(outcomes[0], outcomes[1]);
+    assert_ne!(outcomes[0], outcomes[2]);
+}
+
+#[test]
+fn the_contract_holds_for_the_first_seeds() {
+    let summary = simulate(&["sweep", "--seeds", "20", "--seconds", "1000"]);
+    assert!(summary.starts_with("20 seeds, "), "{summary}");
+}
+
+#[test]
+fn the_seeds_that_have_found_a_fault_pass() {
+    let lines = include_str!("seeds.txt").lines().filter(|line| !line.starts_with('#'));
+    lines.for_each(|line| drop(simulate(&["run", line.split(' ').next().unwrap()])));
+}
+
+macro_rules! cases {
+    ($($case:ident),*) => {$(
+        #[test]
+        fn $case() {
+            simulate(&["case", &stringify!($case).replace('_', "-")]);
+        }
+    )*};
+}
+
+cases!(
+    renames_in_a_shared_directory,
+    two_writers_and_a_detach,
+    reused_lock_owner,
+    dead_node_of_two,
+    two_deaths,
+    death_of_a_host,
+    lost_tier,
+    abandoned_segments,
+    many_extents,
+    full_pool,
+    busy_relays,
+    large_directory,
+    growing_pool
+);
