@@ -21,6 +21,7 @@ macro_rules! decoders {
 const DECODERS: &[fn(&[u8])] = decoders![
     Join,
     Heartbeat,
+    Announce,
     Propose,
     Append,
     Load,

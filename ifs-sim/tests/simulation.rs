@@ -43,6 +43,7 @@ cases!(
     renames_in_a_shared_directory,
     two_writers_and_a_detach,
     reused_lock_owner,
+    names_made_while_slots_move,
     dead_node_of_two,
     two_deaths,
     death_of_a_host,

@@ -93,7 +93,7 @@ impl Vfs {
     }
 
     pub async fn getattr(&self, id: InodeId) -> Result<Attr> {
-        let begun = self.namespace.next_sequence();
+        let begun = self.namespace.begin_call();
         let mut attr = self.attr(id).await?;
         self.record_reply(begun, &mut attr, None);
         Ok(attr)

@@ -135,7 +135,7 @@ impl Vfs {
         }
         let handle = self.open(id, flags, creator.uid != 0).await.map_err(gone)?;
         let mut attr = Attr { leased: false, ..self.attr(id).await? };
-        self.record_reply(self.namespace.next_sequence(), &mut attr, Some(EntryReply { dir, name, leased: false }));
+        self.record_reply(self.namespace.begin_call(), &mut attr, Some(EntryReply { dir, name, leased: false }));
         if !handle.direct {
             // The kernel may not have known the inode when it was opened, and then its pages got no version.
             self.kernel_cache.lock().set_pages(id, Pages::STALE);
@@ -156,11 +156,7 @@ impl Vfs {
         self.namespace.make_unnamed(dir, id, &template).await?;
         // The kernel takes one link away from what it is told.
         let mut attr = Attr { links: 1, leased: false, ..self.attr(id).await? };
-        self.record_reply(
-            self.namespace.next_sequence(),
-            &mut attr,
-            Some(EntryReply { dir, name: b"", leased: false }),
-        );
+        self.record_reply(self.namespace.begin_call(), &mut attr, Some(EntryReply { dir, name: b"", leased: false }));
         Ok((attr, self.handle(opened, &template.inode, flags)))
     }
 

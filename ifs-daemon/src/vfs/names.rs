@@ -49,7 +49,7 @@ impl Vfs {
         self.cluster
             .retry(|| async {
                 let asked = Instant::now();
-                let (begun, mut parent) = (self.namespace.next_sequence(), self.namespace.inode(dir).await?);
+                let (begun, mut parent) = (self.namespace.begin_call(), self.namespace.inode(dir).await?);
                 self.permit(&parent, SEARCH).await?;
                 if parent.is_unlisted() {
                     parent = Box::pin(self.namespace.directory(dir, name)).await?;
@@ -113,7 +113,7 @@ impl Vfs {
         announce: impl Fn(InodeId) -> T,
     ) -> Result<(Attr, SharedInode, T)> {
         self.may_change(dir).await?;
-        let begun = self.namespace.next_sequence();
+        let begun = self.namespace.begin_call();
         let (id, inode, announced) = self.namespace.make(dir, name, template, announce).await?;
         let leased = self.namespace.is_local(id);
         let mut attr = Attr::of(id, &inode, leased);
@@ -153,7 +153,7 @@ impl Vfs {
         }
         self.namespace.link(id, dir, name).await?;
         let mut attr = Attr { leased: false, ..self.attr(id).await? };
-        self.record_reply(self.namespace.next_sequence(), &mut attr, Some(EntryReply { dir, name, leased: false }));
+        self.record_reply(self.namespace.begin_call(), &mut attr, Some(EntryReply { dir, name, leased: false }));
         Ok(attr)
     }
 

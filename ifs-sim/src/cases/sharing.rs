@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use ifs_proto::control::{Command, Unsaved};
-use ifs_proto::{Error, LockMode};
+use ifs_proto::{Error, LockMode, Phase};
 use tokio::time::{Instant, sleep};
 
 use super::start;
@@ -63,4 +63,33 @@ pub async fn reused_lock_owner(dir: &Path) {
     sleep(Duration::from_millis(100)).await;
     assert_eq!(rival.lock_range(8, 0..=9, LockMode::Exclusive).await, Ok(()));
     assert_eq!(rival.lock_range(8, 10..=10, LockMode::Exclusive).await, Err(Error::Locked));
+}
+
+/// A create gets the lease on its name before the slots move, and its reply comes late, when that lease is void.
+pub async fn names_made_while_slots_move(dir: &Path) {
+    let (pool, nodes) = start(dir, Setup::of(2)).await;
+    let (maker, other, dirs) = (&nodes[0], &nodes[1], Vec::from_iter((0..40).map(|number| format!("dir{number}"))));
+    for dir in &dirs {
+        other.mkdir(dir).await.unwrap();
+        other.write(&format!("{dir}/first"), b"", false).await.unwrap();
+    }
+    pool.network.change(|conditions| conditions.late = Some(40));
+    for seat in 2..8 {
+        let replace = async |dir: &String| {
+            let (new, path) = (format!("{dir}/new"), format!("{dir}/{seat}"));
+            other.write(&new, b"new", false).await.unwrap();
+            while maker.daemon.node.routing().view.phase == Phase::Steady {
+                sleep(Duration::from_millis(1)).await;
+            }
+            maker.write(&path, b"old", false).await.unwrap();
+            other.rename(&new, &path).await.unwrap();
+            assert_eq!(maker.read(&path).await.unwrap(), b"new", "{path}");
+        };
+        let join = async {
+            sleep(Duration::from_millis(1500)).await;
+            pool.join(seat).await;
+        };
+        tokio::join!(join_all(dirs.iter().map(replace)), join);
+        pool.settle().await;
+    }
 }

@@ -100,8 +100,15 @@ impl Namespace {
     }
 
     /// Returns a number that orders this node's requests and the recalls that it receives.
-    pub fn next_sequence(&self) -> Sequence {
+    fn next_sequence(&self) -> Sequence {
         Sequence(self.sequence.fetch_add(1, SeqCst))
+    }
+
+    /// Marks the start of a call whose reply the kernel may cache. One that begins while slots move may get its leases
+    /// from their old owners, so nothing counts as unchanged since then.
+    pub fn begin_call(&self) -> Sequence {
+        let now = self.next_sequence();
+        if self.cluster.routing().may_cache() { now } else { Sequence(0) }
     }
 
     /// Tells whether no other node has changed anything in the bucket since `begun`, as far as this one has been told.
