@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use ifs_proto::{
-    ChunkId, InodeId, NodeId, Phase, Profile, Proposal, Routing, SLOT_BITS, SegmentId, SlotId, View, codec, multicast,
+    ChunkId, InodeId, NodeId, Phase, Profile, Proposal, Routing, SLOT_BITS, SegmentId, SlotId, View, multicast,
 };
 
 const SIZES: [u32; 4] = [8, 64, 1000, 10_000];
@@ -25,14 +25,10 @@ fn join(view: &mut View, number: u32) {
     view.apply(Proposal::Join { profile, store: None });
 }
 
-/// Returns how many views each node is sent on the way.
-fn settle(view: &mut View) -> u32 {
-    let mut views = 1;
+fn settle(view: &mut View) {
     while view.phase != Phase::Steady {
         view.apply(Proposal::Advance { since: view.since });
-        views += 1;
     }
-    views
 }
 
 fn owners(view: &View) -> Vec<Option<NodeId>> {
@@ -61,9 +57,9 @@ fn trees(readers: &[NodeId]) -> (usize, f64) {
 
 fn main() {
     println!(
-        "| Nodes | Busiest node's slots | Moved by a death | Moved by a join | Tree depth | Busiest relay's copies | Views a change | View, KiB |"
+        "| Nodes | Busiest node's slots | Moved by a death | Moved by a join | Tree depth | Busiest relay's copies |"
     );
-    println!("|---|---|---|---|---|---|---|---|");
+    println!("|---|---|---|---|---|---|");
     for nodes in SIZES {
         let mut view = View::default();
         view.apply(Proposal::Found { first_id: NodeId(1), expect: nodes, replicas: 1 });
@@ -75,14 +71,13 @@ fn main() {
         let busiest = f64::from(slots.into_values().max().unwrap_or(0)) * f64::from(nodes) / formed.len() as f64;
 
         view.apply(Proposal::Died(NodeId(nodes / 2)));
-        let views = settle(&mut view);
+        settle(&mut view);
         let shrunk = owners(&view);
         join(&mut view, nodes);
         settle(&mut view);
         let (death, joining) = (moved(&formed, &shrunk, nodes), moved(&shrunk, &owners(&view), nodes));
 
         let (depth, copies) = trees(&view.ring);
-        let kib = codec::encode(&view).expect("a view fits in a message").len() as f64 / 1024.0;
-        println!("| {nodes} | {busiest:.2} | {death:.2} | {joining:.2} | {depth} | {copies:.2} | {views} | {kib:.1} |");
+        println!("| {nodes} | {busiest:.2} | {death:.2} | {joining:.2} | {depth} | {copies:.2} |");
     }
 }

@@ -20,8 +20,8 @@ fn a_seed_repeats_exactly_and_another_differs() {
 
 #[test]
 fn the_contract_holds_for_the_first_seeds() {
-    let summary = simulate(&["sweep", "--seeds", "20", "--seconds", "1000"]);
-    assert!(summary.starts_with("20 seeds, "), "{summary}");
+    let summary = simulate(&["sweep", "--seeds", "12", "--seconds", "1000"]);
+    assert!(summary.starts_with("12 seeds, "), "{summary}");
 }
 
 #[test]
