@@ -46,6 +46,7 @@ cases!(
     names_made_while_slots_move,
     dead_node_of_two,
     two_deaths,
+    death_of_two_voters,
     death_of_a_host,
     lost_tier,
     abandoned_segments,

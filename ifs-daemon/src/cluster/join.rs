@@ -15,7 +15,7 @@ use ifs_proto::messages::{Admission, FromLeader, Heartbeat, Join, Rpc};
 use ifs_proto::{Error, NodeId, Profile, Proposal, Result, StoreId, rpc};
 use openraft::BasicNode;
 
-use super::leader::{HEARTBEAT, contacts};
+use super::leader::{HEARTBEAT, LEASE, contacts};
 use super::raft::Voter;
 use super::{Cluster, ExitReason};
 use crate::net::Net;
@@ -198,19 +198,21 @@ impl Cluster {
             Ok(Ok((FromLeader::Elsewhere(hint), _))) => hint,
             Ok(Err(Error::Fenced)) => return Err(Error::Fenced),
             _ => {
-                *self.silent_leader.lock() = Some((asked, Instant::now()));
+                self.silent_leaders.lock().push((asked, Instant::now()));
                 None
             }
         };
-        // Followers point at a dead leader until they have elected the next.
-        let dead = self.silent_leader.lock().filter(|silent| silent.1.elapsed() < ASK_TIMEOUT).map(|silent| silent.0);
-        let next = match hint.filter(|&hint| Some(hint) != dead) {
-            Some(hint) => Some(hint),
-            None => {
-                let others = Vec::from_iter(self.candidates().into_iter().filter(|&other| Some(other) != dead));
-                self.runtime.random().choice(others)
-            }
+        let (candidates, mut silent) = (self.candidates(), self.silent_leaders.lock());
+        silent.retain(|(_, since)| since.elapsed() < LEASE);
+        let was_silent = |node, within| silent.iter().any(|(other, since)| *other == node && since.elapsed() < within);
+        let any_but_silent = |within| {
+            let others = Vec::from_iter(candidates.iter().copied().filter(|&other| !was_silent(other, within)));
+            self.runtime.random().choice(others)
         };
+        // Followers point at a dead leader until they have elected the next. That one waits a lease's length for this
+        // node, which is too short to ask each dead voter more than once.
+        let next = hint.filter(|&hint| !was_silent(hint, ASK_TIMEOUT));
+        let next = next.or_else(|| any_but_silent(LEASE)).or_else(|| any_but_silent(ASK_TIMEOUT));
         *self.presumed_leader.lock() = next.unwrap_or(asked);
         Err(Error::Unreachable)
     }

@@ -80,8 +80,8 @@ pub struct Cluster {
     leaving: AtomicBool,
     leader: Arc<Leader>,
     presumed_leader: Mutex<SocketAddr>,
-    /// The last presumed leader that gave no answer, and when.
-    silent_leader: Mutex<Option<(SocketAddr, Instant)>>,
+    /// The presumed leaders that have lately given no answer, and when.
+    silent_leaders: Mutex<Vec<(SocketAddr, Instant)>>,
     /// The addresses that the pool folder gave at the last look.
     advertised: Mutex<Vec<SocketAddr>>,
     /// As the leader gave them at the last heartbeat.
@@ -97,7 +97,7 @@ impl Cluster {
         let cluster = Arc::new(Self {
             leader: Leader::start(&net, pool_dir.clone(), contacts.pool),
             presumed_leader: Mutex::new(contacts.addresses.first().copied().unwrap_or(net.address)),
-            silent_leader: Mutex::default(),
+            silent_leaders: Mutex::default(),
             advertised: Mutex::new(contacts.addresses),
             runtime: net.runtime.clone(),
             net,

@@ -68,6 +68,21 @@ pub async fn two_deaths(dir: &Path) {
     assert_eq!(down(&nodes[3]).await, names);
 }
 
+/// The others must find the next leader before it takes them for dead, though two of those that they may ask are silent.
+pub async fn death_of_two_voters(dir: &Path) {
+    let (pool, nodes) = start(dir, Setup::of(48)).await;
+    let view = nodes[0].daemon.node.routing().view.clone();
+    // The founder leads, and the fourth voter is neither its backup nor backed up by it.
+    let (victims, others): (Vec<_>, Vec<_>) =
+        nodes.iter().partition(|node| [nodes[0].member, view.voters[3]].contains(&node.member));
+    for victim in &victims {
+        pool.kill(victim.seat()).await;
+    }
+    sleep(Duration::from_secs(10)).await;
+    assert!(victims.iter().all(|victim| victim.has_died()));
+    assert_eq!(others.iter().filter(|node| node.has_died()).count(), 0, "live nodes were taken for dead");
+}
+
 /// Each host has two daemons. Neither a record's backup nor a file's second copy is beside the first.
 pub async fn death_of_a_host(dir: &Path) {
     let (pool, nodes) = start(dir, Setup { replicas: 2, nodes_per_host: 2, ..Setup::of(8) }).await;
