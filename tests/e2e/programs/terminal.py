@@ -30,6 +30,7 @@ class Session:
         os.write(self.fd, keys)
 
     def status(self):
+        assert select.select([os.pidfd_open(self.pid)], [], [], 60)[0], self.shown
         return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
 
 
@@ -50,7 +51,16 @@ session.expect(b"6 k\r\n")
 assert session.status() == 0
 assert termios.tcgetattr(session.fd)[3] & termios.ECHO
 
-session = Session("trap 'stty size' WINCH; echo ready; while :; do sleep 0.05; done")
+# This is no shell loop, because bash overlooks a Ctrl-C that comes just as its child exits.
+SHOW_SIZE = """
+import os, signal
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGWINCH])
+print("ready")
+while signal.sigwait([signal.SIGWINCH]):
+    print(*reversed(os.get_terminal_size()))
+"""
+session = Session(f"exec python3 -c '{SHOW_SIZE}'")
 session.expect(b"ready")
 fcntl.ioctl(session.fd, termios.TIOCSWINSZ, struct.pack("4H", 33, 111, 0, 0))
 session.expect(b"33 111")
