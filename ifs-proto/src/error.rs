@@ -46,6 +46,8 @@ pub enum Error {
     Unsupported,
     #[error("another process holds the lock")]
     Locked,
+    #[error("the file is a program that is running")]
+    Running,
     #[error("interrupted")]
     Interrupted,
     #[error("bad file descriptor")]
@@ -105,6 +107,7 @@ impl Error {
             Self::PastEnd => libc::ENXIO,
             Self::Unsupported => libc::EOPNOTSUPP,
             Self::Locked => libc::EAGAIN,
+            Self::Running => libc::ETXTBSY,
             Self::Interrupted => libc::EINTR,
             Self::BadHandle => libc::EBADF,
             Self::Stale => libc::ESTALE,

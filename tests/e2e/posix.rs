@@ -53,3 +53,19 @@ fn names_bytes_maps_locks_and_appends_are_coherent_across_nodes() {
     needs!("fuse", "python3");
     on_new_and_old_kernels(COHERENCE);
 }
+
+#[test]
+fn a_running_program_is_not_emptied_by_an_open_that_fails() {
+    crate::harness::in_pool(
+        1,
+        r#"
+        truncate_by_reading() { python3 -c 'import os; os.open("nap", os.O_RDONLY | os.O_TRUNC)'; }
+        cp "$(command -v sleep)" nap; ./nap 300 &
+        eventually test "/proc/$!/exe" -ef nap
+        fails 'Text file busy' truncate_by_reading
+        cmp nap "$(command -v sleep)"
+        kill $!; ends_with 143 $!
+        truncate_by_reading; is_false test -s nap
+        "#,
+    );
+}

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use ifs_proto::messages::Repair;
 use ifs_proto::{
@@ -13,6 +14,7 @@ use super::kernel_cache::EntryReply;
 use super::open_file::{Handle, OpenFile, Opened, Pages};
 use super::{Attr, Creator, READ, SEARCH, Vfs, WRITE};
 use crate::namespace::file_needs_repair;
+use crate::runtime::clock::{Instant, sleep};
 
 /// The flag by which the kernel marks an open for `execve`.
 const FOR_EXEC: i32 = 0x20;
@@ -20,6 +22,8 @@ const FOR_EXEC: i32 = 0x20;
 const ANNOUNCE_AT_CLOSE_BYTES: u64 = 256 << 10;
 /// A file this large is likely to be read just once.
 const STREAM_BYTES: u64 = 16 << 20;
+/// The kernel reports a last close a little after the program has ended.
+const RELEASE_LAG: Duration = Duration::from_millis(200);
 
 fn wanted(flags: i32) -> u32 {
     let truncates = if flags & libc::O_TRUNC != 0 { WRITE } else { 0 };
@@ -30,6 +34,18 @@ fn wanted(flags: i32) -> u32 {
             libc::O_WRONLY => WRITE,
             _ => READ | WRITE,
         }
+}
+
+/// The kernel keeps other writers from a running program before it asks, but refuses this kind of open only afterwards.
+async fn refuse_while_running(file: &OpenFile) -> Result<()> {
+    let begun = Instant::now();
+    while file.runners.load(SeqCst) > 0 {
+        if begun.elapsed() > RELEASE_LAG {
+            return Err(Error::Running);
+        }
+        sleep(RELEASE_LAG / 20).await;
+    }
+    Ok(())
 }
 
 impl Vfs {
@@ -69,6 +85,9 @@ impl Vfs {
             && let Some(attached) = self.attached()
         {
             inode = attached.before_reading(id, inode).await?;
+        }
+        if flags & (libc::O_ACCMODE | libc::O_TRUNC) == libc::O_RDONLY | libc::O_TRUNC {
+            Box::pin(refuse_while_running(&opened.file)).await?;
         }
         let (file, mut _announcing) = (opened.file.clone(), None);
         if flags & libc::O_ACCMODE != libc::O_RDONLY && inode.origin().is_some() {
@@ -177,7 +196,9 @@ impl Vfs {
         let (writes, pages_after) =
             (flags & libc::O_ACCMODE != libc::O_RDONLY, Mutex::new((!keeps_pages).then_some(current)));
         let (cursor, shared_offset) = Default::default();
-        let handle = Handle { opened, writes, direct, keeps_pages, pages_after, cursor, dropped_to, shared_offset };
+        let runs = flags & FOR_EXEC != 0;
+        let handle =
+            Handle { opened, writes, runs, direct, keeps_pages, pages_after, cursor, dropped_to, shared_offset };
         handle.counters().for_each(|count| _ = count.fetch_add(1, SeqCst));
         drop(kernel_cache);
         handle

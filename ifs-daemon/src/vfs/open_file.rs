@@ -33,6 +33,8 @@ pub struct OpenFile {
     /// These count the opens that go through the page cache, and those of them that can map the file writably.
     pub cachers: AtomicU32,
     pub mappers: AtomicU32,
+    /// Counts the opens by which it runs as a program.
+    pub runners: AtomicU32,
     /// Counts the calls on this node that have set the file's size.
     pub resizes: AtomicU32,
 }
@@ -60,6 +62,7 @@ impl Drop for Opened {
 pub struct Handle {
     pub(super) opened: Opened,
     pub(super) writes: bool,
+    pub(super) runs: bool,
     /// Its reads and writes bypass the page cache.
     pub direct: bool,
     /// The kernel's pages were current when it was opened, and so are kept.
@@ -93,8 +96,12 @@ impl Handle {
 
     pub(super) fn counters(&self) -> impl Iterator<Item = &AtomicU32> {
         let file = self.file();
-        let counts =
-            [(&file.writers, self.writes), (&file.cachers, !self.direct), (&file.mappers, self.writes && !self.direct)];
+        let counts = [
+            (&file.writers, self.writes),
+            (&file.cachers, !self.direct),
+            (&file.mappers, self.writes && !self.direct),
+            (&file.runners, self.runs),
+        ];
         counts.into_iter().filter(|count| count.1).map(|count| count.0)
     }
 }
