@@ -3,6 +3,7 @@
 mod args;
 mod commands;
 mod output;
+mod report;
 
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;

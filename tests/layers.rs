@@ -24,9 +24,11 @@ const DAEMON_LAYERS: &[&[&str]] = &[
     &["namespace"],
     &["transfer"],
     &["vfs"],
+    &["history"],
     &["attach", "checkpoint", "monitor"],
     &["tasks"],
-    &["control"],
+    &["remake"],
+    &["calls", "control"],
     &["node"],
     &["serve"],
 ];

@@ -8,7 +8,7 @@ use std::path::Path;
 use ifs_daemon::checkpoint::{extract, verify};
 use serde_json::Value;
 
-const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../ifs-daemon/tests/fixtures/checkpoint-v2");
+const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../ifs-daemon/tests/fixtures/checkpoint-v3");
 
 fn forge(dir: &Path, input: &[u8]) {
     fs::create_dir(dir).unwrap();

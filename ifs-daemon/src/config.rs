@@ -32,6 +32,7 @@ pub struct Config {
     pub launcher: LauncherKind,
     pub slow: SlowRule,
     pub tasks: TaskConfig,
+    pub history: HistoryConfig,
     /// The most calls that the whole pool has in flight on the file system of an attached folder.
     pub global_calls: u32,
     /// How long a closed file rests before it is written back unasked.
@@ -55,6 +56,17 @@ pub struct TaskConfig {
     pub memory_bytes: u64,
     /// The name and the arguments with which this same program becomes the resident launcher.
     pub launcher: Vec<OsString>,
+}
+
+/// Where the records of tasks are kept, and what is done with them.
+#[derive(Clone, Debug, Default)]
+pub struct HistoryConfig {
+    /// A folder on the node itself, in which the records' file has no name.
+    pub dir: PathBuf,
+    /// Lost files are made again by the tasks that made them.
+    pub remake: bool,
+    /// With one node's mean time between failures, files that cost more to lose than to copy get a second copy.
+    pub mtbf: Option<Duration>,
 }
 
 /// A folder of the global file system, and where it appears in the pool.

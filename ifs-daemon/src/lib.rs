@@ -23,20 +23,27 @@ mod transfer;
 
 pub mod vfs;
 
+mod history;
+
 mod attach;
 pub mod checkpoint;
 mod monitor;
 
 mod tasks;
 
+mod remake;
+
+mod calls;
 mod control;
 
 mod node;
 mod serve;
 
+pub use calls::Calls;
 pub use cluster::ExitReason;
-pub use config::{Attached, Config, TaskConfig, TierConfig};
+pub use config::{Attached, Config, HistoryConfig, TaskConfig, TierConfig};
 pub use control::Socket;
+pub use history::PARENT_NAME;
 pub use monitor::memory;
 pub use net::{Answering, Frame, Inbox, Transport, bind_udp};
 pub use node::Node;

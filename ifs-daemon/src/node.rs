@@ -6,17 +6,22 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use ifs_proto::history::{Beginning, Ending};
+use ifs_proto::tasks::TaskId;
 use ifs_proto::{Body, Change, Inode, InodeId, MemberState, Phase, Profile, Result, Routing, SharedInode};
 
 use crate::Config;
 use crate::attach::Attachments;
+use crate::calls::Calls;
 use crate::checkpoint::Checkpoints;
 use crate::cluster::{self, Cluster, ExitReason};
 use crate::control::Control;
+use crate::history::History;
 use crate::monitor::Monitor;
 use crate::namespace::Namespace;
 use crate::net::{Key, Net, Quic, Transport};
 use crate::pool_dir::PoolDir;
+use crate::remake::Remake;
 use crate::runtime::clock::{sleep, timeout};
 use crate::runtime::{JobSupervisor, Runtime, Simulation};
 use crate::slots::Slots;
@@ -31,6 +36,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct Node {
     pub runtime: Arc<Runtime>,
     pub vfs: Arc<Vfs>,
+    pub calls: Arc<Calls>,
     pub control: Arc<Control>,
     config: Config,
     founder: bool,
@@ -81,10 +87,13 @@ impl Node {
             let records = watched.namespace.slots.lock().table.inodes.len() as u64;
             (records << 32) ^ watched.stats.served_requests.get()
         });
-        let tasks =
-            Tasks::start(&config, transfer.clone(), Monitor::start(&transfer.cluster, &transfer.stats, config.slow));
-        let (attachments, checkpoints) =
-            (Attachments::start(&config, transfer.clone(), vfs.clone()), Checkpoints::start(transfer.clone()));
+        let history = History::start(&config, transfer.clone(), vfs.clone());
+        let monitor = Monitor::start(&transfer.cluster, &transfer.stats, config.slow);
+        let tasks = Tasks::start(&config, transfer.clone(), monitor, history.clone());
+        let attachments = Attachments::start(&config, transfer.clone(), vfs.clone());
+        let checkpoints = Checkpoints::start(transfer.clone(), history.clone());
+        let remake = Remake::start(&config, transfer.clone(), vfs.clone(), tasks.clone());
+        let calls = Arc::new(Calls { vfs: vfs.clone(), history, remake: remake.clone() });
         let control = Control::start(
             config.clone(),
             vfs.clone(),
@@ -92,8 +101,16 @@ impl Node {
             attachments.clone(),
             checkpoints.clone(),
             tasks,
+            remake,
         );
-        Ok(Arc::new(Self { runtime, vfs, control, config, founder: found.founder, transfer, attachments, checkpoints }))
+        let founder = found.founder;
+        Ok(Arc::new(Self { runtime, vfs, calls, control, config, founder, transfer, attachments, checkpoints }))
+    }
+
+    /// Records `work` as a task that has no process, for a simulator. Its files are its redirections.
+    pub async fn record_task(&self, id: TaskId, beginning: Beginning, work: impl Future<Output = u8>) {
+        let recording = self.calls.history.begin(id, beginning).await;
+        recording.end(Ending { status: work.await, ..Ending::default() }).await;
     }
 
     /// Joins the pool, or founds it, and returns when it serves files.
@@ -193,8 +210,10 @@ impl Node {
         transfer.store.closed.store(draining, Relaxed);
         namespace.slots.run_phase(routing).await?;
         namespace.run_phase(routing).await?;
+        self.calls.history.run_phase(routing).await?;
         transfer.cluster.finish_phase(routing.view.since);
         transfer.run_phase(routing).await;
+        self.calls.remake.run_phase(routing).await;
         if draining && routing.view.phase == Phase::Steady {
             self.control.retire().await?;
         }

@@ -1,6 +1,12 @@
 //! Counters that every layer adds to, for `ifs status` and the monitor.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use ifs_proto::control::FileCount;
+use parking_lot::Mutex;
+
+const MAX_PATTERNS: usize = 256;
 
 #[derive(Debug, Default)]
 pub struct Counter(AtomicU64);
@@ -39,9 +45,21 @@ pub struct Stats {
     /// Chunks that the store read or wrote, and the time that took.
     pub served_requests: Counter,
     pub serving_nanos: Counter,
+    pub started_tasks: Counter,
+    pub skipped_tasks: Counter,
+    pub remade_files: Counter,
+    /// What was written back and then removed again, by a scratch pattern that would have matched it.
+    pub short_lived: Mutex<BTreeMap<String, FileCount>>,
 }
 
 impl Stats {
+    pub fn note_short_lived(&self, pattern: String, bytes: u64) {
+        let mut counts = self.short_lived.lock();
+        if counts.len() < MAX_PATTERNS || counts.contains_key(&pattern) {
+            *counts.entry(pattern).or_default() += FileCount { files: 1, bytes };
+        }
+    }
+
     /// Counts bytes of an attached file that this node has given to a program or to another node.
     pub fn note_source_use(&self, bytes: u64) {
         let unused =

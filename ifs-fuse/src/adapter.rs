@@ -1,4 +1,4 @@
-//! Makes one `vfs` call for each kernel request, and sends its answer.
+//! Makes one call for each kernel request, and sends its answer. Those that a task's record needs go through [`Calls`].
 //!
 //! Each call is polled once on the thread that read the request, which finishes it unless it needs another node. Only
 //! then does it become a background job.
@@ -12,9 +12,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::SystemTime;
 
 use fuser::*;
-use ifs_daemon::Node;
 use ifs_daemon::runtime::JobSupervisor;
 use ifs_daemon::vfs::{Attr, Creator, Handle, Listing, Lookup, OpenDirectory, RenameMode, Vfs};
+use ifs_daemon::{Calls, Node};
 use ifs_proto::limits::MAX_NAME_BYTES;
 use ifs_proto::{Attributes, Error, Lock, Name, Result};
 use parking_lot::Mutex;
@@ -39,6 +39,7 @@ pub struct Adapter {
 
 struct Shared {
     vfs: Arc<Vfs>,
+    calls: Arc<Calls>,
     next_handle: AtomicU64,
     files: Mutex<FxHashMap<FileHandle, Arc<Handle>>>,
     directories: Mutex<FxHashMap<FileHandle, Arc<OpenDirectory>>>,
@@ -135,7 +136,14 @@ impl Adapter {
     pub fn new(node: &Node, busy_poll: Arc<BusyPoll>) -> Self {
         let (next_handle, files, directories, lock_waits) = Default::default();
         Self {
-            shared: Arc::new(Shared { vfs: node.vfs.clone(), next_handle, files, directories, lock_waits }),
+            shared: Arc::new(Shared {
+                vfs: node.vfs.clone(),
+                calls: node.calls.clone(),
+                next_handle,
+                files,
+                directories,
+                lock_waits,
+            }),
             jobs: node.runtime.jobs.clone(),
             busy_poll,
         }
@@ -187,9 +195,10 @@ impl Filesystem for Adapter {
         Ok(())
     }
 
-    fn lookup(&self, _: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEntry) {
+    fn lookup(&self, request: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let pid = request.pid();
         let name = owned(name);
-        answer!(self, "lookup", reply, |fs| fs.vfs.find(id(dir), &name).await, found);
+        answer!(self, "lookup", reply, |fs| fs.calls.by(pid).find(id(dir), &name).await, found);
     }
 
     fn forget(&self, _: &Request, inode: INodeNo, lookups: u64) {
@@ -208,7 +217,7 @@ impl Filesystem for Adapter {
 
     fn setattr(
         &self,
-        _: &Request,
+        request: &Request,
         inode: INodeNo,
         mode: Option<u32>,
         uid: Option<u32>,
@@ -225,24 +234,27 @@ impl Filesystem for Adapter {
         drop_privileges: bool,
         reply: ReplyAttr,
     ) {
+        let pid = request.pid();
         let (atime, mtime) = (atime.map(convert::nanos), mtime.map(convert::nanos));
         // A program that copies the ids that it was shown must not take a file from its true group.
         let (uid, gid) = if convert::ONLY_IDS.is_some() { (None, None) } else { (uid, gid) };
         let set = Attributes { mode, uid, gid, size, atime, mtime, drop_privileges };
-        answer!(self, "setattr", reply, |fs| fs.vfs.setattr(id(inode), set, fh.is_some()).await, attributes);
+        answer!(self, "setattr", reply, |fs| fs.calls.by(pid).setattr(id(inode), set, fh.is_some()).await, attributes);
     }
 
     fn access(&self, _: &Request, inode: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
         answer!(self, "access", reply, |fs| fs.vfs.check_access(id(inode), mask.bits() as u32).await, empty);
     }
 
-    fn readlink(&self, _: &Request, inode: INodeNo, reply: ReplyData) {
-        answer!(self, "readlink", reply, |fs| fs.vfs.readlink(id(inode)).await, |reply, target| reply.data(&target));
+    fn readlink(&self, request: &Request, inode: INodeNo, reply: ReplyData) {
+        let pid = request.pid();
+        answer!(self, "readlink", reply, |fs| fs.calls.by(pid).readlink(id(inode)).await, |reply, target| reply
+            .data(&target));
     }
 
     fn mknod(
         &self,
-        _: &Request,
+        request: &Request,
         dir: INodeNo,
         name: &OsStr,
         mode: u32,
@@ -251,12 +263,13 @@ impl Filesystem for Adapter {
         owner: Owner,
         reply: ReplyEntry,
     ) {
+        let pid = request.pid();
         let name = owned(name);
         answer!(
             self,
             "mknod",
             reply,
-            |fs| fs.vfs.mknod(id(dir), &name, creator(owner, mode, umask), device).await,
+            |fs| fs.calls.by(pid).mknod(id(dir), &name, creator(owner, mode, umask), device).await,
             entry
         );
     }
@@ -274,30 +287,34 @@ impl Filesystem for Adapter {
         self.mknod(request, dir, name, libc::S_IFDIR | mode, umask, 0, owner, reply);
     }
 
-    fn symlink(&self, _: &Request, dir: INodeNo, name: &OsStr, target: &Path, owner: Owner, reply: ReplyEntry) {
+    fn symlink(&self, request: &Request, dir: INodeNo, name: &OsStr, target: &Path, owner: Owner, reply: ReplyEntry) {
+        let pid = request.pid();
         let (name, target, creator) =
             (owned(name), owned(target.as_os_str()), creator(owner, libc::S_IFLNK | 0o777, 0));
-        answer!(self, "symlink", reply, |fs| fs.vfs.symlink(id(dir), &name, creator, &target).await, entry);
+        answer!(self, "symlink", reply, |fs| fs.calls.by(pid).symlink(id(dir), &name, creator, &target).await, entry);
     }
 
-    fn link(&self, _: &Request, inode: INodeNo, dir: INodeNo, name: &OsStr, reply: ReplyEntry) {
+    fn link(&self, request: &Request, inode: INodeNo, dir: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let pid = request.pid();
         let name = owned(name);
-        answer!(self, "link", reply, |fs| fs.vfs.link(id(inode), id(dir), &name).await, entry);
+        answer!(self, "link", reply, |fs| fs.calls.by(pid).link(id(inode), id(dir), &name).await, entry);
     }
 
-    fn unlink(&self, _: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+    fn unlink(&self, request: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let pid = request.pid();
         let name = owned(name);
-        answer!(self, "unlink", reply, |fs| fs.vfs.remove(id(dir), &name, false).await, empty);
+        answer!(self, "unlink", reply, |fs| fs.calls.by(pid).remove(id(dir), &name, false).await, empty);
     }
 
-    fn rmdir(&self, _: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+    fn rmdir(&self, request: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let pid = request.pid();
         let name = owned(name);
-        answer!(self, "rmdir", reply, |fs| fs.vfs.remove(id(dir), &name, true).await, empty);
+        answer!(self, "rmdir", reply, |fs| fs.calls.by(pid).remove(id(dir), &name, true).await, empty);
     }
 
     fn rename(
         &self,
-        _: &Request,
+        request: &Request,
         from: INodeNo,
         old: &OsStr,
         to: INodeNo,
@@ -306,6 +323,7 @@ impl Filesystem for Adapter {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
+        let pid = request.pid();
         let mode = match flags.bits() {
             0 => Ok(RenameMode::Replace),
             libc::RENAME_NOREPLACE => Ok(RenameMode::NoReplace),
@@ -313,17 +331,30 @@ impl Filesystem for Adapter {
             _ => Err(Error::Invalid),
         };
         let (old, new) = (owned(old), owned(new));
-        answer!(self, "rename", reply, |fs| fs.vfs.rename((id(from), &old), (id(to), &new), mode?).await, empty);
+        answer!(
+            self,
+            "rename",
+            reply,
+            |fs| fs.calls.by(pid).rename((id(from), &old), (id(to), &new), mode?).await,
+            empty
+        );
     }
 
-    fn open(&self, _: &Request, inode: INodeNo, flags: OpenFlags, drop_privileges: bool, reply: ReplyOpen) {
+    fn open(&self, request: &Request, inode: INodeNo, flags: OpenFlags, drop_privileges: bool, reply: ReplyOpen) {
+        let pid = request.pid();
         let opened = |reply: ReplyOpen, (number, flags)| reply.opened(number, flags);
-        answer!(self, "open", reply, |fs| Ok(fs.keep(fs.vfs.open(id(inode), flags.0, drop_privileges).await?)), opened);
+        answer!(
+            self,
+            "open",
+            reply,
+            |fs| Ok(fs.keep(fs.calls.by(pid).open(id(inode), flags.0, drop_privileges).await?)),
+            opened
+        );
     }
 
     fn create(
         &self,
-        _: &Request,
+        request: &Request,
         dir: INodeNo,
         name: &OsStr,
         mode: u32,
@@ -333,14 +364,20 @@ impl Filesystem for Adapter {
         owner: Owner,
         reply: ReplyCreate,
     ) {
+        let pid = request.pid();
         let (name, creator) = (owned(name), creator(owner, libc::S_IFREG | mode, umask));
-        answer!(self, "create", reply, |fs| fs.vfs.create(id(dir), &name, creator, flags).await, |reply, made| fs
-            .created(reply, made));
+        answer!(
+            self,
+            "create",
+            reply,
+            |fs| fs.calls.by(pid).create(id(dir), &name, creator, flags).await,
+            |reply, made| fs.created(reply, made)
+        );
     }
 
     fn tmpfile(
         &self,
-        _: &Request,
+        request: &Request,
         dir: INodeNo,
         mode: u32,
         umask: u32,
@@ -349,9 +386,15 @@ impl Filesystem for Adapter {
         owner: Owner,
         reply: ReplyCreate,
     ) {
+        let pid = request.pid();
         let creator = creator(owner, libc::S_IFREG | mode, umask);
-        answer!(self, "tmpfile", reply, |fs| fs.vfs.create_unnamed(id(dir), creator, flags).await, |reply, made| fs
-            .created(reply, made));
+        answer!(
+            self,
+            "tmpfile",
+            reply,
+            |fs| fs.calls.by(pid).create_unnamed(id(dir), creator, flags).await,
+            |reply, made| fs.created(reply, made)
+        );
     }
 
     fn read(
@@ -365,7 +408,7 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        answer!(self, "read", reply, |fs| fs.vfs.read(&*fs.file(fh)?, offset, len.into()).await, |reply, pieces| {
+        answer!(self, "read", reply, |fs| fs.calls.read(&*fs.file(fh)?, offset, len.into()).await, |reply, pieces| {
             match pieces.len() {
                 // More would not fit in one `writev`.
                 0..512 => reply.data_vectored(&pieces.iter().map(|piece| IoSlice::new(piece)).collect::<Vec<_>>()),
@@ -376,7 +419,7 @@ impl Filesystem for Adapter {
 
     fn write(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         fh: FileHandle,
         offset: u64,
@@ -386,12 +429,13 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
+        let pid = request.pid();
         let appends = flags.0 & libc::O_APPEND != 0 && !how.contains(WriteFlags::FUSE_WRITE_CACHE);
         let (data, len) = (data.to_vec(), data.len() as u32);
         let call = async move |fs: &Shared| {
             let handle = fs.file(fh)?;
             let position = handle.write_position(offset, appends);
-            fs.vfs.write(&handle, position, &data, how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID)).await
+            fs.calls.by(pid).write(&handle, position, &data, how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID)).await
         };
         answer!(self, "write", reply, |fs| call(&fs).await, |reply, ()| reply.written(len));
     }
@@ -420,7 +464,7 @@ impl Filesystem for Adapter {
 
     fn fallocate(
         &self,
-        req: &Request,
+        request: &Request,
         _: INodeNo,
         fh: FileHandle,
         offset: u64,
@@ -428,13 +472,14 @@ impl Filesystem for Adapter {
         mode: i32,
         reply: ReplyEmpty,
     ) {
+        let pid = request.pid();
         // Unlike a write, this request does not say whether the caller may keep a setuid bit.
-        let is_ordinary = req.uid() != Some(0);
+        let is_ordinary = request.uid() != Some(0);
         answer!(
             self,
             "fallocate",
             reply,
-            |fs| fs.vfs.fallocate(&*fs.file(fh)?, offset, len, mode, is_ordinary).await,
+            |fs| fs.calls.by(pid).fallocate(&*fs.file(fh)?, offset, len, mode, is_ordinary).await,
             empty
         );
     }
@@ -477,12 +522,13 @@ impl Filesystem for Adapter {
             .opened(fs.keep_directory(directory), FopenFlags::empty()));
     }
 
-    fn readdir(&self, _: &Request, _: INodeNo, fh: FileHandle, offset: u64, reply: ReplyDirectory) {
+    fn readdir(&self, request: &Request, _: INodeNo, fh: FileHandle, offset: u64, reply: ReplyDirectory) {
+        let pid = request.pid();
         answer!(
             self,
             "readdir",
             reply,
-            |fs| fs.vfs.readdir(&*fs.directory(fh)?, offset).await,
+            |fs| fs.calls.by(pid).readdir(&*fs.directory(fh)?, offset).await,
             |mut reply, listing: Listing| {
                 let mut rest =
                     listing.get(offset as usize..).unwrap_or_default().iter().zip(offset.saturating_add(1)..);
@@ -529,19 +575,27 @@ impl Filesystem for Adapter {
         _: u32,
         reply: ReplyEmpty,
     ) {
+        let pid = request.pid();
         let (name, value, caller) = (owned(name), value.to_vec(), request.uid().unwrap_or(u32::MAX));
         answer!(
             self,
             "setxattr",
             reply,
-            |fs| fs.vfs.setxattr(id(inode), caller, &name, Some(&value), flags).await,
+            |fs| fs.calls.by(pid).setxattr(id(inode), caller, &name, Some(&value), flags).await,
             empty
         );
     }
 
     fn removexattr(&self, request: &Request, inode: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let pid = request.pid();
         let (name, caller) = (owned(name), request.uid().unwrap_or(u32::MAX));
-        answer!(self, "removexattr", reply, |fs| fs.vfs.setxattr(id(inode), caller, &name, None, 0).await, empty);
+        answer!(
+            self,
+            "removexattr",
+            reply,
+            |fs| fs.calls.by(pid).setxattr(id(inode), caller, &name, None, 0).await,
+            empty
+        );
     }
 
     fn getxattr(&self, _: &Request, inode: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {

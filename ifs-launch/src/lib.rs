@@ -41,6 +41,7 @@ pub mod entry;
 pub mod exec;
 pub mod in_place;
 pub mod pool;
+pub mod release_idle;
 pub mod remote_pool;
 pub mod run;
 pub mod stop;

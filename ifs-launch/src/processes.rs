@@ -18,7 +18,7 @@ pub const POLL: Duration = Duration::from_millis(100);
 
 /// The names of a resident launcher, of a task's parent, and of that parent once only the task's orphans are left.
 pub const LAUNCHER: &CStr = c"ifs-launcher";
-pub const TASK_PARENT: &CStr = c"ifs-task";
+pub const TASK_PARENT: &CStr = ifs_daemon::PARENT_NAME;
 pub const ORPHANS_PARENT: &CStr = c"ifs-orphans";
 
 /// A process that was alive when it was read.

@@ -6,12 +6,13 @@ use std::path::Path;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
 
 use crate::launcher::{self, Route};
 use crate::pool::{Launch, Pool};
 use crate::processes::{POLL, Variable};
+use crate::settings::AbsolutePath;
 use crate::signals::{self, Caught};
 use crate::task::{NotStarted, Target, Task};
 use crate::terminal::{self, text};
@@ -25,13 +26,27 @@ const NODES_HEARD_AFTER: Duration = Duration::from_secs(2);
 const MAX_UNREACHED: u32 = 6;
 const CLEAN_UP_TIME: Duration = Duration::from_secs(30);
 
-/// Gives the status to exit with. With `force`, the pool stops even if its outputs cannot be saved.
-pub fn run(launch: Launch, command: Vec<OsString>, force: bool) -> Result<u8> {
+pub struct Options {
+    /// The pool stops even if its outputs cannot be saved.
+    pub force: bool,
+    /// Where the report's page is written at the end.
+    pub report: Option<AbsolutePath>,
+    /// Nodes that have been idle for this long leave the job.
+    pub release_idle: Option<Duration>,
+}
+
+/// Gives the status to exit with.
+pub fn run(launch: Launch, command: Vec<OsString>, Options { force, report, release_idle }: Options) -> Result<u8> {
+    if let Some(file) = &report {
+        let is_usable = !file.is_dir() && file.parent().is_some_and(machine::is_writable);
+        ensure!(is_usable, "cannot write --report {:?}; name a file in a folder that you can write to", &**file);
+    }
+    let least_nodes = launch.settings.replicas.most().to_string();
     let (checkpoint, run_id) = (launch.settings.checkpoint.clone(), Variable::unique_value());
     let has_binds = !launch.settings.binds.is_empty();
     let has_steps = launcher::of(&launch.launcher).job_marker().is_some();
     let pool = Pool::start(launch, Some(run_id.clone()))?;
-    let mut run = Run { pool, signals: signals::for_child()?, terminated: None };
+    let mut run = Run { pool, signals: signals::for_child()?, terminated: None, report };
     if !run.pool.attach(&run.signals)? || run.pool.is_ending() {
         run.pool.end();
         return Ok(1);
@@ -46,10 +61,16 @@ pub fn run(launch: Launch, command: Vec<OsString>, force: bool) -> Result<u8> {
     if has_binds || has_steps {
         start_in_view(&mut task, has_binds)?;
     }
+    let release = |time: Duration| {
+        let words = ["internal", "release-idle", &time.as_millis().to_string(), &least_nodes];
+        anyhow::Ok(entry_node.ifs(words.map(OsStr::new))?.start(false)?.ok())
+    };
+    let releasing = release_idle.map(release).transpose()?.flatten();
     let status = run.work(task, run_id, checkpoint.as_deref()).unwrap_or_else(|error| {
         terminal::note(format_args!("{error:#}"));
         1
     });
+    releasing.into_iter().for_each(|mut releasing| releasing.kill());
     Ok(if run.stop(force)? { status } else { 1 })
 }
 
@@ -85,6 +106,7 @@ struct Run {
     signals: Receiver<Caught>,
     /// When the first SIGTERM came.
     terminated: Option<Instant>,
+    report: Option<AbsolutePath>,
 }
 
 impl Run {
@@ -155,7 +177,10 @@ impl Run {
             let left = self.terminated.map(|since| self.pool.grace.for_saving.saturating_sub(since.elapsed()));
             let hurry = left.map(|left| format!("--within-ms={}", left.as_millis()));
             let down = |flag: &str, more: Option<&str>| {
-                entry_node.ifs(["down", flag].into_iter().chain(more).map(OsStr::new))?.finish(false, &self.signals)
+                let report = self.report.iter().flat_map(|file| ["--report".as_ref(), file.as_os_str()]);
+                entry_node
+                    .ifs(["down", flag].into_iter().chain(more).map(OsStr::new).chain(report))?
+                    .finish(false, &self.signals)
             };
             let status = down("--from-run", hurry.as_deref())?;
             if status == 0 {
@@ -186,6 +211,13 @@ impl Run {
                 self.pool.release()?;
             }
             return Ok(false);
+        }
+        // Nothing new can be started on other machines of a batch job that is ending.
+        if let Some((file, node)) =
+            self.report.as_ref().zip(self.pool.entry_node().filter(|it| it.route == Route::Here))
+        {
+            node.ifs(["report".as_ref(), "--html".as_ref(), file.as_os_str()])?.start(false)?.ok();
+            self.pool.ends_within(Duration::from_secs(1));
         }
         Ok(self.pool.end_by_itself())
     }

@@ -233,8 +233,7 @@ pub fn summarise(nodes: &[NodeStatus], checkpoint: Option<&Saved>) {
     let (written, saved) = (total(|it| it.written_bytes), total(|it| it.global_written_bytes));
     let (local, remote) = (total(|it| it.local_read_bytes), total(|it| it.remote_read_bytes));
     let fetched = total(|it| it.global_read_bytes);
-    // The reads that write-back made, and those that only passed a source's bytes on, have spared nothing.
-    let spared = written.saturating_sub(saved) + (local + remote).saturating_sub(fetched + saved);
+    let spared = Spared::by(&Vec::from_iter(nodes.iter().flat_map(|node| &node.report)));
     terminal::note(format_args!(
         "saved {} ({}){}; wrote {}; read {} local, {} remote, {} from the global file system, which was spared {} and {}",
         count(total(|it| it.saved_files) as usize, "file"),
@@ -244,7 +243,25 @@ pub fn summarise(nodes: &[NodeStatus], checkpoint: Option<&Saved>) {
         size(local),
         size(remote),
         size(fetched),
-        size(spared),
-        count(total(|it| it.requests).saturating_sub(total(|it| it.global_calls)) as usize, "call"),
+        size(spared.bytes),
+        count(spared.calls as usize, "call"),
     ));
+}
+
+/// What the global file system would have had to do without the pool, and has not.
+pub struct Spared {
+    pub bytes: u64,
+    pub calls: u64,
+}
+
+impl Spared {
+    pub fn by(reports: &[&NodeReport]) -> Self {
+        let total = |field: fn(&NodeReport) -> u64| reports.iter().copied().map(field).sum::<u64>();
+        let (read, saved) =
+            (total(|it| it.local_read_bytes + it.remote_read_bytes), total(|it| it.global_written_bytes));
+        // The reads that write-back made, and those that only passed a source's bytes on, have spared nothing.
+        let read = read.saturating_sub(total(|it| it.global_read_bytes) + saved);
+        let calls = total(|it| it.requests).saturating_sub(total(|it| it.global_calls));
+        Self { bytes: total(|it| it.written_bytes).saturating_sub(saved) + read, calls }
+    }
 }

@@ -28,8 +28,9 @@ pub struct Options {
     pub within: Option<Duration>,
 }
 
-/// Saves and stops the pool at the mount that is `named`, or else the one in the usual places.
-pub fn stop(named: Option<&Path>, options: Options) -> Result<ExitCode> {
+/// Saves and stops the pool at the mount that is `named`, or else the one in the usual places. `last_look` is called
+/// once saving is over.
+pub fn stop(named: Option<&Path>, options: Options, last_look: impl FnOnce(&mut Client)) -> Result<ExitCode> {
     let begun = Instant::now();
     if !options.from_run
         && let Some(status) = remote_pool::forward(named)?
@@ -55,7 +56,9 @@ pub fn stop(named: Option<&Path>, options: Options) -> Result<ExitCode> {
     let deadline = options.within.map(|time| Deadline { at: begun + time, is_firm: false });
     let checkpoint = identity.checkpoint.as_ref().map(Path::new);
     let save = LastSave { outputs: true, checkpoint, deadline, stops_anyway: options.force };
-    let saved = match if options.discard { Ok(None) } else { save.run(client.mount()) } {
+    let saved = if options.discard { Ok(None) } else { save.run(client.mount()) };
+    Client::connect(client.mount().clone()).into_iter().next().as_mut().map(last_look);
+    let saved = match saved {
         Ok(saved) => saved,
         Err(error)
             if options.from_run && matches!(error.downcast_ref(), Some(ifs_client::Error::Unreachable { .. })) =>

@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rustix::mount::{self, MountPropagationFlags};
@@ -16,11 +16,30 @@ use crate::processes::{self, Process};
 use crate::settings::Bind;
 use crate::userns::{self, Namespaces};
 
+pub struct Binding {
+    pub source: PathBuf,
+    pub target: PathBuf,
+    /// Otherwise it is left out if either side is missing.
+    pub is_needed: bool,
+}
+
 /// Moves this process, which must have no other thread, into a new view. With nothing to bind, it stays where it is.
 pub fn create(mount: &Path, binds: &[Bind]) -> Result<()> {
     if binds.is_empty() {
         return Ok(());
     }
+    // A real file that this node lacks needs no protecting here.
+    let binding = |bind: &Bind| Binding {
+        source: bind.name.as_ref().map_or_else(|| bind.path.to_path_buf(), |name| mount.join(name)),
+        target: bind.path.to_path_buf(),
+        is_needed: bind.name.is_some(),
+    };
+    let need = "--overlay and --cache need a user namespace, or else use --input and --output";
+    create_with(binds.iter().map(binding).collect(), need)
+}
+
+/// `need` begins the error if user namespaces are refused.
+pub fn create_with(bindings: Vec<Binding>, need: &'static str) -> Result<()> {
     let is_privileged = userns::is_privileged();
     if is_privileged {
         // SAFETY: only unsharing the descriptor table is unsafe.
@@ -28,24 +47,18 @@ pub fn create(mount: &Path, binds: &[Bind]) -> Result<()> {
         unsafe { thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
         mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
     } else {
-        userns::create().context("--overlay and --cache need a user namespace, or else use --input and --output")?;
+        userns::create().context(need)?;
     }
     // All are opened first, because a real folder may be covered by the time that it is needed.
-    let open = |bind: &Bind| {
-        let source = bind.name.as_ref().map_or_else(|| bind.path.to_path_buf(), |name| mount.join(name));
-        File::options().read(true).custom_flags(libc::O_PATH).open(source)
-    };
-    let mut sources = Vec::from_iter(binds.iter().map(|bind| (bind, open(bind))));
-    sources.sort_by_key(|(bind, _)| bind.path.components().count());
-    for (bind, source) in sources {
+    let open = |binding: &Binding| File::options().read(true).custom_flags(libc::O_PATH).open(&binding.source);
+    let mut sources = Vec::from_iter(bindings.iter().map(|binding| (binding, open(binding))));
+    sources.sort_by_key(|(binding, _)| binding.target.components().count());
+    for (Binding { target, is_needed, .. }, source) in sources {
         let bound = source.and_then(|source| {
-            Ok(mount::mount_bind_recursive(format!("/proc/self/fd/{}", source.as_raw_fd()), &*bind.path)?)
+            Ok(mount::mount_bind_recursive(format!("/proc/self/fd/{}", source.as_raw_fd()), target)?)
         });
-        // A real file that this node lacks needs no protecting here.
-        if bind.name.is_some() {
-            bound.with_context(|| {
-                format!("cannot show the pool at {:?}, which must exist on every node", &*bind.path)
-            })?;
+        if *is_needed {
+            bound.with_context(|| format!("cannot show the pool at {target:?}, which must exist on every node"))?;
         }
     }
     if !is_privileged {

@@ -28,6 +28,15 @@ pub fn encode<T: Serialize>(value: &T) -> Result<Vec<u8>> {
     Ok(out)
 }
 
+/// Encodes the value after its length, which takes four bytes with the lowest first.
+pub fn encode_framed<T: Serialize>(value: &T) -> Result<Vec<u8>> {
+    let mut bytes = vec![0; 4];
+    encode_into(value, &mut bytes)?;
+    let length = bytes.len() as u32 - 4;
+    bytes[..4].copy_from_slice(&length.to_le_bytes());
+    Ok(bytes)
+}
+
 /// Returns the value and how many bytes it took.
 pub fn decode_prefix<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, usize)> {
     let config = bincode::config::standard();

@@ -10,6 +10,7 @@ use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
+use crate::history::{OnceKey, Replay};
 use crate::load::{Booking, NodeLoad, SlowChange};
 use crate::tasks::{TaskId, TaskRequest};
 
@@ -72,6 +73,17 @@ pub enum Command {
     Exec(TaskRequest),
     /// Answers with a `Vec<TaskStatus>`, from every node that responds.
     Tasks,
+    /// Answers with a [`Replay`] if an equal task is done, and otherwise with `None` once no equal task runs. Equal
+    /// tasks then wait until this connection closes. `is_merged` says that standard output and error go to one place.
+    Once { key: OnceKey, is_merged: bool },
+    /// Notes that the task for the connection's `Once` has succeeded, and answers with `()`.
+    Remember(Replay),
+    /// Notes that the task's caller has written its output to these files, and answers with `()`.
+    Attribute { task: TaskId, inodes: Vec<u64> },
+    /// Answers with the file's [`Lineage`](crate::history::Lineage).
+    Why { inode: u64 },
+    /// Answers with the job's [`Figures`](crate::figures::Figures).
+    Figures,
     /// Starts the resident launcher of every node that lacks one, and answers with the process id of this node's.
     StartLaunchers,
     /// Saves a checkpoint in the absolute path `dir`, and answers with [`Saved`].
@@ -209,6 +221,17 @@ pub struct NodeReport {
     /// The number of files, among those whose records this node owns, that have fewer copies than they should.
     pub degraded_files: u64,
     pub inodes: u64,
+    /// The tasks that run or wait on it or have their callers there, and the files that are open.
+    #[serde(default)]
+    pub in_use: u64,
+    /// The tasks that have been started on it, and those of its callers that were skipped as done.
+    #[serde(default)]
+    pub started_tasks: u64,
+    #[serde(default)]
+    pub skipped_tasks: u64,
+    /// The lost files that it has made again.
+    #[serde(default)]
+    pub remade_files: u64,
     pub load: NodeLoad,
 }
 

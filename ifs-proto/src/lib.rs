@@ -4,10 +4,13 @@
 pub mod acl;
 pub mod codec;
 pub mod control;
+pub mod figures;
+pub mod history;
 pub mod limits;
 pub mod load;
 pub mod messages;
 pub mod multicast;
+pub mod protect;
 pub mod scratch;
 pub mod tasks;
 

@@ -58,6 +58,11 @@ impl Routing {
         backup.chain(self.new_replicas(slot)).collect()
     }
 
+    /// Lists the live nodes, this one included, that keep the slot or are about to.
+    pub fn keepers(&self, slot: SlotId) -> impl Iterator<Item = NodeId> {
+        self.ring.replicas(slot).chain(self.new_replicas(slot)).filter(|&node| self.view.is_live(node))
+    }
+
     /// Lists the slot's owner and backup in the next ring, if they lack its records.
     pub fn new_replicas(&self, slot: SlotId) -> impl Iterator<Item = NodeId> {
         let next = self.next_ring.iter().flat_map(move |ring| ring.replicas(slot));

@@ -9,6 +9,17 @@ use crate::NodeId;
 
 /// The most tasks that the callers on one node may have waiting or running.
 pub const MAX_TASKS: usize = 10_000;
+/// The status of a task whose node has died or left. `timeout` and `env` give it for their own failures too.
+pub const LOST: u8 = 125;
+
+/// What the connection that a daemon hands to its launcher begins with.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    /// The frames of `ifs exec`.
+    Task,
+    /// A [`Rerun`](crate::history::Rerun).
+    Rerun,
+}
 
 /// No two tasks of a pool and its restores have the same, and it fits a JSON number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -4,6 +4,7 @@
 mod cases;
 mod chance;
 mod faults;
+mod history;
 mod kernel;
 mod machine;
 mod network;
@@ -50,6 +51,13 @@ enum Command {
         #[arg(required = true, value_parser = clap::value_parser!(u16).range(3..=10_000))]
         nodes: Vec<u16>,
     },
+    /// Measure the memory that the records of this many tasks take
+    Records { tasks: u32 },
+    /// Measure a chain of tasks with no copies, all copies and `--replicas auto`, in this many runs of each
+    Protect {
+        #[arg(value_parser = clap::value_parser!(u32).range(1..=1000))]
+        runs: u32,
+    },
 }
 
 fn main() -> ExitCode {
@@ -62,17 +70,23 @@ fn main() -> ExitCode {
     }
     match command {
         Command::Run { seed } => {
-            let outcome = simulate(seed, trace.is_some(), run::run);
+            let outcome = simulate(seed, trace.is_some(), async |dir| in_time(run::run(dir)).await);
             println!("{}", serde_json::to_string(&outcome).expect("numbers"));
         }
         Command::Sweep(args) => return sweep::sweep(&args),
-        Command::Case { case, seed } => simulate(seed, trace.is_some(), async |dir| case.run(dir).await),
+        Command::Case { case, seed } => simulate(seed, trace.is_some(), async |dir| in_time(case.run(dir)).await),
         Command::Scale { nodes } => {
             let sizes = Vec::from_iter(nodes.into_iter().map(usize::from));
             simulate(0, trace.is_some(), async |dir| scale::print_table(dir, &sizes).await);
         }
+        Command::Records { tasks } => simulate(0, trace.is_some(), async |dir| history::print_memory(dir, tasks).await),
+        Command::Protect { runs } => simulate(0, trace.is_some(), async |dir| history::print_table(dir, runs).await),
     }
     ExitCode::SUCCESS
+}
+
+async fn in_time<T>(run: impl Future<Output = T>) -> T {
+    tokio::time::timeout(LONGEST_RUN, run).await.expect("the run never ends")
 }
 
 /// A panic, in a check or in a daemon, ends the process.
@@ -94,7 +108,7 @@ fn simulate<T>(seed: u64, is_tracing: bool, run: impl AsyncFnOnce(&Path) -> T) -
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().expect("a runtime");
     let outcome = runtime.block_on(async {
         chance::begin(seed, is_tracing);
-        tokio::time::timeout(LONGEST_RUN, Box::pin(run(dir.path()))).await.expect("the run never ends")
+        Box::pin(run(dir.path())).await
     });
     // The daemons go with the process.
     std::mem::forget(runtime);

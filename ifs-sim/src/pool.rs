@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU16, AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use ifs_daemon::{Attached, Config, ExitReason, Node, TierConfig};
+use ifs_daemon::{Attached, Config, ExitReason, HistoryConfig, Node, TierConfig};
 use ifs_proto::control::{Answer, Command, LauncherKind, LostFile, NodeState, PoolStatus};
 use ifs_proto::{Error, NodeId, Phase, Result};
 use parking_lot::Mutex;
@@ -31,11 +31,21 @@ pub struct Setup {
     pub ram_bytes: u64,
     pub ssd_bytes: Option<u64>,
     pub writes_back: bool,
+    /// As `--replicas auto` takes it.
+    pub mtbf: Option<Duration>,
 }
 
 impl Setup {
     pub fn of(nodes: usize) -> Self {
-        Self { nodes, nodes_per_host: 1, replicas: 1, ram_bytes: 256 << 20, ssd_bytes: None, writes_back: false }
+        Self {
+            nodes,
+            nodes_per_host: 1,
+            replicas: 1,
+            ram_bytes: 256 << 20,
+            ssd_bytes: None,
+            writes_back: false,
+            mtbf: None,
+        }
     }
 }
 
@@ -44,6 +54,7 @@ pub struct Daemon {
     pub machine: Arc<Machine>,
     pub node: Arc<Node>,
     pub kernel: Arc<Kernel>,
+    pub mount: PathBuf,
     port: u16,
 }
 
@@ -162,6 +173,7 @@ impl Pool {
             launcher: LauncherKind::Local,
             slow: Default::default(),
             tasks: Default::default(),
+            history: HistoryConfig { dir: self.dir.clone(), remake: false, mtbf: setup.mtbf },
             global_calls: 16,
             write_back_delay: Duration::from_millis(300),
             attachments: Vec::from_iter(setup.writes_back.then_some(target)),
@@ -174,7 +186,7 @@ impl Pool {
         let port = earlier.unwrap_or_else(|| self.next_port.fetch_add(1, Relaxed));
         let node = Node::simulated(config, machine.clone(), |jobs| self.network.plug_in(port, machine.clone(), jobs));
         let node = node.await.unwrap_or_else(|error| panic!("n{seat} cannot start: {error:#}"));
-        Daemon { machine, kernel: Kernel::mount(node.clone()), node, port }
+        Daemon { machine, kernel: Kernel::mount(node.clone()), node, mount: self.dir.join("mount"), port }
     }
 
     async fn mount(&self, daemon: Daemon) {

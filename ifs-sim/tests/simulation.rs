@@ -30,6 +30,21 @@ fn the_seeds_that_have_found_a_fault_pass() {
     lines.for_each(|line| drop(simulate(&["run", line.split(' ').next().unwrap()])));
 }
 
+#[test]
+fn the_records_of_tasks_leave_memory_alone() {
+    let said = simulate(&["records", "20000"]);
+    let mebibytes = said.strip_prefix("20000 tasks take ").and_then(|rest| rest.strip_suffix(" MiB\n"));
+    assert!(mebibytes.is_some_and(|number| number.parse::<u32>().unwrap() < 40), "{said}");
+}
+
+#[test]
+fn automatic_copies_beat_none_where_nodes_die_often_and_all_where_they_seldom_do() {
+    let table = simulate(&["protect", "2"]);
+    let cells = |row: &str| Vec::from_iter(row.split(' ').filter_map(|word| word.parse::<u32>().ok()));
+    let rows = Vec::from_iter(table.lines().skip(2).map(cells));
+    assert!(rows[0][3] < rows[0][1] && rows[2][3] < rows[2][2], "{table}");
+}
+
 macro_rules! cases {
     ($($case:ident),*) => {$(
         #[test]
@@ -50,6 +65,7 @@ cases!(
     death_of_a_host,
     lost_tier,
     abandoned_segments,
+    records_of_tasks,
     many_extents,
     full_pool,
     busy_relays,

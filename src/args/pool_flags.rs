@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use ifs_launch::settings::{AbsolutePath, Interval, Settings, Size};
+use ifs_launch::settings::{AbsolutePath, Interval, Replicas, Settings, Size};
 
 use super::slow::SlowFlags;
 use super::values;
@@ -36,9 +36,12 @@ pub struct PoolFlags {
     /// The UDP ports that a firewall leaves open, as 50000-50100; each node takes one [default: any]
     #[arg(long, value_name = "RANGE", value_parser = values::ports)]
     ports: Option<RangeInclusive<u16>>,
-    /// Copies of each file
-    #[arg(long, value_name = "K", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=4))]
-    replicas: u8,
+    /// Copies of each file; `auto` copies the files that cost more to lose than to copy, by --mtbf
+    #[arg(long, value_name = "K|auto", default_value = "1", value_parser = values::replicas)]
+    replicas: Replicas,
+    /// Make a lost file again by running the tasks that made it, while its readers wait
+    #[arg(long)]
+    remake: bool,
     /// Let other users reach files by their mode bits
     #[arg(long)]
     allow_other: bool,
@@ -91,6 +94,7 @@ impl From<PoolFlags> for Settings {
             interface: flags.interface,
             ports: flags.ports,
             replicas: flags.replicas,
+            remake: flags.remake,
             allow_other: flags.allow_other,
             labels: flags.labels,
             join_timeout: flags.join_timeout,

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use clap::builder::{PathBufValueParser, TypedValueParser, ValueParser};
-use ifs_launch::settings::{AbsolutePath, Interval, MIN_TIER_BYTES, Size};
+use ifs_launch::settings::{AbsolutePath, Interval, MIN_TIER_BYTES, Replicas, Size};
+use ifs_proto::limits::MAX_REPLICAS;
 
 /// This limit keeps all arithmetic on times far from overflow.
 const MAX_DURATION: Duration = Duration::from_secs(1000 * 366 * 86_400);
@@ -56,6 +57,11 @@ pub fn bytes(text: &str) -> Result<u64, &'static str> {
 }
 
 /// Reads a duration, or `auto`.
+pub fn replicas(text: &str) -> Result<Replicas, &'static str> {
+    let count = text.parse().ok().filter(|count| (1..=MAX_REPLICAS).contains(count)).map(Replicas::Each);
+    count.or((text == "auto").then_some(Replicas::Auto)).ok_or("expected a number in 1..=4, or auto")
+}
+
 pub fn interval(text: &str) -> Result<Interval, &'static str> {
     if text == "auto" { Ok(Interval::Auto) } else { duration(text).map(Interval::Every) }
 }

@@ -40,6 +40,12 @@ pub struct Args {
     /// Do not read standard input
     #[arg(long, short)]
     no_stdin: bool,
+    /// Skip the task if it has succeeded before and its files are unchanged, and print what it printed [default: $IFS_ONCE]
+    #[arg(long)]
+    once: bool,
+    /// With --once, run the task again if this variable has changed; may be repeated
+    #[arg(long = "env", value_name = "NAME", value_parser = variable_name)]
+    variables: Vec<OsString>,
     /// What starts the task [default: $IFS_LAUNCHER, else daemon]
     #[arg(long, value_enum)]
     launcher: Option<Launcher>,
@@ -77,11 +83,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
             seconds: args.requirements.seconds(),
             inputs: if is_named { Inputs::Named(inputs) } else { Inputs::Guessed },
             reads_stdin: !args.no_stdin,
+            once: (args.once || once_from_environment()?).then_some(args.variables),
         };
         return Ok(exec::run(client, request)?.into());
     }
-    let refusal = "--cores, --gpus and --memory need --launcher daemon, which only the pool's owner can use";
-    ensure!(reserved == Resources::default(), Usage(refusal.into()));
+    let refusal = "--once, --cores, --gpus and --memory need --launcher daemon, which only the pool's owner can use";
+    ensure!(reserved == Resources::default() && !args.once, Usage(refusal.into()));
     let node = match args.node {
         Some(node) => node,
         None => {
@@ -101,4 +108,18 @@ fn launcher_from_environment() -> Result<Launcher> {
         clap::ValueEnum::from_str(name.trim(), true).map_err(|_| wrong.into())
     };
     named.map_or(Ok(Launcher::Daemon), read)
+}
+
+fn once_from_environment() -> Result<bool> {
+    match std::env::var("IFS_ONCE").unwrap_or_default().trim().to_ascii_lowercase().as_str() {
+        "" | "0" | "no" | "false" | "off" => Ok(false),
+        "1" | "yes" | "true" | "on" => Ok(true),
+        other => Err(Usage(format!("IFS_ONCE is {other:?}, and not 1 or 0")).into()),
+    }
+}
+
+fn variable_name(text: &str) -> Result<OsString, &'static str> {
+    Some(text.into())
+        .filter(|_| !text.is_empty() && !text.contains('='))
+        .ok_or("expected a variable's name, with no value")
 }

@@ -3,13 +3,14 @@
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::{Command, ExitCode};
+use std::time::Duration;
 
 use anyhow::Result;
 use ifs_launch::node::launched;
 use ifs_launch::settings::LauncherSetup;
 use ifs_launch::survey::MOUNT_SCOPE_LABEL;
 use ifs_launch::task::remote;
-use ifs_launch::{entry, exec, machine, resident, shims, supervisor, userns};
+use ifs_launch::{entry, exec, machine, release_idle, resident, shims, supervisor, userns};
 
 use crate::output;
 
@@ -49,6 +50,11 @@ pub enum Args {
         #[arg(last = true)]
         command: Vec<OsString>,
     },
+    /// Gives idle nodes back while the command of `ifs run` runs
+    ReleaseIdle {
+        idle_ms: u64,
+        least_nodes: usize,
+    },
     /// Becomes an mpirun whose helpers are tasks
     Mpi {
         #[arg(last = true)]
@@ -67,6 +73,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Args::Start { cwd, command } => return Ok(entry::start(&cwd, &command)?.into()),
         Args::Enter { entry, command } => return Ok(entry::enter(&entry, &command)?.into()),
         Args::Mpi { command } => return Ok(entry::start_mpi(&command)?.into()),
+        Args::ReleaseIdle { idle_ms, least_nodes } => release_idle::run(Duration::from_millis(idle_ms), least_nodes)?,
         Args::Userns => userns::create()?,
         Args::MountScope => output::line(format_args!("{MOUNT_SCOPE_LABEL}{}", machine::mount_scope()))?,
     }

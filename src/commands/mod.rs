@@ -22,11 +22,13 @@ mod ps;
 mod queries;
 mod reduce;
 mod refresh;
+mod report;
 mod run;
 mod slow;
 mod status;
 mod top;
 mod up;
+mod why;
 
 use std::process::ExitCode;
 
@@ -84,6 +86,10 @@ enum Command {
     Exec(exec::Args),
     /// List the tasks that wait or run
     Ps(ps::Args),
+    /// Show the tasks behind a file
+    Why(why::Args),
+    /// Show the job so far: its tasks, space and traffic, and advice
+    Report(report::Args),
     /// Save the whole pool to the global file system
     Checkpoint(checkpoint::Args),
     /// Move everything off nodes and end their daemons
@@ -122,6 +128,8 @@ impl Cli {
             Command::Locate(args) => locate::run(args)?,
             Command::Exec(args) => return exec::run(args),
             Command::Ps(args) => ps::run(args)?,
+            Command::Why(args) => why::run(args)?,
+            Command::Report(args) => report::run(args)?,
             Command::Checkpoint(args) => checkpoint::run(args)?,
             Command::Drain(args) => drain::run(args)?,
             Command::Lost(args) => lost::run(args)?,

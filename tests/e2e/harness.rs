@@ -17,7 +17,7 @@ use crate::common::clean_command;
 
 pub const IFS: &str = env!("CARGO_BIN_EXE_ifs");
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
-const DEADLINE: Duration = Duration::from_secs(300);
+const DEADLINE_SECONDS: u64 = 300;
 
 /// Ends the test, saying so, unless the machine has all of these: `fuse`, `root`, or a program's name.
 /// With `IFS_TEST_NO_SKIP` set, the test fails instead.
@@ -123,7 +123,8 @@ impl Sandbox {
         command.envs(["T", "HOME", "TMPDIR"].map(|name| (name, &dir)));
         command.stdin(Stdio::null()).stdout(File::create(&out).unwrap()).stderr(File::create(&err).unwrap());
         let (mut child, begun) = (command.spawn().unwrap(), Instant::now());
-        while child.try_wait().unwrap().is_none() && begun.elapsed() < DEADLINE {
+        let deadline = env::var("IFS_TEST_SECONDS").map_or(DEADLINE_SECONDS, |seconds| seconds.parse().unwrap());
+        while child.try_wait().unwrap().is_none() && begun.elapsed() < Duration::from_secs(deadline) {
             thread::sleep(Duration::from_millis(20));
         }
         let passed = child.try_wait().unwrap().is_some_and(|status| status.success());

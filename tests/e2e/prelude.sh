@@ -84,3 +84,15 @@ start_daemon() {
 
 # coherent MOUNT MOUNT MOUNT: the promises that span nodes hold.
 coherent() { python3 "$ROOT/tests/e2e/programs/coherence.py" "$@"; }
+
+# The process id of a node's daemon under --local, which it finds by a task.
+daemon_of() { on "$1" "ps -o ppid= \$(ps -o ppid= \$PPID)" | tr -d ' '; }
+
+kill_node() { kill -KILL "$(daemon_of "$1")"; }
+
+# lineage PATH: gives `NODE: INPUTS -> OUTPUTS` for each task behind the file, with paths from the current directory.
+lineage() {
+    ifs why --json "$1" | python3 -c 'import json, os, sys
+names = lambda paths: " ".join(sorted(map(os.path.relpath, paths)))
+print(*("%s: %s -> %s" % (t["node"], names(t["inputs"]), names(t["outputs"])) for t in json.load(sys.stdin)["tasks"]), sep="; ")'
+}

@@ -241,3 +241,35 @@ fn doctor_checks_every_node_of_the_job() {
         "#,
     );
 }
+
+#[test]
+fn idle_nodes_go_back_to_slurm_and_those_with_a_step_or_an_open_file_stay() {
+    on_slurm(
+        r#"
+        cat >work <<'END'
+ifs exec --node c2 -- sh -c 'seq 9999 >c2'; ifs exec --node c3 -- sh -c 'seq 9999 >c3'
+srun --overlap --nodes=1 --ntasks=1 --nodelist=c2 sh -c 'touch $T/stepping; until [ -e $T/go ]; do sleep 0.1; done' && touch out/stepped
+until [ -e $T/end ]; do sleep 0.1; done
+cat c2 c3 | wc -l >out/lines
+END
+        job=$(batch --output=log <<<"ifs run --release-idle 3s --report $T/page.html --output out -- sh -e $T/work")
+        holds() { [[ $(squeue --noheader --jobs "$job" --format=%N) == "$1" ]]; }
+        eventually test -e stepping; eventually holds 'c[1-2]'
+        touch go; eventually holds c1; touch end; eventually holds ''
+        same "$(<out/lines) $(ls out | xargs)" "19998 lines stepped"
+        grep 'released c3' log; grep 'on 3 nodes' page.html >/dev/null; absent slurm_job_"$job"_resize.sh
+        "#,
+    );
+}
+
+#[test]
+fn a_job_that_may_not_shrink_says_so_once_and_keeps_its_pool() {
+    on_edited_slurm(
+        "s/^SchedulerParameters=/&disable_job_shrink,/",
+        r#"
+        work='until grep -q shrunk $T/log; do sleep 0.1; done; sleep 3; ifs status --names >$T/nodes'
+        batch --wait --output=log <<<"ifs run --release-idle 1s -- sh -c '$work'"
+        same "$(grep -c 'cannot be shrunk' log) $(sort nodes | xargs)" "1 c1 c2 c3"
+        "#,
+    );
+}

@@ -117,7 +117,7 @@ fn start(mount: &Mount, node: &str, program: Program) -> Result<(Child, UnixStre
     let (stderr, theirs) = UnixStream::pair()?;
     let mut exec = Command::new(machine::own_program()?);
     exec.args(["exec", "--launcher=daemon", &format!("--node={node}"), "--mount"]).arg(mount.path());
-    exec.arg("--").args(program.argv).process_group(0);
+    exec.arg("--").args(program.argv).process_group(0).env_remove("IFS_ONCE");
     exec.stdin(Stdio::null())
         .stdout(program.stdout.map_or_else(Stdio::null, Stdio::from))
         .stderr(OwnedFd::from(theirs));

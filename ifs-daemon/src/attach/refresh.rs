@@ -39,13 +39,17 @@ fn is_same_file(known: &Inode, found: &Inode) -> bool {
     known.mode & libc::S_IFMT == found.mode & libc::S_IFMT && (known.is_dir() || same_bytes && same_size)
 }
 
+/// Whether the pool has not written it, so that any change of its ctime may be one of its bytes.
+fn is_only_read(known: &Inode) -> bool {
+    let is_as_found = |imported| imported && known.version == 0 && known.has_source_bytes();
+    known.origin().is_some_and(|origin| !origin.attachment.writable || is_as_found(origin.imported))
+}
+
 fn has_same_attributes(known: &Inode, found: &Inode) -> bool {
     let links = |inode: &Inode| inode.origin().map(|origin| origin.known_links() + origin.saved.other_links);
     let times = |inode: &Inode| {
-        // In a folder that is only read, any change of the ctime may be one of the bytes.
-        let is_read_only = inode.attachment().is_some_and(|attachment| !attachment.writable);
-        stamp(inode)
-            .map(|stamp| (if inode.is_dir() { stamp.mtime } else { inode.mtime }, is_read_only.then_some(stamp.ctime)))
+        let mtime = |stamp: ifs_proto::Stamp| if inode.is_dir() { stamp.mtime } else { inode.mtime };
+        stamp(inode).map(|stamp| (mtime(stamp), is_only_read(known).then_some(stamp.ctime)))
     };
     (known.mode, known.uid, known.gid, links(known), times(known))
         == (found.mode, found.uid, found.gid, links(found), times(found))
@@ -201,8 +205,7 @@ impl Attachments {
 
     /// An inode that the job has changed since it was compared keeps what it has.
     async fn reload(&self, id: InodeId, known: SharedInode, source: Inode) {
-        let may_differ =
-            known.mtime != source.mtime || known.attachment().is_some_and(|attachment| !attachment.writable);
+        let may_differ = known.mtime != source.mtime || is_only_read(&known);
         let (bytes, mtime) = (known.has_source_bytes() && may_differ, source.mtime);
         let mut steps = vec![Step::Update(
             id,

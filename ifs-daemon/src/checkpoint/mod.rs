@@ -25,6 +25,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use crate::cluster::Cluster;
+use crate::history::History;
 use crate::namespace::Namespace;
 use crate::runtime::BlockingCalls;
 use crate::transfer::Transfer;
@@ -41,7 +42,8 @@ rpc! {
     Freeze { tag: Tag, dir: OsString } -> ();
     /// Takes the records that the receiver serves in the phase that began at `since`.
     Cut { tag: Tag, since: Epoch } -> ();
-    /// Lets changes go on. Answered with the bytes that the records need of each pack in the folder.
+    /// Lets changes go on, and sends the records of tasks to their keepers. Answered
+    /// with the bytes that the records need of each pack in the folder.
     Thaw { tag: Tag } -> BTreeMap<String, u64>;
     /// The leader sends this throughout the save, so that frees stay held back.
     KeepShare { tag: Tag } -> ();
@@ -86,6 +88,7 @@ pub struct Checkpoints {
     cluster: Arc<Cluster>,
     namespace: Arc<Namespace>,
     transfer: Arc<Transfer>,
+    history: Arc<History>,
     calls: BlockingCalls,
     /// The save that this node leads holds this lock.
     turn: tokio::sync::Mutex<()>,
@@ -99,7 +102,7 @@ pub struct Checkpoints {
 }
 
 impl Checkpoints {
-    pub fn start(transfer: Arc<Transfer>) -> Arc<Self> {
+    pub fn start(transfer: Arc<Transfer>, history: Arc<History>) -> Arc<Self> {
         let (cluster, namespace) = (transfer.cluster.clone(), transfer.namespace.clone());
         let calls = BlockingCalls::new(&cluster.runtime.jobs, "checkpoint.global_call");
         let (turn, share, founded_on, restore_failure, cut_at, saved_until) = Default::default();
@@ -107,6 +110,7 @@ impl Checkpoints {
             cluster,
             namespace,
             transfer,
+            history,
             calls,
             turn,
             share,
@@ -122,7 +126,11 @@ impl Checkpoints {
             this.cut_at.store(this.cluster.net.clock.now(), Relaxed);
             this.cut(tag, since).await
         });
-        cluster.on(&this, |this, _, Thaw { tag }| async move { this.thaw(tag) });
+        cluster.on(&this, |this, _, Thaw { tag }| async move {
+            let needed = this.thaw(tag)?;
+            this.history.flush().await;
+            Ok(needed)
+        });
         cluster.on(&this, |this, _, KeepShare { tag }| async move { this.keep_share(tag) });
         cluster.on(&this, |this, _, WriteShare { tag, reused }| async move { this.write_share(tag, reused).await });
         cluster.on(&this, |this, _, PackSegments { tag, segments }| async move { this.pack(tag, segments).await });

@@ -14,7 +14,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use ifs_proto::{Backing, Body, Change, Error, NodeId, Result, Routing, SharedInode, StoreId};
 use tokio::sync::mpsc;
 
-use super::stored::{Checkpoint, RecordFile, read_records};
+use super::stored::{Checkpoint, Record, RecordFile, read_records};
 use super::{Checkpoints, RestoreFailed, WhatToRestore};
 use crate::Config;
 use crate::runtime::clock::{sleep, timeout};
@@ -66,8 +66,12 @@ impl Checkpoints {
         let read = self.on_global(move || {
             let ((heirs, checkpoint), mut batch, mut bytes) = (&*plan, Vec::new(), 0);
             read_records(checkpoint, &file, |mut record| {
-                adopt(&mut record, heirs, checkpoint)?;
-                bytes += record.weight();
+                bytes += match &mut record {
+                    Record::Change(change) => adopt(change, heirs, checkpoint).map(|()| change.weight())?,
+                    // Another user's records could have this one run commands, or skip them.
+                    Record::History(_) if !is_trusted(checkpoint) => return Ok(()),
+                    Record::History((key, value)) => key.len() + value.len(),
+                };
                 batch.push(record);
                 if bytes >= BATCH_BYTES {
                     bytes = 0;
@@ -79,7 +83,12 @@ impl Checkpoints {
         });
         let send = async {
             while let Some(batch) = batches.recv().await {
-                self.namespace.slots.load(batch).await?;
+                let (mut changes, mut entries) = (Vec::new(), Vec::new());
+                batch.into_iter().for_each(|record| match record {
+                    Record::Change(change) => changes.push(change),
+                    Record::History(entry) => entries.push(entry),
+                });
+                tokio::try_join!(self.namespace.slots.load(changes), self.history.load(entries))?;
             }
             Ok::<_, Error>(())
         };
@@ -108,17 +117,24 @@ impl Checkpoints {
 }
 
 /// Blocks only if the channel is full, since a simulator's one thread cannot.
-fn hand_over(sender: &mpsc::Sender<Vec<Change>>, batch: Vec<Change>) -> anyhow::Result<()> {
+fn hand_over(sender: &mpsc::Sender<Vec<Record>>, batch: Vec<Record>) -> anyhow::Result<()> {
     Ok(sender.try_send(batch).or_else(|refused| sender.blocking_send(refused.into_inner()))?)
+}
+
+fn is_trusted(checkpoint: &Checkpoint) -> bool {
+    checkpoint.owner == rustix::process::geteuid().as_raw()
 }
 
 /// Assigns a record's packed bytes to a node of this pool, and refuses a record that is not safe to restore.
 fn adopt(record: &mut Change, heirs: &[StoreId], checkpoint: &Checkpoint) -> anyhow::Result<()> {
     let Change::Inode(_, Some(inode)) = record else { return Ok(()) };
     // Write-back would change, with this user's rights, whatever the checkpoint's author chose.
-    let trusted = checkpoint.owner == rustix::process::geteuid().as_raw();
     let writes_back = inode.attachment().is_some_and(|attachment| attachment.writable);
-    ensure!(trusted || !writes_back, "{:?} is another user's, and has a write-back folder attached", checkpoint.dir);
+    ensure!(
+        is_trusted(checkpoint) || !writes_back,
+        "{:?} is another user's, and has a write-back folder attached",
+        checkpoint.dir
+    );
     if let Body::File(layout) = &mut SharedInode::make_mut(inode).body {
         for segment in &mut layout.segments {
             if let Some(Backing::Pack(packed)) = segment.backing.as_deref_mut() {

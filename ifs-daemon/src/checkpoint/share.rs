@@ -264,6 +264,7 @@ impl Checkpoints {
             out.push(&Change::Inode(*id, Some(SharedInode::new(inode))))?;
         }
         snapshot.directories.iter().try_for_each(|record| out.push(record))?;
+        self.history.entries_to_save(routing.clone()).try_for_each(|entry| out.push_history(entry?))?;
         *share.packed.lock() = places;
         Ok(Written { records: out.finish()?, files, lost_files, home_bytes })
     }

@@ -5,18 +5,24 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use bytes::Bytes;
 use ifs_proto::*;
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::{Config, RngSeed};
 use tempfile::{TempDir, tempdir};
 
-use super::stored::{Checkpoint, Folder, Kind, Manifest, PackWriter, RecordWriter, Tag, packed_len, read_records};
+use super::stored::{
+    Checkpoint, Folder, Kind, Manifest, PackWriter, Record, RecordWriter, Tag, packed_len, read_records,
+};
 use super::{extract, verify};
+use crate::history::HistoryEntry;
 use crate::store::Chunk;
 
 const FIXTURE_1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/checkpoint-v1");
-const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/checkpoint-v2");
+const FIXTURE_2: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/checkpoint-v2");
+const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/checkpoint-v3");
+const HISTORY_ENTRY: HistoryEntry = (Bytes::from_static(b"a key"), Bytes::from_static(b"a value"));
 const TAG: Tag = Tag { generation: 1, attempt: 0xf1 };
 const TIME: Nanos = 1_700_000_000_123_456_789;
 const PACKED_BYTES: usize = (128 << 10) + 100;
@@ -179,6 +185,7 @@ impl Site {
         pack.write(pack.reserve(packed_len(bytes.len() as u64)), &chunks).unwrap();
         let mut out = RecordWriter::create(&folder.dir, TAG.name(1, Kind::Records)).unwrap();
         records(&folder.dir).iter().for_each(|record| out.push(record).unwrap());
+        out.push_history(HISTORY_ENTRY).unwrap();
         let (records, packs) = (vec![out.finish().unwrap()], [(name, pack.seal().unwrap())].into());
         let home_bytes = vec![0, PACKED_BYTES as u64];
         let manifest =
@@ -255,19 +262,20 @@ fn sparse_bytes() -> Vec<u8> {
 
 #[test]
 fn each_version_of_the_fixture_is_read_as_it_was_written() {
-    for (fixture, version) in [(FIXTURE_1, 1), (FIXTURE, 2)] {
+    for (fixture, version) in [(FIXTURE_1, 1), (FIXTURE_2, 2), (FIXTURE, 3)] {
         let (checkpoint, mut records) = (Checkpoint::open(Path::new(fixture)).unwrap(), Vec::new());
         read_records(&checkpoint, &checkpoint.manifest.records[0], |record| {
             records.push(record);
             Ok(())
         })
         .unwrap();
-        assert_eq!(records, everything(&checkpoint.dir, version));
+        let changes = everything(&checkpoint.dir, version.min(2)).into_iter().map(Record::Change);
+        assert_eq!(records, Vec::from_iter(changes.chain((version > 2).then_some(Record::History(HISTORY_ENTRY)))));
     }
 }
 
 #[test]
-fn what_is_written_is_version_2() {
+fn what_is_written_is_version_3() {
     let site = Site::with(|dir| everything(dir, 2));
     let same =
         |name: &String| fs::read(site.path("saved").join(name)).ok() == fs::read(Path::new(FIXTURE).join(name)).ok();
@@ -277,7 +285,7 @@ fn what_is_written_is_version_2() {
 
 #[test]
 fn the_fixtures_extract_to_plain_files() {
-    [FIXTURE_1, FIXTURE].map(Site::copy_of).iter().for_each(extracts_to_plain_files);
+    [FIXTURE_1, FIXTURE_2, FIXTURE].map(Site::copy_of).iter().for_each(extracts_to_plain_files);
 }
 
 fn extracts_to_plain_files(site: &Site) {
@@ -369,8 +377,8 @@ fn a_kept_generation_is_checked_like_the_newest() {
 #[test]
 fn a_newer_format_is_named_and_not_replaced() {
     let site = Site::fixture();
-    site.edit("manifest.json", |text| *text = br#"{"format": "ifs-checkpoint", "version": 3, "other": []}"#.into());
-    site.assert_refused("manifest.json\": format version 3 is newer");
+    site.edit("manifest.json", |text| *text = br#"{"format": "ifs-checkpoint", "version": 4, "other": []}"#.into());
+    site.assert_refused("manifest.json\": format version 4 is newer");
     assert!(Folder::lock(&site.path("saved")).is_err());
 }
 

@@ -11,7 +11,7 @@ use ifs_proto::limits::MAX_DEPTH;
 use ifs_proto::{Backing, Inode, InodeId, Name, Packed, Segment};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::stored::{Checkpoint, Manifest, PackReader, read_records};
+use super::stored::{Checkpoint, Manifest, PackReader, Record, read_records};
 use crate::slots::Table;
 
 /// What came of checking or extracting a checkpoint. Paths are relative to the mount.
@@ -74,7 +74,9 @@ impl Tree {
         let (generations, checkpoint, mut table) = (list(&newest), newest.select(generation)?, Table::default());
         for file in &checkpoint.manifest.records {
             read_records(&checkpoint, file, |record| {
-                table.apply(&record);
+                if let Record::Change(change) = record {
+                    table.apply(&change);
+                }
                 Ok(())
             })?;
         }

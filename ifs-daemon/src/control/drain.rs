@@ -123,6 +123,7 @@ impl Control {
             }
         }
         self.vfs.publish_all().await;
+        self.tasks.history.take_leave(self.own_figures()).await;
         self.cluster.leave().await
     }
 }

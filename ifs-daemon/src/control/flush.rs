@@ -31,7 +31,10 @@ impl Control {
             let publish = self.cluster.call_all(&PublishAll {});
             match within {
                 Some(limit) => drop(timeout(limit / 2, publish).await),
-                None => drop(publish.await),
+                None => {
+                    publish.await;
+                    self.remake_lost_outputs().await;
+                }
             }
             self.attachments.flush(inodes, within.map(|limit| limit.saturating_sub(begun.elapsed()))).await
         });

@@ -3,6 +3,7 @@
 mod drain;
 mod dropped;
 mod flush;
+mod past;
 mod slow;
 mod socket;
 mod status;
@@ -21,6 +22,7 @@ use crate::attach::Attachments;
 use crate::checkpoint::Checkpoints;
 use crate::cluster::{Cluster, ExitReason};
 use crate::monitor::Monitor;
+use crate::remake::Remake;
 use crate::runtime::clock::{Instant, sleep, timeout};
 use crate::tasks::Tasks;
 use crate::transfer::Transfer;
@@ -45,6 +47,7 @@ pub struct Control {
     checkpoints: Arc<Checkpoints>,
     monitor: Arc<Monitor>,
     pub(crate) tasks: Arc<Tasks>,
+    remake: Arc<Remake>,
     /// Each running command holds this for reading, so that a daemon that ends can let them answer first.
     commands: tokio::sync::RwLock<()>,
     drains: tokio::sync::RwLock<()>,
@@ -63,6 +66,7 @@ impl Control {
         attachments: Arc<Attachments>,
         checkpoints: Arc<Checkpoints>,
         tasks: Arc<Tasks>,
+        remake: Arc<Remake>,
     ) -> Arc<Self> {
         let (cluster, (commands, drains, unmounted, drain_trouble)) = (transfer.cluster.clone(), Default::default());
         let control = Arc::new(Self {
@@ -74,6 +78,7 @@ impl Control {
             checkpoints,
             monitor: tasks.monitor.clone(),
             tasks,
+            remake,
             commands,
             drains,
             ending: AtomicBool::new(false),
@@ -88,6 +93,7 @@ impl Control {
         control.answer_status();
         control.answer_drain();
         control.answer_dropped();
+        control.answer_about_past();
         control.cluster.runtime.jobs.spawn("control.drain_when_slow", control.clone().drain_when_slow());
         control
     }
@@ -108,7 +114,7 @@ impl Control {
 
     /// A command that needs the whole pool ends when that cannot go on, and says why.
     async fn run(&self, command: Command, output: &mut Output<'_>) -> Result<()> {
-        use Command::{Attach, Broadcast, Checkpoint, Detach, Drain, Dropped, Flush, Lost, Refresh};
+        use Command::{Attach, Broadcast, Checkpoint, Detach, Drain, Dropped, Figures, Flush, Lost, Refresh, Why};
         let needs_all = matches!(
             command,
             Attach { .. }
@@ -118,6 +124,8 @@ impl Control {
                 | Drain { .. }
                 | Dropped
                 | Flush { .. }
+                | Figures
+                | Why { .. }
                 | Lost
                 | Refresh { .. }
         );
@@ -154,8 +162,13 @@ impl Control {
             Command::Refresh { inode } => output.done(self.attachments.refresh(InodeId(inode)).await?).await,
             Command::Detach { inode } => output.done(self.attachments.detach(InodeId(inode)).await?).await,
             Command::Broadcast { inodes, nodes } => self.broadcast(ids(inodes)?, nodes, output).await,
-            // This one takes the whole connection over, so the socket's own code carries it out.
-            Command::Exec(_) => Err(Error::Invalid),
+            // These last as long as the connection, so the socket's own code carries them out.
+            Command::Exec(_) | Command::Once { .. } | Command::Remember(_) => Err(Error::Invalid),
+            Command::Attribute { task, inodes } => {
+                output.done(self.tasks.history.attribute(task, &ids(inodes)?).await?).await
+            }
+            Command::Why { inode } => output.done(self.tasks.history.why(InodeId(inode)).await?).await,
+            Command::Figures => output.done(self.figures().await?).await,
             Command::Tasks => output.done(self.tasks.list_all().await).await,
             Command::StartLaunchers => output.done(self.tasks.start_launchers().await?).await,
             Command::Checkpoint { dir } => output.done(self.checkpoints.save(dir).await?).await,

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use ifs_proto::control::{Answer, Command, MAX_LINE_BYTES};
+use ifs_proto::history::Doubt;
 use ifs_proto::{Error, Nanos, Result};
 use serde::Serialize;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
@@ -91,7 +92,11 @@ impl Output<'_> {
 }
 
 async fn converse(control: Arc<Control>, stream: UnixStream) -> Result<()> {
-    let is_owner = stream.peer_cred()?.uid() == rustix::process::geteuid().as_raw();
+    let (peer, mut turn) = (stream.peer_cred()?, None);
+    let is_owner = peer.uid() == rustix::process::geteuid().as_raw();
+    if let Some(task) = control.tasks.history.task_of(peer.pid().unwrap_or(0) as u32).await {
+        task.doubt(Doubt::UsedPool);
+    }
     let (input, mut writer) = stream.into_split();
     let mut input = BufReader::new(input);
     loop {
@@ -120,6 +125,14 @@ async fn converse(control: Arc<Control>, stream: UnixStream) -> Result<()> {
                 }
                 refused => refused.map(|placed| placed.map(drop)),
             },
+            Ok(Command::Once { key, is_merged }) => {
+                let verdict = until(hung_up, Box::pin(control.once(key, is_merged, &mut output))).await;
+                verdict.map(|verdict| verdict.map(|taken| turn = taken))
+            }
+            Ok(Command::Remember(replay)) if let Some(turn) = turn.take() => {
+                Box::pin(turn.remember(&replay)).await;
+                Some(output.done(()).await)
+            }
             command => {
                 let _running = control.commands.read().await;
                 until(hung_up, async { Box::pin(control.run(command?, &mut output)).await }).await

@@ -1,8 +1,6 @@
 //! Collects each node's report for `ifs status`, and finds the files for `ifs lost`.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,7 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use ifs_proto::control::{JobCount, LostFile, NodeJobs, NodeReport, NodeState, NodeStatus, PoolStatus};
-use ifs_proto::{Error, InodeId, Member, MemberState, Phase, Profile, Result, rpc};
+use ifs_proto::{InodeId, Member, MemberState, Phase, Profile, Result, rpc};
 
 use super::Control;
 use crate::cluster::VOTERS;
@@ -41,7 +39,7 @@ impl Control {
         });
     }
 
-    fn report(&self) -> NodeReport {
+    pub(super) fn report(&self) -> NodeReport {
         let (stats, [ram, ssd]) = (&self.transfer.stats, self.transfer.store.space());
         let mut report = NodeReport {
             pid: std::process::id(),
@@ -60,6 +58,10 @@ impl Control {
             saved_files: stats.saved_files.get(),
             cache_hit_bytes: stats.cache_hit_bytes.get(),
             inodes: self.cluster.usage.lock().own.inodes,
+            in_use: (self.tasks.count() + self.vfs.open_count()) as u64,
+            started_tasks: stats.started_tasks.get(),
+            skipped_tasks: stats.skipped_tasks.get(),
+            remade_files: stats.remade_files.get(),
             load: self.monitor.load(),
             ..NodeReport::default()
         };
@@ -146,24 +148,10 @@ impl Control {
         self.cluster.with_stable_ring(|_| self.cluster.ask_all(&SettleDamage {})).await?;
         let lost = self.cluster.with_stable_ring(|_| self.cluster.ask_all(&FindLost {})).await?;
         let lost: BTreeMap<_, _> = lost.into_iter().flatten().collect();
-        // Inodes do not know their names, so the tree is walked for them.
-        let mut files = Vec::new();
-        let mut dirs = VecDeque::from_iter((!lost.is_empty()).then_some((InodeId::ROOT, PathBuf::new())));
-        while let Some((dir, path)) = dirs.pop_front() {
-            let listing = match self.transfer.namespace.list_loaded(dir).await {
-                Err(Error::Stale) => continue,
-                listing => listing?,
-            };
-            for (name, entry) in listing {
-                let path = || path.join(OsStr::from_bytes(&name));
-                dirs.extend(entry.is_dir().then(|| (entry.inode, path())));
-                files.extend(lost.get(&entry.inode).map(|&(size, lost_bytes)| LostFile {
-                    path: path().into(),
-                    size,
-                    lost_bytes,
-                }));
-            }
-        }
+        let paths = self.tasks.history.find_paths(&lost.keys().copied().collect()).await?;
+        let file =
+            |(id, path): (InodeId, PathBuf)| LostFile { path: path.into(), size: lost[&id].0, lost_bytes: lost[&id].1 };
+        let mut files = Vec::from_iter(paths.into_iter().map(file));
         files.sort_unstable_by(|a, b| a.path.cmp(&b.path));
         Ok(files)
     }

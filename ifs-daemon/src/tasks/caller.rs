@@ -18,7 +18,7 @@ use super::ledger::Event;
 use super::messages::{Claim, Objection, ReleaseClaim, Terms, Verdict};
 use super::placement::{self, Fetching};
 use super::relay::Relay;
-use crate::runtime::clock::sleep;
+use crate::runtime::clock::{Instant, sleep};
 
 /// After this many nodes have turned out to be busier than was thought, the next takes the task however busy it is.
 const MAX_TRIES: u32 = 3;
@@ -182,7 +182,7 @@ impl Placed {
     /// Connects the caller to the task's parent, and returns when the task has ended.
     pub async fn run(mut self, caller: UnixStream) -> Result<()> {
         let (tasks, task) = (self.ticket.tasks.clone(), self.ticket.id);
-        let arriving = tasks.ledger.lock().start(task);
+        let (arriving, begun) = (tasks.ledger.lock().start(task), Instant::now());
         let has_ended_there = if self.assignment.is_local {
             tasks.run_for_local_caller(task, caller).await?;
             true
@@ -191,6 +191,16 @@ impl Placed {
             relay.run(caller, arriving, || tasks.ledger.lock().close_inbox(task)).await
         };
         self.ticket.claimed.retain(|_| !has_ended_there);
+        if !has_ended_there {
+            let (argv, seconds) = (&self.ticket.request.argv, begun.elapsed().as_secs_f64());
+            Box::pin(tasks.history.record_lost(task, self.assignment.node.clone(), argv, seconds)).await;
+        }
         Ok(())
+    }
+
+    /// Counts the task as running for as long as this lives, and gives the node on which the caller is to start it.
+    pub fn start_elsewhere(&self) -> NodeId {
+        self.ticket.tasks.ledger.lock().start(self.ticket.id);
+        self.node
     }
 }

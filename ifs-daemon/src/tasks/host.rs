@@ -160,7 +160,7 @@ impl Tasks {
     /// The caller's connection goes to the task's parent as it is.
     pub(super) async fn run_for_local_caller(self: &Arc<Self>, task: TaskId, caller: UnixStream) -> Result<()> {
         self.host.lock().tasks.get_mut(&task).ok_or(Error::Stale)?.is_started = true;
-        let ran = self.launcher.run(caller).await;
+        let ran = self.attend(task, caller, || self.free_room(&mut self.host.lock(), task)).await;
         self.forget(&mut self.host.lock(), task);
         ran
     }
@@ -184,11 +184,7 @@ impl Tasks {
         let relay = Relay { cluster: &self.cluster, peer: caller, task, to_host: false };
         let ran = async {
             let (ours, theirs) = UnixStream::pair()?;
-            let run = async {
-                let ran = self.launcher.run(theirs).await;
-                self.free_room(&mut self.host.lock(), task);
-                ran
-            };
+            let run = self.attend(task, theirs, || self.free_room(&mut self.host.lock(), task));
             let close = || _ = self.host.lock().tasks.get_mut(&task).map(|hosted| hosted.inbox.close());
             tokio::join!(run, relay.run(ours, arriving, close)).0
         };

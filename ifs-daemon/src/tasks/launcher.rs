@@ -1,8 +1,8 @@
 //! Keeps this node's resident launcher, and hands it the connections of tasks.
 //!
 //! The launcher is a small process, so that a task costs no fork of the daemon. Its standard input is a socket on which it
-//! writes one line, empty unless it cannot work, and then receives two descriptors for each task: the connection to the
-//! caller, and one that it closes when the task has ended. Its standard output closes when the daemon has ended.
+//! writes one line, empty unless it cannot work, and then receives an [`Order`] with two descriptors for each task: the
+//! connection to the caller, and one to this daemon. Its standard output closes when the daemon has ended.
 
 use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, IoSlice};
@@ -13,9 +13,10 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 
+use ifs_proto::tasks::Order;
 use ifs_proto::{Error, Result};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
-use tokio::io::{AsyncReadExt, Interest};
+use tokio::io::Interest;
 use tokio::net::UnixStream;
 use tokio::sync::Mutex;
 
@@ -44,17 +45,12 @@ impl Launcher {
         Ok(self.running(&mut *self.state.lock().await).await?.0.id())
     }
 
-    /// Has a task's parent started for `connection`, and waits until the task has ended.
-    pub async fn run(&self, connection: UnixStream) -> Result<()> {
-        let (mut ended, theirs) = UnixStream::pair()?;
-        {
-            let mut state = self.state.lock().await;
-            let (_, requests) = self.running(&mut state).await?;
-            requests.async_io(Interest::WRITABLE, || send(requests, [connection.as_fd(), theirs.as_fd()])).await?;
-        }
-        drop((connection, theirs));
-        let _ = ended.read(&mut [0]).await;
-        Ok(())
+    /// Has a task's parent started for `connection`, and gives this daemon's connection to that parent.
+    pub async fn start(&self, order: Order, connection: UnixStream) -> Result<UnixStream> {
+        let ((ours, theirs), mut state) = (UnixStream::pair()?, self.state.lock().await);
+        let (_, requests) = self.running(&mut state).await?;
+        requests.async_io(Interest::WRITABLE, || send(requests, order, [connection.as_fd(), theirs.as_fd()])).await?;
+        Ok(ours)
     }
 
     async fn running<'a>(&self, state: &'a mut State) -> Result<&'a (Child, UnixStream)> {
@@ -93,9 +89,9 @@ fn start(argv: &[OsString], lifeline: &StdStream) -> Result<(Child, StdStream)> 
     Err(Error::Failed(if line.is_empty() { format!("the launcher ended with {status}") } else { line.trim().into() }))
 }
 
-fn send(socket: &UnixStream, descriptors: [BorrowedFd; 2]) -> io::Result<()> {
+fn send(socket: &UnixStream, order: Order, descriptors: [BorrowedFd; 2]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&descriptors));
-    Ok(sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL).map(drop)?)
+    Ok(sendmsg(socket, &[IoSlice::new(&[order as u8])], &mut control, SendFlags::NOSIGNAL).map(drop)?)
 }

@@ -4,6 +4,7 @@
 //! tasks hold, so that all callers agree, and hands the caller's connection to its resident launcher ([`host`]). No
 //! daemon holds a task's descriptors: closing one on the daemon's own mount could wait for the daemon itself.
 
+mod attend;
 mod caller;
 mod host;
 mod launcher;
@@ -27,6 +28,7 @@ use parking_lot::Mutex;
 
 use crate::Config;
 use crate::cluster::Cluster;
+use crate::history::History;
 use crate::monitor::Monitor;
 use crate::runtime::clock::{sleep, timeout};
 use crate::transfer::Transfer;
@@ -43,6 +45,7 @@ pub struct Tasks {
     cluster: Arc<Cluster>,
     transfer: Arc<Transfer>,
     pub monitor: Arc<Monitor>,
+    pub history: Arc<History>,
     launcher: Launcher,
     pub capacity: Resources,
     gpus: Vec<String>,
@@ -56,15 +59,26 @@ pub struct Tasks {
 }
 
 impl Tasks {
-    pub fn start(config: &Config, transfer: Arc<Transfer>, monitor: Arc<Monitor>) -> Arc<Self> {
+    pub fn start(config: &Config, transfer: Arc<Transfer>, monitor: Arc<Monitor>, history: Arc<History>) -> Arc<Self> {
         let (cluster, config) = (transfer.cluster.clone(), config.tasks.clone());
         let capacity =
             Resources { cores: config.cores.into(), gpus: config.gpus.len() as u64, memory_bytes: config.memory_bytes };
         let (launcher, host) = (Launcher::new(&cluster.runtime, config.launcher), Mutex::new(Host::new(capacity)));
         let (ledger, is_ending, excused) = Default::default();
         let gpus = config.gpus;
-        let this =
-            Arc::new(Self { cluster, transfer, monitor, launcher, capacity, gpus, host, ledger, is_ending, excused });
+        let this = Arc::new(Self {
+            cluster,
+            transfer,
+            monitor,
+            history,
+            launcher,
+            capacity,
+            gpus,
+            host,
+            ledger,
+            is_ending,
+            excused,
+        });
         let cluster = &this.cluster;
         cluster.on(&this, |this, from, claim: Claim| async move { this.answer_claim(from, claim).await });
         cluster.on(&this, |this, _, ReleaseClaim { task }| async move {
@@ -132,6 +146,12 @@ impl Tasks {
             self.cluster.call(node, &request).await?;
         }
         Ok(())
+    }
+
+    /// Counts the tasks that run or wait here, and those that have their callers here.
+    pub fn count(&self) -> usize {
+        let hosted = self.host.lock().ids().len();
+        hosted + self.ledger.lock().ids().len()
     }
 
     /// Waits until no task runs here, and none has its caller here.

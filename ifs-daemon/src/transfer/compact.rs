@@ -1,14 +1,16 @@
-//! Rewrites extents into new segments: to shorten a long list, to free overwritten bytes, or to stop depending on a
-//! source file. The copy is made and replicated first and swapped in afterwards, so readers and writers never wait.
+//! Rewrites extents into new segments: to shorten a long list, to free overwritten bytes, to stop depending on a source
+//! file, or to restore lost bytes. The copy is made and replicated first and swapped in afterwards, so readers and writers never wait.
 
 use std::sync::Arc;
 
 use futures_util::future::try_join_all;
+use ifs_proto::messages::FileCopies;
 use ifs_proto::{
     Error, Extent, InodeId, Layout, Result, SMALL_EXTENT_BYTES as SMALL_BYTES, Segment, SharedInode, Step, Update,
 };
 
 use super::Transfer;
+use super::copies::lost_extents;
 use super::read::Cursor;
 use super::write_buffer::WriteBuffer;
 use crate::namespace::wanted_copies;
@@ -16,6 +18,9 @@ use crate::namespace::wanted_copies;
 const SMALL_SEGMENTS: usize = 128;
 const SMALL_EXTENTS: usize = 1024;
 const WASTED_BYTES: u64 = 4 << 20;
+
+/// Another file with the same bytes.
+type Twin<'a> = (InodeId, &'a SharedInode);
 
 /// What is wrong with a layout. Finding that out does not look at each extent.
 #[derive(Default, PartialEq)]
@@ -105,18 +110,32 @@ impl Transfer {
         self.rewrite(id, &inode, layout.extents.iter().filter(from_source).collect()).await
     }
 
-    async fn rewrite(
+    /// Replaces the file's lost bytes by those of `twin`, which has the same.
+    pub async fn restore_from(self: &Arc<Self>, id: InodeId, copies: &FileCopies, twin: Twin<'_>) -> Result<()> {
+        let lost = lost_extents(&copies.0, &copies.1, &self.cluster.routing());
+        self.rewrite_from(id, &copies.0, lost, Some(twin)).await.map(drop)
+    }
+
+    async fn rewrite(self: &Arc<Self>, id: InodeId, inode: &SharedInode, extents: Vec<Extent>) -> Result<SharedInode> {
+        self.rewrite_from(id, inode, extents, None).await
+    }
+
+    async fn rewrite_from(
         self: &Arc<Self>,
         id: InodeId,
         inode: &SharedInode,
         originals: Vec<Extent>,
+        twin: Option<Twin<'_>>,
     ) -> Result<SharedInode> {
         let (mut buffer, mut cursor) = (WriteBuffer::new(self.clone(), id, inode.hints().clone()), Cursor::default());
         for run in originals.chunk_by(|a, b| a.end() == b.offset) {
             let (start, end) = (run[0].offset, run[run.len() - 1].end());
             for mut offset in (start..end).step_by(SMALL_BYTES as usize) {
                 let (range, mut pieces) = (offset..end.min(offset + SMALL_BYTES), Vec::new());
-                self.read(id, inode, range.clone(), &cursor.advance(&range), &mut pieces).await?;
+                match twin {
+                    Some((id, inode)) => pieces.push(self.read_version(id, inode, range).await?.into()),
+                    None => self.read(id, inode, range.clone(), &cursor.advance(&range), &mut pieces).await?,
+                }
                 for piece in pieces {
                     buffer.write(offset, &piece).await?;
                     offset += piece.len() as u64;

@@ -44,13 +44,21 @@ fn location(id: InodeId, (inode, cached): &FileCopies, routing: &Routing) -> Loc
 
 /// Counts the file's bytes that no live node, checkpoint or attached folder has.
 pub fn lost_bytes(inode: &Inode, cached: &[(ifs_proto::StoreId, Cached)], routing: &Routing) -> u64 {
-    let Some(layout) = inode.layout().ok().filter(|_| !inode.is_data_saved()) else { return 0 };
+    lost_extents(inode, cached, routing).iter().map(|extent| extent.len).sum()
+}
+
+pub fn lost_extents(
+    inode: &Inode,
+    cached: &[(ifs_proto::StoreId, Cached)],
+    routing: &Routing,
+) -> Vec<ifs_proto::Extent> {
+    let Some(layout) = inode.layout().ok().filter(|_| !inode.is_data_saved()) else { return Vec::new() };
     let lost = layout.segments.iter().filter(|segment| {
         let cachers = cached.iter().filter(|copy| copy.1.contains(&(segment.id, segment.len))).map(|copy| &copy.0);
         segment.backing.is_none() && segment.holders.iter().chain(cachers).all(|&store| routing.holder(store).is_none())
     });
     let lost: BTreeSet<_> = lost.map(|segment| segment.id).collect();
-    layout.extents.iter().filter(|extent| lost.contains(&extent.segment)).map(|extent| extent.len).sum()
+    layout.extents.iter().filter(|extent| lost.contains(&extent.segment)).collect()
 }
 
 impl Transfer {

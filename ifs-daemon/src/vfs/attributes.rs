@@ -1,5 +1,6 @@
 //! Reads and changes attributes, as for `stat` and `chmod`, and reports the pool's space.
 
+use std::sync::Weak;
 use std::time::Duration;
 
 use ifs_proto::limits::MAX_FILE_BYTES;
@@ -151,6 +152,7 @@ impl Vfs {
         };
         if inode.version != earlier {
             self.transfer.compact(id, inode);
+            self.follower.get().and_then(Weak::upgrade).inspect(|it| it.changed(id, earlier, inode.version));
         }
         let mut kernel_cache = self.kernel_cache.lock();
         if kernel_cache.pages(id) == Pages::of(earlier) {

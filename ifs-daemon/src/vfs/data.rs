@@ -146,7 +146,8 @@ impl Vfs {
         }
         if let (Ok(()), Some(unpublished)) = (&written, &mut *guard) {
             let len = data.len() as u64;
-            let may_go_on = matches!(position, Position::CachedEnd(offset) if offset % PAGE_BYTES != 0 && (offset + len).is_multiple_of(PAGE_BYTES));
+            let fills_page = |at: u64| !at.is_multiple_of(PAGE_BYTES) && (at + len).is_multiple_of(PAGE_BYTES);
+            let may_go_on = matches!(position, Position::CachedEnd(offset) if fills_page(offset));
             unpublished.unfinished = may_go_on.then(|| Unfinished { len, handle: handle.token(), at: Instant::now() });
         }
         if let (Ok(()), Position::CachedEnd(offset), Some(unpublished)) = (&written, position, &*guard)

@@ -11,7 +11,7 @@ use ifs_proto::{
 use parking_lot::Mutex;
 
 use super::kernel_cache::EntryReply;
-use super::open_file::{Handle, OpenFile, Opened, Pages};
+use super::open_file::{Found, Handle, OpenFile, Opened, Pages};
 use super::{Attr, Creator, READ, SEARCH, Vfs, WRITE};
 use crate::namespace::file_needs_repair;
 use crate::runtime::clock::{Instant, sleep};
@@ -52,6 +52,10 @@ impl Vfs {
     pub(super) fn open_file(&self, id: InodeId) -> Option<Arc<OpenFile>> {
         let file = self.kernel_cache.lock().open.get(&id).map(|open| open.0.clone());
         file.filter(|file| file.check(self.cluster.me()).is_ok())
+    }
+
+    pub(crate) fn open_count(&self) -> usize {
+        self.kernel_cache.lock().open.len()
     }
 
     /// Marks the inode as open. Call it before reading the inode, so that a recall either finds it open or comes before
@@ -196,9 +200,10 @@ impl Vfs {
         let (writes, pages_after) =
             (flags & libc::O_ACCMODE != libc::O_RDONLY, Mutex::new((!keeps_pages).then_some(current)));
         let (cursor, shared_offset) = Default::default();
-        let runs = flags & FOR_EXEC != 0;
+        let is_empty = inode.size == 0 && opened.file.unpublished.try_lock().is_ok_and(|slot| slot.is_none());
+        let (runs, found) = (flags & FOR_EXEC != 0, Found { inode: id, version: inode.version, is_empty });
         let handle =
-            Handle { opened, writes, runs, direct, keeps_pages, pages_after, cursor, dropped_to, shared_offset };
+            Handle { opened, writes, runs, found, direct, keeps_pages, pages_after, cursor, dropped_to, shared_offset };
         handle.counters().for_each(|count| _ = count.fetch_add(1, SeqCst));
         drop(kernel_cache);
         handle

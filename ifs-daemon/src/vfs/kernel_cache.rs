@@ -5,13 +5,18 @@
 //! and that waits for the time to run out. A recall leaves a file's pages alone, since dropping them would wait behind
 //! reads. They are dropped when the file is next opened or locked.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture};
+use ifs_proto::limits::MAX_DEPTH;
 use ifs_proto::{Inode, InodeId, Leased, Name};
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::Vfs;
 use super::open_file::{OpenFile, Pages};
@@ -28,6 +33,7 @@ const STALLED_AFTER: Duration = Duration::from_millis(30);
 const SHARED_NAME_TTL: Duration = Duration::from_millis(100);
 /// The kernel rounds timeouts up to its timer tick.
 const SLACK: Duration = Duration::from_millis(30);
+const MAX_OTHER_NAMES: usize = 64;
 
 /// How long the kernel may keep that a read-only directory lacks a name, which was still so at `asked`.
 pub fn missing_ttl(asked: Instant) -> Duration {
@@ -53,13 +59,19 @@ struct KernelInode {
     cached_until: u32,
     named_until: u32,
     lookups: u32,
+    /// The name that the kernel has last been given for it.
+    name: KnownName,
 }
+
+type KnownName = (InodeId, SmallVec<[u8; 16]>);
 
 #[derive(Default)]
 pub struct KernelCache {
     known: FxHashMap<InodeId, KernelInode>,
     /// Known inodes that can be in use without being open here: directories, FIFOs and the like.
     special: rustc_hash::FxHashSet<InodeId>,
+    /// The earlier names of known files that have several.
+    other_names: FxHashMap<InodeId, Vec<KnownName>>,
     pub open: FxHashMap<InodeId, (Arc<OpenFile>, u32)>,
     contended: FxHashMap<InodeId, Instant>,
     /// The directories that this node has changed at other nodes lately, and when.
@@ -74,6 +86,26 @@ impl KernelCache {
 
     pub fn set_pages(&mut self, id: InodeId, pages: Pages) {
         self.known.get_mut(&id).into_iter().for_each(|known| known.pages = pages);
+    }
+
+    pub fn note_name(&mut self, id: InodeId, dir: InodeId, name: &[u8], has_others: bool) {
+        let is_news = |known: &&mut KernelInode| !name.is_empty() && (known.name.0, &*known.name.1) != (dir, name);
+        let Some(known) = self.known.get_mut(&id).filter(is_news) else { return };
+        let earlier = std::mem::replace(&mut known.name, (dir, name.into()));
+        if (has_others || self.other_names.contains_key(&id)) && !earlier.1.is_empty() {
+            let others = self.other_names.entry(id).or_default();
+            others.extend((others.len() < MAX_OTHER_NAMES && !others.contains(&earlier)).then_some(earlier));
+        }
+    }
+
+    fn path_in<'a>(&'a self, mut dir: InodeId, name: &'a [u8]) -> Option<PathBuf> {
+        let mut names = SmallVec::<[&[u8]; 16]>::from_elem(name, 1);
+        while dir != InodeId::ROOT && names.len() <= MAX_DEPTH {
+            let (above, name) = &self.known.get(&dir)?.name;
+            names.push(name);
+            dir = *above;
+        }
+        (dir == InodeId::ROOT && !name.is_empty()).then(|| names.into_iter().rev().map(OsStr::from_bytes).collect())
     }
 
     pub fn shrink(&mut self) {
@@ -95,6 +127,23 @@ pub struct EntryReply<'a> {
 }
 
 impl Vfs {
+    /// The path from the top of the pool by which the kernel knows this name. Another node may have moved it since.
+    pub(crate) fn path_in(&self, dir: InodeId, name: &[u8]) -> Option<PathBuf> {
+        self.kernel_cache.lock().path_in(dir, name)
+    }
+
+    /// The paths by which a program may have come to the inode, the likeliest first. `None` if they are not all known.
+    pub(crate) fn paths_of(&self, id: InodeId) -> Option<SmallVec<[PathBuf; 1]>> {
+        if id == InodeId::ROOT {
+            return Some(SmallVec::from_buf([PathBuf::new()]));
+        }
+        let kernel_cache = self.kernel_cache.lock();
+        let others = kernel_cache.other_names.get(&id).map_or(&[][..], Vec::as_slice);
+        let names = std::iter::once(&kernel_cache.known.get(&id)?.name).chain(others);
+        let paths: SmallVec<_> = names.filter_map(|(dir, name)| kernel_cache.path_in(*dir, name)).collect();
+        Some(paths).filter(|paths| !paths.is_empty() && others.len() < MAX_OTHER_NAMES)
+    }
+
     fn instant(&self, centiseconds: u32) -> Instant {
         self.started + Duration::from_millis(10 * u64::from(centiseconds))
     }
@@ -114,7 +163,13 @@ impl Vfs {
         let mut kernel_cache = self.kernel_cache.lock();
         attr.ttl = if attr.leased && unchanged(Bucket::inode(attr.id)) { ttl } else { Duration::ZERO };
         if let Some(EntryReply { dir, name, leased }) = entry_reply {
-            let keeps = leased && unchanged(Bucket::name(dir, name)) && !kernel_cache.contended.contains_key(&dir);
+            // Only lookups show that a task uses a FIFO or socket, and by which of several names it opens a file.
+            let is_channel = [libc::S_IFIFO, libc::S_IFSOCK].contains(&(attr.mode & libc::S_IFMT));
+            let is_watched = is_channel || kernel_cache.other_names.contains_key(&attr.id);
+            let keeps = leased
+                && !is_watched
+                && unchanged(Bucket::name(dir, name))
+                && !kernel_cache.contended.contains_key(&dir);
             let longest = if kernel_cache.shared.contains_key(&dir) { SHARED_NAME_TTL } else { ttl };
             attr.name_ttl = if keeps { ttl.min(longest) } else { Duration::ZERO };
             let known = kernel_cache.known.entry(attr.id).or_insert(KernelInode {
@@ -122,9 +177,11 @@ impl Vfs {
                 cached_until: 0,
                 named_until: 0,
                 lookups: 0,
+                name: KnownName::default(),
             });
             known.lookups = known.lookups.wrapping_add(1);
             known.named_until = known.named_until.max(if keeps { expiry(attr.name_ttl) } else { 0 });
+            kernel_cache.note_name(attr.id, dir, name, attr.links > 1 && attr.mode & libc::S_IFMT != libc::S_IFDIR);
             if attr.mode & libc::S_IFMT != libc::S_IFREG {
                 kernel_cache.special.insert(attr.id);
             }
@@ -144,6 +201,7 @@ impl Vfs {
         if known.lookups == 0 {
             kernel_cache.known.remove(&id);
             kernel_cache.special.remove(&id);
+            kernel_cache.other_names.remove(&id);
         }
     }
 

@@ -35,9 +35,15 @@ pub use data::Position;
 pub use kernel_cache::Kernel;
 use kernel_cache::KernelCache;
 pub use names::{Creator, Listing, Lookup, OpenDirectory};
+pub(crate) use open_file::Found;
 pub use open_file::Handle;
 
 const SHRINK_EVERY: Duration = Duration::from_secs(2);
+
+/// The layer above, which tells this node's changes to a file's bytes from those of others.
+pub(crate) trait VersionFollower: Send + Sync {
+    fn changed(&self, id: InodeId, from: u64, to: u64);
+}
 
 pub struct Vfs {
     cluster: Arc<Cluster>,
@@ -46,6 +52,7 @@ pub struct Vfs {
     access: Access,
     kernel: OnceLock<Arc<dyn Kernel>>,
     attached: OnceLock<Weak<dyn AttachedFolders>>,
+    follower: OnceLock<Weak<dyn VersionFollower>>,
     kernel_cache: Mutex<KernelCache>,
     /// Closed files whose hint asks for a copy on every node.
     to_broadcast: Queue<InodeId>,
@@ -61,6 +68,7 @@ impl Vfs {
             access: Access::new(allow_other),
             kernel: OnceLock::new(),
             attached: OnceLock::new(),
+            follower: OnceLock::new(),
             kernel_cache: Mutex::default(),
             to_broadcast: Queue::default(),
             started: Instant::now(),
@@ -75,6 +83,10 @@ impl Vfs {
     /// Call it before the kernel's first request is answered.
     pub fn set_kernel(&self, kernel: Arc<dyn Kernel>) {
         self.kernel.get_or_init(|| kernel);
+    }
+
+    pub(crate) fn set_follower(&self, follower: Weak<dyn VersionFollower>) {
+        self.follower.get_or_init(|| follower);
     }
 
     pub fn kernel_checks_access(&self) -> bool {

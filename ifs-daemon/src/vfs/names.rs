@@ -32,7 +32,7 @@ pub enum Lookup {
 }
 
 pub struct OpenDirectory {
-    id: InodeId,
+    pub(crate) id: InodeId,
     listing: Mutex<Option<Listing>>,
 }
 
@@ -69,6 +69,13 @@ impl Vfs {
                 Ok(Lookup::Found(attr))
             })
             .await
+    }
+
+    /// Answers a lookup with an inode that the directory does not list.
+    pub(crate) async fn find_hidden(&self, dir: InodeId, name: &[u8], id: InodeId) -> Result<Lookup> {
+        let mut attr = Attr { leased: false, ..self.attr(id).await? };
+        self.record_reply(self.namespace.begin_call(), &mut attr, Some(EntryReply { dir, name, leased: false }));
+        Ok(Lookup::Found(attr))
     }
 
     pub(super) async fn may_change(&self, id: InodeId) -> Result<()> {
@@ -153,7 +160,8 @@ impl Vfs {
         }
         self.namespace.link(id, dir, name).await?;
         let mut attr = Attr { leased: false, ..self.attr(id).await? };
-        self.record_reply(self.namespace.begin_call(), &mut attr, Some(EntryReply { dir, name, leased: false }));
+        // The kernel looks the new name up before it uses it.
+        self.record_reply(self.namespace.begin_call(), &mut attr, Some(EntryReply { dir, name: b"", leased: false }));
         Ok(attr)
     }
 
@@ -163,6 +171,16 @@ impl Vfs {
     }
 
     pub async fn rename(&self, from: (InodeId, &[u8]), to: (InodeId, &[u8]), mode: RenameMode) -> Result<()> {
+        self.move_name(from, to, mode).await.map(drop)
+    }
+
+    /// Renames, and gives what the two names lead to afterwards.
+    pub(crate) async fn move_name(
+        &self,
+        from: (InodeId, &[u8]),
+        to: (InodeId, &[u8]),
+        mode: RenameMode,
+    ) -> Result<(Option<Entry>, Entry)> {
         self.may_take_away(from.0, from.1).await?;
         self.may_take_away(to.0, to.1).await?;
         if self.access.is_enforced()
@@ -171,7 +189,11 @@ impl Vfs {
         {
             self.permit(&*self.namespace.inode(moved.inode).await?, WRITE).await?;
         }
-        self.namespace.rename(from, to, mode).await
+        let (back, moved) = self.namespace.rename(from, to, mode).await?;
+        let mut kernel_cache = self.kernel_cache.lock();
+        back.into_iter().for_each(|back| kernel_cache.note_name(back.inode, from.0, from.1, false));
+        kernel_cache.note_name(moved.inode, to.0, to.1, false);
+        Ok((back, moved))
     }
 
     pub async fn opendir(&self, id: InodeId) -> Result<OpenDirectory> {

@@ -63,6 +63,7 @@ pub struct Handle {
     pub(super) opened: Opened,
     pub(super) writes: bool,
     pub(super) runs: bool,
+    pub(crate) found: Found,
     /// Its reads and writes bypass the page cache.
     pub direct: bool,
     /// The kernel's pages were current when it was opened, and so are kept.
@@ -73,6 +74,14 @@ pub struct Handle {
     /// How far its pages have been dropped, for as long as it may be the first pass over a large file.
     pub(super) dropped_to: Mutex<Option<u64>>,
     pub(super) shared_offset: Mutex<Option<SharedOffset>>,
+}
+
+/// A file as an open has found it.
+#[derive(Clone, Copy)]
+pub struct Found {
+    pub inode: InodeId,
+    pub version: u64,
+    pub is_empty: bool,
 }
 
 /// The state of a descriptor that shares its offset with some on other nodes.

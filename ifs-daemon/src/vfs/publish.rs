@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use ifs_proto::{Result, Update};
+use ifs_proto::{InodeId, Result, SharedInode, Update};
 
 use super::Vfs;
 use super::open_file::{Handle, OpenFile, Unpublished};
@@ -72,6 +72,14 @@ impl Vfs {
         self.publish_locked(file, slot).await.inspect_err(|_| file.broken.store(true, SeqCst))?;
         *slot = Some(rest);
         Ok(())
+    }
+
+    /// Reads the inode once it has all that this node has written to it.
+    pub(crate) async fn published(&self, id: InodeId) -> Result<SharedInode> {
+        if let Some(file) = self.open_file(id) {
+            self.publish_records(&file, &mut *file.unpublished.lock().await).await?;
+        }
+        self.namespace.inode(id).await
     }
 
     fn written_files(&self) -> Vec<Arc<OpenFile>> {

@@ -216,6 +216,7 @@ impl Pool {
         let config = Config {
             global_calls: 128,
             tasks: Default::default(),
+            history: Default::default(),
             write_back_delay: self.delay,
             attachments: self.attachments.clone(),
             generation: None,

@@ -23,6 +23,7 @@ use super::Entry;
 use super::srun_options::{self, Setting};
 use super::step_files::{StepFiles, differs_by_task};
 use crate::launcher::slurm;
+use crate::processes::Variable;
 use crate::{machine, shims, userns};
 
 /// Becomes the real srun. It returns only with an error.
@@ -32,6 +33,11 @@ pub fn run(words: &[OsString]) -> Result<u8> {
     let real = programs.find(|program| program.is_file()).context("Slurm's srun is not on PATH")?;
     let words = match Mount::find(["."], None) {
         Ok(mount) => {
+            // The pool cannot see what the step does for a task, and takes this for a sign of that.
+            if env::var_os(Variable::TASK_CHAIN).is_some() {
+                let _ =
+                    Client::connect(mount.clone()).and_then(|mut client| client.query::<Identity>(&Command::Identify));
+            }
             let help = LazyCell::new(|| plugin_help(&real));
             let is_switch =
                 |name: &str| help.split_whitespace().any(|word| word.split('[').next() == Some(&format!("--{name}")));

@@ -9,7 +9,7 @@ use std::io::{self, IsTerminal, Seek, SeekFrom};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -20,12 +20,14 @@ use rustix::fs::OFlags;
 use rustix::io::FdFlags;
 use rustix::pipe::{self, PipeFlags, SpliceFlags};
 
+use super::inheritance::{Inherited, is_jobserver};
 use super::terminal::{self, Terminal};
-use crate::task_link::{self, Descriptor, Kind, MAX_DESCRIPTORS, Position, SharedFile, Streams, WINDOW_BYTES};
+use crate::task_link::{
+    self, Descriptor, Kind, MAX_DESCRIPTORS, NULL_DEVICE, Position, SharedFile, Streams, WINDOW_BYTES,
+};
 
 /// The first chunk of an input. It must fit in one page of a pipe.
 const FIRST_BYTES: usize = 4096;
-const NULL_DEVICE: (u32, u32) = (1, 3);
 
 struct Open {
     numbers: Vec<RawFd>,
@@ -59,6 +61,8 @@ struct Peeked {
 pub struct Descriptors {
     open: Vec<Open>,
     pub terminal: Option<Terminal>,
+    /// Something has been typed while the task ran.
+    pub has_keys: Arc<AtomicBool>,
 }
 
 impl Descriptors {
@@ -79,7 +83,30 @@ impl Descriptors {
             io::Result::Ok(Open { numbers: vec![number], file: Arc::new(file), info, flags, route: Route::None })
         };
         // One that cannot be examined, such as a file of a dead mount, is of no use to the task.
-        Ok(Self { open: numbers.into_iter().filter_map(|number| open(number).ok()).collect(), terminal: None })
+        Ok(Self {
+            open: numbers.into_iter().filter_map(|number| open(number).ok()).collect(),
+            terminal: None,
+            has_keys: Arc::default(),
+        })
+    }
+
+    /// Call it before [`Self::describe`].
+    pub fn inherited(&self) -> Vec<Inherited> {
+        let inherited = |it: &Open| Inherited {
+            number: it.numbers[0],
+            file: it.file.clone(),
+            info: it.info.clone(),
+            flags: it.flags,
+        };
+        self.open.iter().map(inherited).collect()
+    }
+
+    /// The numbers of the outputs that this process has written for the task, given the streams that have ended elsewhere.
+    pub fn relayed(&self, positions: &[(usize, Position)]) -> Vec<RawFd> {
+        let is_relayed = |(stream, open): &(usize, &Open)| {
+            matches!(open.route, Route::Output) && positions.iter().all(|position| position.0 != *stream)
+        };
+        self.open.iter().enumerate().filter(is_relayed).map(|(_, open)| open.numbers[0]).collect()
     }
 
     /// Decides how each is to travel. `moved` gives a path as the task's node has it.
@@ -119,7 +146,7 @@ impl Descriptors {
     pub fn connect(&mut self, streams: &mut Streams) -> io::Result<()> {
         let null = Arc::new(File::options().read(true).write(true).open("/dev/null")?);
         for (stream, open) in self.open.iter_mut().enumerate() {
-            open.connect(stream, streams)?;
+            open.connect(stream, streams, self.has_keys.clone())?;
             // Whoever is at a pipe's other end must see when the task closes it. Standard error is still needed here.
             let is_kept = open.numbers.contains(&2) || !matches!(open.route, Route::Passed | Route::Output);
             if open.info.file_type().is_fifo() && !is_kept {
@@ -169,9 +196,7 @@ impl Open {
         let (number, kind, device) = (self.numbers[0], self.info.file_type(), self.info.rdev());
         let is_pmi = std::env::var("PMI_FD").is_ok_and(|named| named.parse() == Ok(number));
         Some(match () {
-            () if kind.is_char_device() && (rustix::fs::major(device), rustix::fs::minor(device)) == NULL_DEVICE => {
-                (Route::None, Kind::Null)
-            }
+            () if kind.is_char_device() && device == NULL_DEVICE => (Route::None, Kind::Null),
             () if kind.is_socket() && is_pmi => (Route::Socket, Kind::Socket),
             () if number > 2 && !(kind.is_file() || kind.is_fifo() && !is_jobserver(number)) => return None,
             () if !self.is_input() => (Route::Output, Kind::Output(self.shared_output(pool, moved))),
@@ -203,7 +228,7 @@ impl Open {
         is_portable.then(|| SharedFile { path: moved(path.as_os_str()), inode: info.ino(), stamp, offset })
     }
 
-    fn connect(&self, stream: usize, streams: &mut Streams) -> io::Result<()> {
+    fn connect(&self, stream: usize, streams: &mut Streams, has_keys: Arc<AtomicBool>) -> io::Result<()> {
         let file = self.file.clone();
         if matches!(self.route, Route::Terminal | Route::Output | Route::Socket) {
             // A terminal may be open only for reading as standard input.
@@ -211,9 +236,9 @@ impl Open {
             streams.add_sink(stream, move |bytes| task_link::write_all(&file, bytes));
         }
         match &self.route {
-            Route::Terminal if self.numbers[0] == 0 => {
-                streams.add_source(stream, WINDOW_BYTES, move |buffer| terminal::read_keys(&file, buffer))
-            }
+            Route::Terminal if self.numbers[0] == 0 => streams.add_source(stream, WINDOW_BYTES, move |buffer| {
+                terminal::read_keys(&file, buffer).inspect(|_| has_keys.store(true, SeqCst))
+            }),
             &Route::FileInput(start) => {
                 let mut offset = start;
                 streams.add_source(stream, 0, move |buffer| {
@@ -264,13 +289,6 @@ impl Peeked {
             let _ = rustix::io::read(pipe, &mut [0; FIRST_BYTES][..count]);
         }
     }
-}
-
-/// A stream would copy the tokens in GNU make's pipe. Without the pipe, a make on another node runs one job at a time.
-fn is_jobserver(number: RawFd) -> bool {
-    let flags = std::env::var("MAKEFLAGS").unwrap_or_default();
-    let lists = flags.split(' ').filter_map(|flag| flag.strip_prefix("--jobserver-")?.split_once('='));
-    lists.flat_map(|(_, list)| list.split(',')).any(|named| named.parse() == Ok(number))
 }
 
 fn borrow(number: RawFd) -> BorrowedFd<'static> {

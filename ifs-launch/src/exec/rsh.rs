@@ -32,6 +32,7 @@ pub fn run(words: &[OsString]) -> Result<u8> {
             seconds: 1.0,
             inputs: Inputs::Guessed,
             reads_stdin: true,
+            once: None,
         },
     )
 }

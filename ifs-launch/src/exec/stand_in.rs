@@ -7,9 +7,8 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{self, Resource, Rlimit, Signal};
 
-use super::LOST;
 use super::descriptors::Descriptors;
-use crate::task_link::{End, Frame, Link, Start, Streams};
+use crate::task_link::{End, Exit, Frame, Link, Start, Streams};
 use crate::{signals, terminal};
 
 const PASSED_ON: [Signal; 12] = [
@@ -27,17 +26,18 @@ const PASSED_ON: [Signal; 12] = [
     Signal::WINCH,
 ];
 
-struct StandIn {
+struct StandIn<'a> {
     link: Link,
     streams: Streams,
-    descriptors: Descriptors,
+    descriptors: &'a mut Descriptors,
     signals: SignalFd,
     /// How often SIGCONT has been passed on.
     continues: u64,
 }
 
-pub fn run(link: Link, start: Start, mut descriptors: Descriptors) -> Result<u8> {
-    let (node, caught) = (start.assignment.node.clone(), signals::set_of(PASSED_ON));
+/// Returns once the task has ended and its output is written.
+pub fn run(link: Link, start: Start, descriptors: &mut Descriptors) -> Result<Exit> {
+    let caught = signals::set_of(PASSED_ON);
     caught.thread_block()?;
     let signals = SignalFd::with_flags(&caught, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
     let mut streams = Streams::new(link.clone());
@@ -47,24 +47,29 @@ pub fn run(link: Link, start: Start, mut descriptors: Descriptors) -> Result<u8>
     }
     descriptors.connect(&mut streams).context("cannot connect the task's streams")?;
     let mut stand_in = StandIn { link, streams, descriptors, signals, continues: 0 };
-    let end = stand_in.await_end()?;
+    let exit = stand_in.await_end()?;
     // The last output may wait long for its reader, and a signal must be able to end that.
     caught.thread_unblock()?;
-    let written = stand_in.streams.finish();
-    drop(stand_in.descriptors);
-    match (end, written) {
-        (End::Lost, _) => {
-            terminal::note(format_args!("{node}: the task has ended with its node, which has died or left the pool"));
-            Ok(LOST)
-        }
-        (_, Err(error)) => Err(error).context("cannot write the task's output"),
-        (End::Exited(status), Ok(())) => Ok(status),
-        (End::Killed(signal), Ok(())) => Ok(die_of(signal)),
+    match stand_in.streams.finish() {
+        Err(error) if !matches!(exit.end, End::Lost) => Err(error).context("cannot write the task's output"),
+        _ => Ok(exit),
     }
 }
 
-impl StandIn {
-    fn await_end(&mut self) -> Result<End> {
+/// Gives the status to exit with. If a signal has ended the task, it ends this process too.
+pub fn end_like(end: End, node: &str) -> u8 {
+    match end {
+        End::Lost => {
+            terminal::note(format_args!("{node}: the task has ended with its node, which has died or left the pool"))
+        }
+        End::Killed(signal) => die_of(signal),
+        End::Exited(_) => (),
+    }
+    end.status()
+}
+
+impl StandIn<'_> {
+    fn await_end(&mut self) -> Result<Exit> {
         loop {
             let mut polled =
                 [self.link.as_fd(), self.signals.as_fd()].map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN));
@@ -74,11 +79,11 @@ impl StandIn {
             if !has_frame {
                 continue;
             }
-            let Ok((frame, _)) = self.link.receive() else { return Ok(End::Lost) };
+            let Ok((frame, _)) = self.link.receive() else { return Ok(Exit::of(End::Lost)) };
             match self.streams.take(frame)? {
-                Some(Frame::Exit { end, positions }) => {
-                    positions.into_iter().for_each(|(stream, position)| self.descriptors.advance(stream, position));
-                    return Ok(end);
+                Some(Frame::Exit(exit)) => {
+                    exit.positions.iter().for_each(|&(stream, position)| self.descriptors.advance(stream, position));
+                    return Ok(exit);
                 }
                 Some(Frame::Note(note)) => terminal::note(note),
                 Some(Frame::Modes(modes)) => self.descriptors.terminal.iter_mut().for_each(|it| it.follow(modes)),
@@ -105,8 +110,8 @@ impl StandIn {
     }
 }
 
-/// A shell ends a loop at Ctrl-C only if its child has died of the signal. Gives a shell's status if this one survives it.
-fn die_of(signal: i32) -> u8 {
+/// A shell ends a loop at Ctrl-C only if its child has died of the signal.
+fn die_of(signal: i32) {
     let _ = process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
     // SAFETY: the default action is no handler.
     #[allow(unsafe_code)]
@@ -114,5 +119,4 @@ fn die_of(signal: i32) -> u8 {
         libc::signal(signal, libc::SIG_DFL);
         libc::raise(signal);
     }
-    128 + signal as u8
 }

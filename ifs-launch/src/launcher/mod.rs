@@ -89,6 +89,16 @@ pub trait Launcher {
         None
     }
 
+    /// The nodes on which the batch system runs something of the job's other than the pool.
+    fn occupied_nodes(&self) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    /// Takes the nodes out of the job, where the batch system can do that. With none, it finds out whether it may.
+    fn give_back(&self, _nodes: &[String]) -> Result<()> {
+        Ok(())
+    }
+
     /// Whether the batch job is known to be ending, so that SIGKILL will follow.
     fn is_job_ending(&self) -> bool {
         false

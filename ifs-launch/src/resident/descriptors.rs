@@ -15,8 +15,11 @@ use rustix::event::PollFlags;
 use rustix::fs::OFlags;
 use rustix::pipe::{self, PipeFlags};
 
+use super::printed;
 use super::terminal::Terminal;
-use crate::task_link::{self, Descriptor, Frame, Kind, Link, Position, SharedFile, Streams, WINDOW_BYTES};
+use crate::task_link::{
+    self, Descriptor, Frame, Kind, Link, Position, Purpose, SharedFile, Start, Streams, WINDOW_BYTES,
+};
 
 /// After the task's end, an output that a process of its still holds is closed once it has been quiet for this long.
 const QUIET_TIME: Duration = Duration::from_secs(1);
@@ -44,17 +47,25 @@ pub struct Descriptors {
     /// Hangs up once all output has been sent.
     pub outputs_done: OwnedFd,
     pub has_task_ended: Arc<AtomicBool>,
+    pub copy: Arc<Mutex<printed::Copy>>,
     kept: Vec<(usize, Kept)>,
 }
 
 impl Descriptors {
-    pub fn make(wanted: &[Descriptor], passed: Vec<OwnedFd>, link: &Link, streams: &mut Streams) -> io::Result<Self> {
+    pub fn make(start: &Start, passed: Vec<OwnedFd>, link: &Link, streams: &mut Streams) -> io::Result<Self> {
         let ((outputs_done, running), has_task_ended) =
             (pipe::pipe_with(PipeFlags::CLOEXEC)?, Arc::<AtomicBool>::default());
         let outputs = Arc::new(Outputs { has_task_ended: has_task_ended.clone(), _running: running });
-        let mut this = Self { for_task: Vec::new(), terminal: None, outputs_done, has_task_ended, kept: Vec::new() };
+        let mut this = Self {
+            for_task: Vec::new(),
+            terminal: None,
+            outputs_done,
+            has_task_ended,
+            copy: Arc::default(),
+            kept: Vec::new(),
+        };
         let mut passed = passed.into_iter();
-        for (stream, Descriptor { numbers, kind }) in wanted.iter().enumerate() {
+        for (stream, Descriptor { numbers, kind }) in start.descriptors.iter().enumerate() {
             let grant = |bytes| link.send(&Frame::Credit { stream, bytes });
             let theirs = match kind {
                 Kind::Passed => passed.next().ok_or_else(|| io::Error::other("a descriptor has not arrived"))?,
@@ -105,6 +116,9 @@ impl Descriptors {
                 }
             };
             this.for_task.push((theirs, numbers.clone()));
+        }
+        if start.purpose == Purpose::Once {
+            this.copy = printed::interpose(&mut this.for_task, move |pipe, buffer| outputs.read(pipe, buffer))?;
         }
         Ok(this)
     }

@@ -3,9 +3,12 @@
 //! It stays small and has one thread, so a fork of it is cheap and safe. Each fork becomes one task's [`parent`]. It
 //! also holds the job's [`view`](crate::view) on its node. `ifs-daemon/src/tasks/launcher.rs` has the daemon's side.
 
+mod daemon;
 mod descriptors;
 mod environment;
 mod parent;
+mod printed;
+mod rerun;
 mod terminal;
 
 use std::io::{self, Write};
@@ -13,12 +16,13 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Result, anyhow};
+use ifs_proto::tasks::Order;
 use nix::sys::signal::{SigHandler, SigSet, Signal};
 use nix::unistd::ForkResult;
 
 use crate::processes::{self, Process};
 use crate::settings::LauncherSetup;
-use crate::task_link::{self, End, Frame, Link};
+use crate::task_link::{self, End, Exit, Frame, Link};
 use crate::view;
 
 /// Serves until the daemon has ended.
@@ -29,11 +33,12 @@ pub fn run(setup: &LauncherSetup) -> Result<()> {
     }
     writeln!(requests)?;
     loop {
-        let (count, descriptors) = task_link::receive_with_descriptors(requests.as_fd(), &mut [0])?;
+        let mut order = [0];
+        let (count, descriptors) = task_link::receive_with_descriptors(requests.as_fd(), &mut order)?;
         if count == 0 {
             return Ok(());
         }
-        let Ok([connection, life]) = <[OwnedFd; 2]>::try_from(descriptors) else { continue };
+        let Ok([connection, daemon]) = <[OwnedFd; 2]>::try_from(descriptors) else { continue };
         let link = Link::new(connection.into())?;
         // SAFETY: this process has no other thread.
         #[allow(unsafe_code)]
@@ -41,7 +46,9 @@ pub fn run(setup: &LauncherSetup) -> Result<()> {
             Ok(ForkResult::Parent { .. }) => (),
             Ok(ForkResult::Child) => {
                 drop(requests);
-                return parent::run(setup, link, life);
+                Process::rename_own(processes::TASK_PARENT);
+                rustix::process::setsid()?;
+                return if order == [Order::Rerun as u8] { rerun::run } else { parent::run }(setup, link, daemon);
             }
             Err(error) => refuse(&link, &setup.node, &anyhow!("cannot start a process: {error}"), 126),
         }
@@ -68,5 +75,5 @@ fn set_child_action(action: SigHandler) -> nix::Result<()> {
 /// Tells the caller why its task has not started.
 fn refuse(link: &Link, node: &str, error: &anyhow::Error, status: u8) {
     link.send(&Frame::Note(format!("{node}: {error:#}")));
-    link.send(&Frame::Exit { end: End::Exited(status), positions: Vec::new() });
+    link.send(&Frame::Exit(Exit::of(End::Exited(status))));
 }

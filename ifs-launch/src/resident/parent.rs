@@ -12,19 +12,21 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use ifs_proto::history::{Beginning, Doubt, Ending};
 use nix::sys::signal::{SigHandler, SigSet};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
+use super::daemon::Daemon;
 use super::descriptors::Descriptors;
 use super::{environment, refuse, set_child_action};
 use crate::processes::{self, Process, ProcessTree};
 use crate::settings::LauncherSetup;
 use crate::signals::{self, ENDING};
 use crate::task::NotStarted;
-use crate::task_link::{End, Frame, Link, Start, Streams};
+use crate::task_link::{End, Exit, Frame, Link, Purpose, Start, Streams};
 
 /// How long a task gets between SIGTERM and SIGKILL, once its caller or its node has gone.
 const ABANDONED_TIME: Duration = Duration::from_secs(5);
@@ -53,13 +55,30 @@ struct Parent<'a> {
     kill_at: Option<Instant>,
 }
 
-/// The daemon takes the closing of `life` for the task's end.
-pub fn run(setup: &LauncherSetup, link: Link, life: OwnedFd) -> Result<()> {
+pub fn run(setup: &LauncherSetup, link: Link, daemon: OwnedFd) -> Result<()> {
     let (Frame::Start(start), passed) = link.receive()? else { bail!("no task has arrived") };
-    let mut parent = match Parent::start(setup, &link, &start, passed) {
+    let beginning = Beginning {
+        pid: std::process::id(),
+        invocation: start.invocation.clone(),
+        environment: start.inherited.environment(if setup.keeps_environments { start.env.clone() } else { Vec::new() }),
+        doubt: start.doubt,
+        is_once: start.purpose == Purpose::Once,
+    };
+    supervise(setup, link, Daemon::begin(daemon, &beginning), &start, passed)
+}
+
+pub fn supervise(
+    setup: &LauncherSetup,
+    link: Link,
+    mut daemon: Daemon,
+    start: &Start,
+    passed: Vec<OwnedFd>,
+) -> Result<()> {
+    let mut parent = match Parent::start(setup, &link, start, passed) {
         Ok(parent) => parent,
         Err(error) => {
             let status = error.downcast_ref::<io::Error>().map_or(1, |error| NotStarted::by(error).0);
+            daemon.finish(&Ending { status, doubt: None, refusal: Some(format!("{error:#}")) });
             refuse(&link, &setup.node, &error, status);
             return Ok(());
         }
@@ -67,13 +86,23 @@ pub fn run(setup: &LauncherSetup, link: Link, life: OwnedFd) -> Result<()> {
     while parent.end.is_none() {
         parent.await_event(false)?;
     }
+    if start.purpose == Purpose::Rerun && parent.has_children {
+        parent.abandon();
+    }
     parent.await_clean_up()?;
-    drop(life);
+    daemon.note_end();
     parent.descriptors.has_task_ended.store(true, SeqCst);
     parent.descriptors.terminal.iter().for_each(|terminal| terminal.take_foreground());
     while parent.has_caller && !parent.await_event(true)? {}
-    let end = parent.end.filter(|_| parent.has_pool).unwrap_or(End::Lost);
-    link.send(&Frame::Exit { end, positions: parent.descriptors.finish() });
+    let (positions, copy) = (parent.descriptors.finish(), std::mem::take(&mut *parent.descriptors.copy.lock()));
+    let mut end = parent.end.filter(|_| parent.has_pool).unwrap_or(End::Lost);
+    if let Some(error) = copy.failure {
+        link.send(&Frame::Note(format!("cannot write the task's output: {error}")));
+        end = End::Exited(1);
+    }
+    let doubt = parent.has_children.then_some(Doubt::LeftProcesses);
+    daemon.finish(&Ending { status: end.status(), doubt, refusal: None });
+    link.send(&Frame::Exit(Exit { end, positions, printed: copy.printed }));
     link.close();
     parent.has_caller = false;
     Process::rename_own(processes::ORPHANS_PARENT);
@@ -85,8 +114,6 @@ pub fn run(setup: &LauncherSetup, link: Link, life: OwnedFd) -> Result<()> {
 
 impl<'a> Parent<'a> {
     fn start(setup: &'a LauncherSetup, link: &Link, start: &Start, passed: Vec<OwnedFd>) -> Result<Self> {
-        Process::rename_own(processes::TASK_PARENT);
-        process::setsid()?;
         process::set_child_subreaper(Some(process::getpid()))?;
         set_child_action(SigHandler::SigDfl)?;
         let watched = signals::set_of(ENDING.into_iter().chain([Signal::CHILD]));
@@ -94,7 +121,7 @@ impl<'a> Parent<'a> {
         // Without this check, the task could write into the empty folder under the mount point.
         ensure!(is_mount_point(&setup.mount), "{:?} is not mounted", &*setup.mount);
         let mut streams = Streams::new(link.clone());
-        let mut descriptors = Descriptors::make(&start.descriptors, passed, link, &mut streams)
+        let mut descriptors = Descriptors::make(start, passed, link, &mut streams)
             .map_err(|error| anyhow!("cannot give the task its descriptors: {error}"))?;
         let task = spawn(setup, start, &mut descriptors)?;
         let (end, sent_to_all, asked_to_end, asked_to_stop, continues, kill_at) = Default::default();
@@ -264,9 +291,14 @@ fn is_mount_point(dir: &Path) -> bool {
 
 /// An error that is an [`io::Error`] is that of the program itself.
 fn spawn(setup: &LauncherSetup, start: &Start, descriptors: &mut Descriptors) -> Result<Pid> {
-    let (program, args) = start.argv.split_first().context("no command is given")?;
+    let (program, args) = start.invocation.argv.split_first().context("no command is given")?;
     let mut command = Command::new(program);
-    command.args(args).env_clear().envs(environment::of_task(setup, start)?).current_dir(&start.cwd).process_group(0);
+    command
+        .args(args)
+        .env_clear()
+        .envs(environment::of_task(setup, start)?)
+        .current_dir(&start.invocation.cwd)
+        .process_group(0);
     let given = std::mem::take(&mut descriptors.for_task);
     let wanted = || given.iter().flat_map(|(_, numbers)| numbers);
     // The sources move above the wanted numbers, and those are filled, so that `spawn` puts no pipe of its own there.
@@ -276,8 +308,8 @@ fn spawn(setup: &LauncherSetup, start: &Start, descriptors: &mut Descriptors) ->
     let moves =
         given.iter().map(|(file, numbers)| Ok((copy(file, above)?, numbers.clone()))).collect::<Result<Vec<_>>>()?;
     let _fillers = wanted().map(|&number| copy(&descriptors.outputs_done, number)).collect::<Result<Vec<_>>>()?;
-    let terminal = start.descriptors.iter().find(|it| matches!(it.kind, crate::task_link::Kind::Terminal(..)));
-    let (terminal, inherited) = (terminal.map(|terminal| terminal.numbers[0]), start.inherited);
+    let terminal = start.descriptors.iter().position(|it| matches!(it.kind, crate::task_link::Kind::Terminal(..)));
+    let (terminal, inherited) = (terminal.map(|at| moves[at].0.as_raw_fd()), start.inherited);
     // SAFETY: the closure makes system calls only, and the descriptors that it replaces are not used again before exec.
     #[allow(unsafe_code)]
     unsafe {
@@ -295,8 +327,8 @@ fn spawn(setup: &LauncherSetup, start: &Start, descriptors: &mut Descriptors) ->
     }
     match command.spawn() {
         Ok(child) => Ok(Pid::from_child(&child)),
-        Err(error) if error.kind() != ErrorKind::WouldBlock && !Path::new(&start.cwd).join(".").is_dir() => {
-            bail!("cannot enter the directory {:?}", start.cwd)
+        Err(error) if error.kind() != ErrorKind::WouldBlock && !Path::new(&start.invocation.cwd).join(".").is_dir() => {
+            bail!("cannot enter the directory {:?}", start.invocation.cwd)
         }
         Err(error) => Err(error).with_context(|| format!("cannot run {program:?}")),
     }

@@ -10,11 +10,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use ifs_client::Mount;
-use ifs_daemon::{Attached, Config, TaskConfig, TierConfig};
+use ifs_daemon::{Attached, Config, HistoryConfig, TaskConfig, TierConfig};
 use ifs_proto::control::LauncherKind;
 use ifs_proto::load::SlowChange;
 use serde::{Deserialize, Serialize};
-pub use values::{AbsolutePath, Attachment, Bind, Interval, LauncherSetup, MIN_TIER_BYTES, Size};
+pub use values::{AbsolutePath, Attachment, Bind, Interval, LauncherSetup, MIN_TIER_BYTES, Replicas, Size};
 
 use crate::grace::Grace;
 use crate::launcher::slurm;
@@ -37,7 +37,8 @@ pub struct Settings {
     pub ssd_size: Option<Size>,
     pub interface: Option<String>,
     pub ports: Option<RangeInclusive<u16>>,
-    pub replicas: u8,
+    pub replicas: Replicas,
+    pub remake: bool,
     pub allow_other: bool,
     pub labels: Vec<String>,
     pub join_timeout: Duration,
@@ -86,6 +87,13 @@ impl Settings {
         self.ram.as_deref().unwrap_or(Path::new(DEFAULT_RAM_DIR))
     }
 
+    /// A disk of the node's own if there is one, since the RAM tier counts toward the job's memory.
+    fn history_dir(&self) -> PathBuf {
+        let temporary =
+            Some(std::env::temp_dir()).filter(|dir| machine::is_writable(dir) && !Mount::is_on_file_server(dir));
+        self.ssd.as_deref().or(temporary.as_deref()).unwrap_or(self.ram_dir()).to_owned()
+    }
+
     fn prepare_checkpoint(&mut self) -> Result<()> {
         let Some(dir) = &self.checkpoint else { return Ok(()) };
         let inside = self.mount.as_ref().is_some_and(|mount| dir.starts_with(mount));
@@ -131,6 +139,7 @@ impl Settings {
             binds: self.binds.clone(),
             grace: self.grace().for_job,
             is_batch: node.in_batch_job,
+            keeps_environments: self.remake,
         };
         Ok(Config {
             tasks: TaskConfig {
@@ -143,6 +152,11 @@ impl Settings {
                 }),
                 launcher: launcher.command(&node.pool_dir)?,
             },
+            history: HistoryConfig {
+                dir: self.history_dir(),
+                remake: self.remake,
+                mtbf: (self.replicas == Replicas::Auto).then_some(self.mtbf),
+            },
             ram,
             ssd: self.ssd.as_ref().map(|dir| tier(dir, self.ssd_size, None)).transpose()?,
             pool_dir: node.pool_dir,
@@ -153,7 +167,7 @@ impl Settings {
             unnamed_store: node.unnamed_store,
             expect: node.expect,
             join_timeout: self.join_timeout,
-            replicas: self.replicas,
+            replicas: if self.replicas == Replicas::Auto { 1 } else { self.replicas.most() },
             allow_other: self.allow_other,
             labels: self.labels.clone(),
             launcher: node.launcher,

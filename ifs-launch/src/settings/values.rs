@@ -57,6 +57,19 @@ pub enum Interval {
     Every(Duration),
 }
 
+/// The number of copies of each file. Under `Auto` the files that cost more to lose than to copy have two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Replicas {
+    Auto,
+    Each(u8),
+}
+
+impl Replicas {
+    pub fn most(self) -> u8 {
+        if let Self::Each(count) = self { count } else { 2 }
+    }
+}
+
 /// A path at which the job's view differs from what is around it.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Bind {
@@ -74,6 +87,8 @@ pub struct LauncherSetup {
     /// How long a task's processes get to end after a signal.
     pub grace: Duration,
     pub is_batch: bool,
+    /// Tasks may have to run again.
+    pub keeps_environments: bool,
 }
 
 impl LauncherSetup {

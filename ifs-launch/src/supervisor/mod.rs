@@ -124,7 +124,7 @@ impl Supervisor {
         let names = self.group.names();
         self.group.start()?;
         self.group.warnings.iter().for_each(|warning| warn(warning));
-        if request.settings.replicas > 1 && names.len() > 1 {
+        if (request.settings.replicas.most() > 1 || request.settings.remake) && names.len() > 1 {
             self.group.launcher.replica_warning().into_iter().for_each(warn);
         }
         let facts = |event| if let NodeEvent::Facts(facts) = event { Some(facts) } else { None };

@@ -1,5 +1,8 @@
 //! What a child inherits from a process, apart from descriptors and the environment.
 
+use std::ffi::OsString;
+
+use ifs_proto::history::Environment;
 use rustix::fs::Mode;
 use rustix::process::{self, Resource, Rlimit};
 use serde::{Deserialize, Serialize};
@@ -45,6 +48,23 @@ impl Inherited {
             niceness: process::getpriority_process(None).unwrap_or(0),
             ignored_signals: ignored.map(|signal| 1 << signal).sum(),
         }
+    }
+
+    fn soft_limit(&mut self, wanted: Resource) -> &mut u64 {
+        &mut self.limits[LIMITS.iter().position(|&resource| resource == wanted).unwrap_or_default()].0
+    }
+
+    /// Gives what a task needs of these to run again, along with its variables.
+    pub fn environment(mut self, variables: Vec<(OsString, OsString)>) -> Environment {
+        let (stack_bytes, descriptors) = (*self.soft_limit(Resource::Stack), *self.soft_limit(Resource::Nofile));
+        Environment { variables, umask: self.umask, stack_bytes, descriptors }
+    }
+
+    /// Does the reverse of [`Self::environment`].
+    pub fn as_in(mut self, environment: &Environment) -> Self {
+        *self.soft_limit(Resource::Stack) = environment.stack_bytes;
+        *self.soft_limit(Resource::Nofile) = environment.descriptors;
+        Self { umask: environment.umask, ignored_signals: 0, ..self }
     }
 
     /// Takes them on, as far as this process may. It makes only system calls, so it may run between fork and exec.

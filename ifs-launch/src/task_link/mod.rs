@@ -14,11 +14,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use ifs_proto::codec;
-use ifs_proto::tasks::Assignment;
+use ifs_proto::history::{Doubt, Invocation, Printed};
+use ifs_proto::tasks::{Assignment, LOST};
 use parking_lot::Mutex;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
 };
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use self::inherited::Inherited;
@@ -26,6 +28,8 @@ pub use self::streams::{Streams, WINDOW_BYTES, await_ready, read_some, write_all
 
 /// Linux passes at most 253 descriptors in one message.
 pub const MAX_DESCRIPTORS: usize = 250;
+/// The device number of `/dev/null`.
+pub const NULL_DEVICE: u64 = libc::makedev(1, 3);
 /// Far more than the arguments and environment that Linux lets a program have.
 const MAX_FRAME_BYTES: usize = 64 << 20;
 
@@ -63,18 +67,38 @@ pub enum Frame {
     },
     Note(String),
     /// The task has ended, and all its output has been sent.
-    Exit {
-        end: End,
-        positions: Vec<(usize, Position)>,
-    },
+    Exit(Exit),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Exit {
+    pub end: End,
+    pub positions: Vec<(usize, Position)>,
+    /// All that it has printed, if that was asked for and is not too much.
+    pub printed: Option<Printed>,
+}
+
+impl Exit {
+    pub fn of(end: End) -> Self {
+        Self { end, positions: Vec::new(), printed: None }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Purpose {
+    Plain,
+    /// It may be skipped next time, so what it prints is kept.
+    Once,
+    /// It makes lost files again, and nothing of it may stay.
+    Rerun,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Start {
     pub assignment: Assignment,
-    /// These paths are already those of the task's node.
-    pub argv: Vec<OsString>,
-    pub cwd: OsString,
+    pub invocation: Invocation,
+    pub doubt: Option<Doubt>,
+    pub purpose: Purpose,
     pub env: Vec<(OsString, OsString)>,
     pub caller_host: String,
     pub inherited: Inherited,
@@ -128,6 +152,17 @@ pub enum End {
     Lost,
 }
 
+impl End {
+    /// As a shell gives it.
+    pub fn status(self) -> u8 {
+        match self {
+            Self::Exited(status) => status,
+            Self::Killed(signal) => 128 + signal as u8,
+            Self::Lost => LOST,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Window {
     pub rows: u16,
@@ -158,10 +193,7 @@ impl Link {
     }
 
     pub fn send_with(&self, frame: &Frame, descriptors: &[BorrowedFd]) -> io::Result<()> {
-        let mut bytes = vec![0; 4];
-        codec::encode_into(frame, &mut bytes).map_err(io::Error::other)?;
-        let length = bytes.len() as u32 - 4;
-        bytes[..4].copy_from_slice(&length.to_le_bytes());
+        let bytes = codec::encode_framed(frame).map_err(io::Error::other)?;
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if !descriptors.is_empty() {
@@ -174,6 +206,10 @@ impl Link {
 
     /// Gives the next frame, with the descriptors that came with it.
     pub fn receive(&self) -> io::Result<(Frame, Vec<OwnedFd>)> {
+        self.receive_message()
+    }
+
+    pub fn receive_message<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {
         let mut length = [0; 4];
         let (count, descriptors) = receive_with_descriptors(self.as_fd(), &mut length)?;
         (&self.0.0).read_exact(&mut length[count..])?;

@@ -4,6 +4,7 @@ mod codec;
 mod layout;
 mod locks;
 mod multicast;
+mod protect;
 mod released;
 mod ring;
 mod view;

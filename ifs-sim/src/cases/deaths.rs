@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use ifs_proto::Error;
 use ifs_proto::control::{Command, NodeState, Saved, Unsaved};
+use ifs_proto::history::Lineage;
 use tokio::time::{Instant, sleep};
 
 use super::start;
@@ -132,4 +133,41 @@ pub async fn abandoned_segments(dir: &Path) {
     sleep(Duration::from_secs(1)).await;
     pool.join(1).await;
     eventually("the stores are empty", || async { nodes[0].daemon.used_bytes().await == 0 }).await;
+}
+
+/// Tasks go on ending while each of the first nodes dies or is drained, and others join.
+pub async fn records_of_tasks(dir: &Path) {
+    const CHAIN: usize = 600;
+    let (pool, _) = start(dir, Setup::of(4)).await;
+    pool.network.change(|it| (it.late, it.lost, it.doubled) = (Some(50), Some(500), Some(50)));
+    let daemon = pool.daemon(0);
+    crate::history::write(&daemon, "0", b"raw").await;
+    let work = async {
+        for at in 0..CHAIN {
+            let (input, output) = (at.to_string(), (at + 1).to_string());
+            crate::history::run_task(&daemon, &input, &output, Duration::from_millis(100), b"made").await.unwrap();
+        }
+    };
+    let change = async {
+        for seat in 1..5 {
+            pool.join(seat + 3).await;
+            pool.settle().await;
+            let drain = daemon.command::<()>(Command::Drain { nodes: vec![format!("n{seat}")], within: Vec::new() });
+            match seat % 2 {
+                0 => tokio::join!(drain, pool.retire(seat)).0.unwrap(),
+                _ => pool.kill(seat).await,
+            }
+            pool.settle().await;
+        }
+    };
+    tokio::join!(work, change);
+    let inode = daemon.kernel.stat(&CHAIN.to_string()).await.unwrap().id.0;
+    let count = async || pool.any().command::<Lineage>(Command::Why { inode }).await.unwrap().tasks.len();
+    assert_eq!(count().await, CHAIN);
+    pool.kill(0).await;
+    pool.settle().await;
+    assert_eq!(count().await, CHAIN);
+    pool.any().command::<Saved>(Command::Checkpoint { dir: pool.checkpoint_dir().into() }).await.unwrap();
+    pool.restore(2).await;
+    assert_eq!(count().await, CHAIN);
 }

@@ -28,7 +28,7 @@ const MAX_ANCHORS: u32 = 8;
 
 pub struct Global {
     namespace: Arc<Namespace>,
-    stats: Arc<Stats>,
+    pub stats: Arc<Stats>,
     limit: Arc<Limit>,
     guards_paths: bool,
     /// This node's mount point, with links resolved.

@@ -16,35 +16,35 @@ use ifs_proto::{
 };
 
 use super::manifest::{Checkpoint, MAX_COUNT};
-use super::{packed_len, v1, v2};
+use super::{packed_len, v1, v2, v3};
 
 /// `None` for what a checkpoint does not keep. `pack_number` numbers the packs.
-pub fn to_stored(change: &Change, pack_number: impl FnMut(&Arc<OsString>) -> u32) -> Option<v2::Record> {
+pub fn to_stored(change: &Change, pack_number: impl FnMut(&Arc<OsString>) -> u32) -> Option<v3::Record> {
     Some(match change {
-        Change::Inode(id, Some(inode)) => v2::Record::Inode(store_inode(*id, inode, pack_number)),
+        Change::Inode(id, Some(inode)) => v3::Record::Inode(store_inode(*id, inode, pack_number)),
         &Change::Part(id, Some(Part { mtime, ctime, entries, subdirs, role })) => {
             let role = match role {
                 Role::Whole => v1::Role::Whole,
                 Role::Head => v1::Role::Head,
                 Role::Shard => v1::Role::Shard,
             };
-            v2::Record::Part { id: store_part(id), mtime, ctime, entries, subdirs, role }
+            v3::Record::Part { id: store_part(id), mtime, ctime, entries, subdirs, role }
         }
         Change::Entry(part, name, Some(Entry { inode, kind })) => {
-            v2::Record::Entry { part: store_part(*part), name: name.to_vec(), inode: inode.0, kind: *kind }
+            v3::Record::Entry { part: store_part(*part), name: name.to_vec(), inode: inode.0, kind: *kind }
         }
         _ => return None,
     })
 }
 
 /// The record that must come before an inode's own, if it has an origin.
-pub fn origin_record(change: &Change) -> Option<v2::Record> {
+pub fn origin_record(change: &Change) -> Option<v3::Record> {
     let Change::Inode(id, Some(inode)) = change else { return None };
     let mut origin = inode.origin()?.clone();
     origin.abandon_save(true);
     let Origin { attachment, imported, saved, edits, changed, rules, scratch_names, scratch_copy, .. } = origin;
     let Rules { in_place, scratch } = rules.as_deref().cloned().unwrap_or_default();
-    Some(v2::Record::Origin(v2::Origin {
+    Some(v3::Record::Origin(v2::Origin {
         inode: id.0,
         device: attachment.device,
         imported,
@@ -139,16 +139,16 @@ impl<'a> Intake<'a> {
         Self { checkpoint, packs: Vec::new(), origin: None }
     }
 
-    pub fn take(&mut self, record: v2::Record) -> Result<Option<Change>> {
+    pub fn take(&mut self, record: v3::Record) -> Result<Option<Change>> {
         Ok(Some(match record {
-            v2::Record::Pack(name) => {
+            v3::Record::Pack(name) => {
                 let listed = &self.checkpoint.manifest.packs;
                 let len = listed.get(&name).filter(|_| self.packs.len() < listed.len());
                 let len = *len.context("it names a pack that the manifest does not")?;
                 self.packs.push((Arc::new(self.checkpoint.dir.join(name).into()), len));
                 return Ok(None);
             }
-            v2::Record::Inode(inode) => {
+            v3::Record::Inode(inode) => {
                 let (id, mut origin) = (self.id(inode.id)?, self.origin.take());
                 ensure!(
                     origin.as_ref().is_none_or(|origin| origin.inode == inode.id),
@@ -162,14 +162,15 @@ impl<'a> Intake<'a> {
                 });
                 Change::Inode(id, Some(SharedInode::new(inode.with_context(|| format!("inode {id}"))?)))
             }
-            v2::Record::Origin(origin) => {
+            v3::Record::History { .. } => return Ok(None),
+            v3::Record::Origin(origin) => {
                 self.origin = Some(origin);
                 return Ok(None);
             }
-            v2::Record::Entry { part, name, inode: 0, kind: 0 } => {
+            v3::Record::Entry { part, name, inode: 0, kind: 0 } => {
                 Change::Entry(self.part(part)?, file_name(name)?, Some(Entry::WHITEOUT))
             }
-            v2::Record::Part { id, mtime, ctime, entries, subdirs, role } => {
+            v3::Record::Part { id, mtime, ctime, entries, subdirs, role } => {
                 ensure!(subdirs <= entries && entries < MAX_COUNT, "a directory has an impossible number of entries");
                 let role = match role {
                     v1::Role::Whole => Role::Whole,
@@ -178,7 +179,7 @@ impl<'a> Intake<'a> {
                 };
                 Change::Part(self.part(id)?, Some(Part { mtime, ctime, entries, subdirs, role }))
             }
-            v2::Record::Entry { part, name, inode, kind } => {
+            v3::Record::Entry { part, name, inode, kind } => {
                 ensure!(kind & !libc::S_IFMT == 0, "an entry has an unknown type");
                 Change::Entry(self.part(part)?, file_name(name)?, Some(Entry { inode: self.id(inode)?, kind }))
             }

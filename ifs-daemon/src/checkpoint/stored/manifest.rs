@@ -14,7 +14,7 @@ use super::file_names::{Kind, Tag};
 
 pub const MANIFEST: &str = "manifest.json";
 const FORMAT: &str = "ifs-checkpoint";
-const VERSION: u64 = 2;
+const VERSION: u64 = 3;
 const MAX_MANIFEST_BYTES: u64 = 64 << 20;
 /// Times and counters stay below this, so that the pool can add to them.
 pub const MAX_COUNT: u64 = 3 << 61;

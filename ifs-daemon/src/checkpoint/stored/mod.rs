@@ -10,12 +10,13 @@ mod packs;
 mod records;
 mod v1;
 mod v2;
+mod v3;
 
 pub use file_names::{Kind, Tag};
 pub use folder::Folder;
 pub use manifest::{Checkpoint, Manifest, RecordFile};
 pub use packs::{PackReader, PackWriter, is_damage, packed_len};
-pub use records::{RecordWriter, read_records};
+pub use records::{Record, RecordWriter, read_records};
 
 /// This is called before each change to a checkpoint's folder. In a debug build, tests can have the daemon die at the
 /// Nth.

@@ -13,12 +13,19 @@ use rustc_hash::FxHashMap;
 use super::convert::{Intake, origin_record, to_stored};
 use super::folder::{create_file, sync};
 use super::manifest::{Checkpoint, RecordFile, check_length, open_file};
-use super::v2;
+use super::v3;
+use crate::history::{HistoryEntry, MAX_ENTRY_BYTES};
 
-const MAGIC: &[u8; 14] = b"ifs records 2\n";
-const MAGIC_1: &[u8; 14] = b"ifs records 1\n";
+const MAGIC: &[u8; 14] = b"ifs records 3\n";
+const READABLE: [&[u8; 14]; 3] = [MAGIC, b"ifs records 2\n", b"ifs records 1\n"];
 const MAX_RECORD_BYTES: usize = 128 << 20;
 const BUFFER_BYTES: usize = 1 << 20;
+
+#[derive(Debug, PartialEq)]
+pub enum Record {
+    Change(Change),
+    History(HistoryEntry),
+}
 
 /// Sums what passes through it.
 struct Summed(File, blake3::Hasher);
@@ -60,17 +67,22 @@ impl RecordWriter {
             let next = self.packs.len() as u32;
             *self.packs.entry(path.clone()).or_insert_with(|| {
                 let name = Path::new(&**path).file_name().unwrap_or_default();
-                new_packs.push(v2::Record::Pack(name.to_string_lossy().into()));
+                new_packs.push(v3::Record::Pack(name.to_string_lossy().into()));
                 next
             })
         });
-        for record in new_packs.into_iter().chain(origin_record(change)).chain(record) {
-            let bytes = postcard::to_stdvec(&record)?;
-            ensure!(bytes.len() <= MAX_RECORD_BYTES, "a file is in too many pieces");
-            self.out.write_all(&(bytes.len() as u32).to_le_bytes())?;
-            self.out.write_all(&bytes)?;
-        }
-        Ok(())
+        new_packs.into_iter().chain(origin_record(change)).chain(record).try_for_each(|record| self.write(&record))
+    }
+
+    pub fn push_history(&mut self, (key, value): HistoryEntry) -> Result<()> {
+        self.write(&v3::Record::History { key, value })
+    }
+
+    fn write(&mut self, record: &v3::Record) -> Result<()> {
+        let bytes = postcard::to_stdvec(record)?;
+        ensure!(bytes.len() <= MAX_RECORD_BYTES, "a file is in too many pieces");
+        self.out.write_all(&(bytes.len() as u32).to_le_bytes())?;
+        Ok(self.out.write_all(&bytes)?)
     }
 
     pub fn finish(mut self) -> Result<RecordFile> {
@@ -85,7 +97,7 @@ impl RecordWriter {
 pub fn read_records(
     checkpoint: &Checkpoint,
     file: &RecordFile,
-    mut take: impl FnMut(Change) -> Result<()>,
+    mut take: impl FnMut(Record) -> Result<()>,
 ) -> Result<()> {
     let path = checkpoint.dir.join(&file.name);
     check_length(&path, file.bytes)?;
@@ -94,16 +106,21 @@ pub fn read_records(
     let (mut intake, mut magic) = (Intake::new(checkpoint), [0; MAGIC.len()]);
     let damaged = || format!("{path:?}: damaged");
     source.read_exact(&mut magic).with_context(damaged)?;
-    ensure!([MAGIC, MAGIC_1].contains(&&magic), "{}: it is no file of records", damaged());
+    ensure!(READABLE.contains(&&magic), "{}: it is no file of records", damaged());
     while !source.fill_buf().with_context(|| format!("{path:?}"))?.is_empty() {
-        let change = next_record(&mut source).and_then(|record| intake.take(record)).with_context(damaged)?;
-        change.map_or(Ok(()), &mut take)?;
+        match next_record(&mut source).with_context(damaged)? {
+            v3::Record::History { key, value } => {
+                ensure!(key.len() + value.len() <= MAX_ENTRY_BYTES, "{}: a task's record is too large", damaged());
+                take(Record::History((key, value)))?;
+            }
+            record => intake.take(record).with_context(damaged)?.map_or(Ok(()), |it| take(Record::Change(it)))?,
+        }
     }
     ensure!(source.get_ref().1.finalize().to_string() == file.blake3, "{}: its checksum does not match", damaged());
     Ok(())
 }
 
-fn next_record(source: &mut impl Read) -> Result<v2::Record> {
+fn next_record(source: &mut impl Read) -> Result<v3::Record> {
     let (mut len, mut bytes) = ([0; 4], Vec::new());
     source.read_exact(&mut len)?;
     let len = u32::from_le_bytes(len) as usize;

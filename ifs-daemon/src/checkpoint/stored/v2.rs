@@ -1,33 +1,10 @@
-//! The records of format version 2, which adds one kind to those of version 1. Nothing here may change or move.
+//! The record that format version 2 has added. Nothing here may change or move.
 //!
 //! Since version 2, an entry with inode 0 and type 0 is a whiteout, and an unlisted directory may have entries.
 
 use serde::{Deserialize, Serialize};
 
-use super::v1::{Inode, List, PartId, Place, Role};
-
-#[derive(Serialize, Deserialize)]
-pub enum Record {
-    /// A pack's file name. Segments name packs by number, counted from 0 in each file of records.
-    Pack(String),
-    Inode(Inode),
-    Part {
-        id: PartId,
-        mtime: i64,
-        ctime: i64,
-        entries: u64,
-        subdirs: u64,
-        role: Role,
-    },
-    Entry {
-        part: PartId,
-        name: Vec<u8>,
-        inode: u64,
-        kind: u32,
-    },
-    /// Version 1 lacks this one.
-    Origin(Origin),
-}
+use super::v1::{List, Place};
 
 /// Comes just before the record of an inode that has an origin.
 #[derive(Serialize, Deserialize)]

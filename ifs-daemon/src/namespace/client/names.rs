@@ -230,7 +230,13 @@ impl Namespace {
         }
     }
 
-    pub async fn rename(&self, from: (InodeId, &[u8]), to: (InodeId, &[u8]), mode: RenameMode) -> Result<()> {
+    /// Gives what the two names lead to afterwards.
+    pub async fn rename(
+        &self,
+        from: (InodeId, &[u8]),
+        to: (InodeId, &[u8]),
+        mode: RenameMode,
+    ) -> Result<(Option<Entry>, Entry)> {
         self.cluster
             .retry(|| async {
                 let (old, new, mut steps) =
@@ -240,7 +246,7 @@ impl Namespace {
                 match (target, mode) {
                     (Some(_), RenameMode::NoReplace) => return Err(Error::Exists),
                     (None, RenameMode::Exchange) => return Err(Error::NotFound),
-                    (Some(target), _) if target == moved => return Ok(()),
+                    (Some(target), _) if target == moved => return Ok((Some(moved), moved)),
                     (Some(target), RenameMode::Replace) if target.inode == from.0 => return Err(Error::NotEmpty),
                     _ => {}
                 }
@@ -262,7 +268,7 @@ impl Namespace {
                 for name in [there].into_iter().chain(back) {
                     self.follow_adoption(name).await;
                 }
-                Ok(())
+                Ok((exchanged, moved))
             })
             .await
     }

@@ -28,12 +28,32 @@ pub struct NodeSet {
 /// Lists the job's nodes, the first node first. A node that two components share counts in the first.
 pub fn node_sets(job: &str) -> Result<Vec<NodeSet>> {
     let shown = ask("scontrol", &["--details", "show", "job", job])?;
-    let expand = |list: &str| -> Result<Vec<String>> {
-        Ok(ask("scontrol", &["show", "hostnames", list])?.split_whitespace().map(String::from).collect())
-    };
     let sets = parse_node_sets(job, &shown, expand)?;
     ensure!(!sets.is_empty(), "it has no nodes");
     Ok(sets)
+}
+
+fn expand(list: &str) -> Result<Vec<String>> {
+    Ok(ask("scontrol", &["show", "hostnames", list])?.split_whitespace().map(String::from).collect())
+}
+
+/// Lists the nodes of the job's steps, apart from the steps with these names. The batch script is a step too.
+pub fn nodes_of_steps(job: &str, apart_from: &[&str]) -> Result<Vec<String>> {
+    let table = ask("squeue", &["--noheader", "--steps", "--format=%N %j", "--jobs", job])?;
+    let steps =
+        table.lines().filter_map(|line| line.trim().split_once(' ')).filter(|step| !apart_from.contains(&step.1));
+    let lists = Vec::from_iter(steps.map(|step| step.0));
+    if lists.is_empty() { Ok(Vec::new()) } else { expand(&lists.join(",")) }
+}
+
+pub fn shrink(job: &str, without: &[String]) -> Result<()> {
+    let sets = node_sets(job)?;
+    ensure!(sets.iter().all(|set| set.het_group.is_none()), "it is a heterogeneous job");
+    let kept = Vec::from_iter(sets.into_iter().flat_map(|set| set.nodes).filter(|node| !without.contains(node)));
+    // scontrol leaves two scripts in its directory.
+    let dir = tempfile::tempdir()?;
+    let words = ["update", &format!("JobId={job}"), &format!("NodeList={}", kept.join(","))];
+    answer_of(Command::new("scontrol").args(words).current_dir(&dir)).map(drop)
 }
 
 fn parse_node_sets(job: &str, shown: &str, expand: impl Fn(&str) -> Result<Vec<String>>) -> Result<Vec<NodeSet>> {
@@ -146,14 +166,18 @@ pub fn version() -> Option<(u32, u32)> {
 }
 
 fn ask(program: &str, args: &[&str]) -> Result<String> {
-    let mut command = Command::new(program);
+    answer_of(Command::new(program).args(args))
+}
+
+fn answer_of(command: &mut Command) -> Result<String> {
+    let program = command.get_program().display().to_string();
     // With these the user filters and formats their own queries.
     let is_preference =
         |name: &str| ["SQUEUE_", "SCONTROL_", "SLURM_JSON", "SLURM_YAML"].iter().any(|start| name.starts_with(start));
     for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_preference)) {
         command.env_remove(name);
     }
-    let done = command.args(args).output().with_context(|| format!("cannot run {program}"))?;
+    let done = command.output().with_context(|| format!("cannot run {program}"))?;
     ensure!(done.status.success(), "{program}: {}", String::from_utf8_lossy(&done.stderr).trim());
     Ok(String::from_utf8_lossy(&done.stdout).into_owned())
 }

@@ -22,6 +22,7 @@ use super::{Launcher, NodeCommand, Route};
 use crate::processes::Variable;
 use crate::{machine, terminal};
 
+const POOL_STEP: &str = "ifs-pool";
 const HURRIED_ANSWER_TIME: Duration = Duration::from_secs(1);
 /// From this release on, an overlapping step holds nothing that another step would have to wait for.
 pub const FULL_OVERLAP: (u32, u32) = (22, 5);
@@ -65,7 +66,7 @@ impl Launcher for Slurm {
                 format!("Slurm gives no step all of the job's GPUs on {first}; ask for them with --gres=gpu:N")
             });
             let mut command = step::srun(&self.job, &part.set, &nodes, gpus);
-            shield::from_signals(command.args(["--job-name=ifs", "--input=all"]));
+            shield::from_signals(command.args([&format!("--job-name={POOL_STEP}"), "--input=all"]));
             command.arg(machine::own_program()?).args(["internal", "node"]);
             commands.push(NodeCommand { command, nodes, warning });
         }
@@ -103,6 +104,14 @@ impl Launcher for Slurm {
 
     fn job_marker(&self) -> Option<Variable> {
         Some(Variable { name: "SLURM_JOB_ID", value: self.job.clone() })
+    }
+
+    fn occupied_nodes(&self) -> Result<Vec<String>> {
+        job::nodes_of_steps(&self.job, &[POOL_STEP, "extern"])
+    }
+
+    fn give_back(&self, nodes: &[String]) -> Result<()> {
+        job::shrink(&self.job, nodes)
     }
 
     /// The answer is no if Slurm is slow to give one, since little time is left when this is asked.

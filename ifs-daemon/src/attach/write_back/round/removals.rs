@@ -1,5 +1,7 @@
 //! Removing from the target the names that the mount has given up.
 
+use std::path::Path;
+
 use futures_util::{StreamExt, stream};
 use ifs_proto::{Error, InodeId, Name, Place, Result};
 
@@ -15,6 +17,15 @@ const BATCH: usize = 1024;
 const CHANGED_STAYS: &str = "this job removed it, but it was changed there from outside, so it stays";
 const FILLED_STAYS: &str = "this job removed it, but it holds files from outside, so it stays";
 const SCRATCH_STAYS: &str = "this job removed it, but it holds scratch or other files that were there, so it stays";
+
+/// A pattern that matches the file and, most likely, others of its kind.
+fn scratch_pattern(path: &Path, is_at_top: bool) -> String {
+    match (path.parent().and_then(Path::file_name).filter(|_| !is_at_top), path.extension()) {
+        (Some(folder), _) => format!("{}/", folder.display()),
+        (None, Some(extension)) => format!("*.{}", extension.display()),
+        (None, None) => path.file_name().unwrap_or_default().display().to_string(),
+    }
+}
 
 impl Round<'_> {
     pub(super) async fn remove(&mut self) {
@@ -80,6 +91,10 @@ impl Round<'_> {
         }
         let (item, path) = (&self.items[&id], self.path(place).await?);
         let (expected, is_link) = (item.expected(), item.inode.mode & libc::S_IFMT == libc::S_IFLNK);
+        if item.inode.links == 0 && item.inode.origin().is_some_and(|origin| !origin.imported) {
+            let pattern = scratch_pattern(path.plain(), place.dir == self.root);
+            self.tools.global.stats.note_short_lived(pattern, item.saved.size);
+        }
         let was_being_saved =
             item.inode.origin().is_some_and(|origin| origin.edits.in_doubt || origin.saving.is_some());
         let is_half_saved =
