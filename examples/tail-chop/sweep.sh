@@ -1,6 +1,6 @@
 #!/bin/bash
-# The workflow: works on the sweep until PERCENT of its POINTS are done. It knows nothing of checkpoints; like any
-# restartable workflow it skips a point whose result exists. Each task that runs adds a line to LEDGER.
+# The workflow: works on the sweep until PERCENT of its POINTS are done. It knows nothing of checkpoints, and
+# starts every point each time; `--once` skips those that are done. Each task that runs adds a line to LEDGER.
 set -euo pipefail
 percent=${1:?usage: $0 PERCENT}
 cd "$IFS_MOUNT"
@@ -15,20 +15,16 @@ if [[ $percent == --point ]]; then
             sum += log((rate * (1 - 2 * x)) ^ 2 + 1e-300) / 2
         }
         printf "%.5f\t%.4f\n", rate, sum / step
-    }' >"running/$2"
-    mv "running/$2" "done/$2"
+    }' >"done/$2"
     exit
 fi
 
-mkdir -p orbits running "done"
-mapfile -t nodes < <(ifs status --names)
-dealt=0
-for point in $(seq -f %04g $((POINTS * percent / 100))); do
-    [[ -e done/$point ]] || printf '%s\0' --node "${nodes[dealt++ % ${#nodes[@]}]}" -- "$0" --point "$point"
-done | xargs -0 -r -n 6 -P "${#nodes[@]}" ifs exec
+mkdir -p orbits "done"
+nodes=$(ifs status --names | wc -l)
+seq -f %04g $((POINTS * percent / 100)) | xargs -n 1 -P "$nodes" ifs exec --once --env POINTS --cores 1 -- "$0" --point
 
 finished=(done/*)
-echo "${#finished[@]} of $POINTS points are done, on ${#nodes[@]} nodes"
+echo "${#finished[@]} of $POINTS points are done, on $nodes nodes"
 if [[ $percent -eq 100 ]]; then
     ifs reduce --output results/sweep.tsv "${finished[@]}" -- cat '{inputs}'
 fi

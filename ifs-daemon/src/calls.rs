@@ -3,6 +3,7 @@
 //! Under `--remake`, a read of lost bytes waits here until they have been made again.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use ifs_proto::{Attributes, Error, InodeId, Result};
@@ -29,12 +30,22 @@ impl Calls {
     }
 
     pub async fn read(&self, handle: &Handle, offset: u64, len: u64) -> Result<Vec<Bytes>> {
+        if let Some(original) = self.remake.original(handle.found.inode) {
+            return Box::pin(self.remake.read_original(original, offset, len)).await;
+        }
         match self.vfs.read(handle, offset, len).await {
             Err(Error::Lost) if self.remake.is_on() => {
                 Box::pin(self.remake.restore(handle.found.inode)).await.map_err(|_| Error::Lost)?;
                 Box::pin(self.vfs.read(handle, offset, len)).await
             }
             read => read,
+        }
+    }
+
+    pub async fn seek(&self, handle: &Handle, offset: u64, to_data: bool) -> Result<u64> {
+        match self.remake.original(handle.found.inode) {
+            Some((_, original)) => original.seek(offset, to_data),
+            None => self.vfs.seek(handle, offset, to_data).await,
         }
     }
 }
@@ -50,22 +61,27 @@ impl Process<'_> {
 
     pub async fn find(&self, dir: InodeId, name: &[u8]) -> Result<Lookup> {
         let Calls { vfs, history, .. } = self.calls;
-        let found = vfs.find(dir, name).await?;
-        let is_channel = |attr: &Attr| [libc::S_IFIFO, libc::S_IFSOCK].contains(&(attr.mode & libc::S_IFMT));
-        match &found {
-            Lookup::Found(attr) if is_channel(attr) => {
-                history.observer(&self.task().await).inspect(|observer| observer.found_channel(dir, name));
-            }
-            Lookup::Missing { ttl } if ttl.is_zero() => {
-                let task = self.task().await;
-                history.observer(&task).inspect(|observer| observer.missed(dir, name));
-                if let Some(stand_in) = self.stand_in(&task) {
-                    return Box::pin(self.find_in(&stand_in, dir, name)).await;
-                }
-            }
-            _ => {}
+        let mut found = vfs.find(dir, name).await?;
+        let Lookup::Found(attr) = &mut found else {
+            let task = self.task().await;
+            history.observer(&task).inspect(|observer| observer.missed(dir, name));
+            let Some(stand_in) = self.stand_in(&task) else { return Ok(found) };
+            return Box::pin(self.find_in(&stand_in, dir, name)).await;
+        };
+        if [libc::S_IFIFO, libc::S_IFSOCK].contains(&(attr.mode & libc::S_IFMT)) {
+            history.observer(&self.task().await).inspect(|observer| observer.found_channel(dir, name));
+        }
+        if self.watch_name(dir, name, attr) {
+            history.observer(&self.task().await).inspect(|observer| observer.found(dir, name));
         }
         Ok(found)
+    }
+
+    /// Returns whether a task has missed the name.
+    fn watch_name(&self, dir: InodeId, name: &[u8], attr: &mut Attr) -> bool {
+        let was_missed = self.calls.history.was_missed(dir, name);
+        attr.name_ttl = if was_missed { Duration::ZERO } else { attr.name_ttl };
+        was_missed
     }
 
     async fn find_in(&self, stand_in: &StandIn, dir: InodeId, name: &[u8]) -> Result<Lookup> {
@@ -78,7 +94,9 @@ impl Process<'_> {
 
     pub async fn open(&self, id: InodeId, flags: i32, drop_privileges: bool) -> Result<Handle> {
         let (Calls { vfs, history, .. }, task) = (self.calls, self.task().await);
-        if let Some(stand_in) = self.stand_in(&task) {
+        if let Some(stand_in) =
+            self.stand_in(&task).filter(|_| flags & (libc::O_ACCMODE | libc::O_TRUNC) != libc::O_RDONLY)
+        {
             Box::pin(stand_in.fill(id, flags & libc::O_TRUNC == 0)).await?;
         }
         let handle = vfs.open(id, flags, drop_privileges).await?;
@@ -107,11 +125,12 @@ impl Process<'_> {
     }
 
     pub async fn create(&self, dir: InodeId, name: &[u8], creator: Creator, flags: i32) -> Result<(Attr, Handle)> {
-        let (task, (attr, handle)) = (self.task().await, self.calls.vfs.create(dir, name, creator, flags).await?);
+        let (task, (mut attr, handle)) = (self.task().await, self.calls.vfs.create(dir, name, creator, flags).await?);
         if let Some(observer) = self.calls.history.observer(&task).filter(|_| handle.found.is_empty) {
             observer.made(dir, name, attr.id, false);
-            observer.follow(None, handle.found, false);
+            observer.created(handle.found);
         }
+        self.watch_name(dir, name, &mut attr);
         // Another node may have made the file first.
         self.note_open(&task, handle.found, flags).await;
         Ok((attr, handle))
@@ -119,7 +138,7 @@ impl Process<'_> {
 
     pub async fn create_unnamed(&self, dir: InodeId, creator: Creator, flags: i32) -> Result<(Attr, Handle)> {
         let (task, made) = (self.task().await, self.calls.vfs.create_unnamed(dir, creator, flags).await?);
-        self.calls.history.observer(&task).inspect(|observer| observer.follow(None, made.1.found, false));
+        self.calls.history.observer(&task).inspect(|observer| observer.created(made.1.found));
         Ok(made)
     }
 
@@ -169,8 +188,9 @@ impl Process<'_> {
         Ok(text)
     }
 
-    async fn note_made(&self, dir: InodeId, name: &[u8], attr: Attr, is_link: bool) -> Attr {
+    async fn note_made(&self, dir: InodeId, name: &[u8], mut attr: Attr, is_link: bool) -> Attr {
         self.calls.history.observer(&self.task().await).inspect(|observer| observer.made(dir, name, attr.id, is_link));
+        self.watch_name(dir, name, &mut attr);
         attr
     }
 

@@ -490,7 +490,7 @@ impl Filesystem for Adapter {
             self,
             "lseek",
             reply,
-            |fs| fs.vfs.seek(&*fs.file(fh)?, offset as u64, whence == libc::SEEK_DATA).await,
+            |fs| fs.calls.seek(&*fs.file(fh)?, offset as u64, whence == libc::SEEK_DATA).await,
             found
         );
     }

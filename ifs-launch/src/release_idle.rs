@@ -21,7 +21,6 @@ pub fn run(idle_time: Duration, least: usize) -> Result<()> {
     let mut client = Client::connect(Mount::from_env()?)?;
     let own: Identity = client.query(&Command::Identify)?;
     let (launcher, mut seen) = (launcher::of(&own.launcher), HashMap::<String, ((u64, u64), Instant)>::new());
-    let mut may_shrink = false;
     loop {
         let Ok(PoolStatus { nodes, .. }) = client.query(&Command::Status) else { return Ok(()) };
         let nodes = nodes.into_iter().filter(|node| [NodeState::Up, NodeState::Slow].contains(&node.state));
@@ -33,11 +32,15 @@ pub fn run(idle_time: Duration, least: usize) -> Result<()> {
             }
         }
         let is_idle = |name: &String| *name != own.node && seen[name].1.elapsed() >= idle_time;
-        if !choose(&nodes, is_idle, least).is_empty() {
+        // Nodes that fall idle at about the same time go together, since a job may get only one resize.
+        let quiet = Vec::from_iter(nodes.iter().map(|node| seen[&node.0].1.elapsed()));
+        let awaits_more = quiet.iter().any(|time| (idle_time / 3..idle_time).contains(time))
+            && quiet.iter().all(|&time| time < 2 * idle_time);
+        if !awaits_more && !choose(&nodes, is_idle, least).is_empty() {
             // A node on which that cannot be found out may have a step.
             let occupied = launcher.occupied_nodes().unwrap_or_else(|_| seen.keys().cloned().collect());
             let chosen = choose(&nodes, |name| is_idle(name) && !occupied.contains(name), least);
-            if let Err(error) = release(&mut client, &*launcher, &chosen, &mut may_shrink) {
+            if let Err(error) = release(&mut client, &*launcher, &chosen) {
                 terminal::note(format_args!("idle nodes stay in the job, which cannot be shrunk: {error:#}"));
                 return Ok(());
             }
@@ -65,14 +68,12 @@ fn choose(nodes: &[(String, NodeReport)], is_idle: impl Fn(&String) -> bool, lea
 }
 
 /// Fails only if the batch system refuses.
-fn release(client: &mut Client, launcher: &dyn Launcher, nodes: &[String], may_shrink: &mut bool) -> Result<()> {
+fn release(client: &mut Client, launcher: &dyn Launcher, nodes: &[String]) -> Result<()> {
     if nodes.is_empty() {
         return Ok(());
     }
     // A node that cannot be given back is of more use in the pool.
-    if !std::mem::replace(may_shrink, true) {
-        launcher.give_back(&[])?;
-    }
+    launcher.check_shrinkable()?;
     if let Err(error) = client.call::<()>(&Command::Drain { nodes: nodes.into(), within: Vec::new() }) {
         terminal::note(format_args!("cannot release {}: {error}", some_of(nodes)));
         return Ok(());

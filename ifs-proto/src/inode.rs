@@ -93,6 +93,16 @@ impl Inode {
         }
     }
 
+    /// Answers `SEEK_DATA`, or else `SEEK_HOLE`.
+    pub fn seek(&self, offset: u64, to_data: bool) -> Result<u64> {
+        let layout = self.layout()?;
+        let found = match to_data {
+            true => layout.slice(offset..u64::MAX).next().map(|extent| extent.offset),
+            false => Some(layout.next_hole(offset)),
+        };
+        found.filter(|_| offset < self.size).ok_or(Error::PastEnd)
+    }
+
     pub fn parent(&self) -> Result<InodeId> {
         if let Body::Directory { parent, .. } = self.body { Ok(parent) } else { Err(Error::NotDirectory) }
     }

@@ -25,6 +25,10 @@ const FILES: u32 = 10_000;
 
 /// Does what `ifs exec -- compute <input >output` would, and waits until the output has all its copies.
 pub async fn run_task(daemon: &Daemon, input: &str, output: &str, work: Duration, bytes: &[u8]) -> Result<()> {
+    run(daemon, input, output, work, bytes, true).await
+}
+
+async fn run(daemon: &Daemon, input: &str, output: &str, work: Duration, bytes: &[u8], is_task: bool) -> Result<()> {
     static SERIAL: AtomicU32 = AtomicU32::new(0);
     let reading = daemon.kernel.open(input, libc::O_RDONLY).await?;
     let writing = daemon.kernel.open(output, libc::O_WRONLY | libc::O_CREAT | libc::O_TRUNC).await?;
@@ -45,7 +49,10 @@ pub async fn run_task(daemon: &Daemon, input: &str, output: &str, work: Duration
         }
         u8::from(read.and(writing.write(0, bytes).await).is_err())
     };
-    daemon.node.record_task(TaskId::new(daemon.member(), serial), beginning, compute).await;
+    match is_task {
+        true => daemon.node.record_task(TaskId::new(daemon.member(), serial), beginning, compute).await,
+        false => drop(compute.await),
+    }
     writing.sync().await?;
     reading.close().await.and(writing.close().await)
 }
@@ -66,14 +73,19 @@ pub async fn print_memory(dir: &Path, tasks: u32) {
     for number in 0..FILES {
         write(&daemon, &format!("result-{number:06}.dat"), b"old").await;
     }
-    let before = resident();
-    for task in 0..tasks {
-        run_task(&daemon, &name(task), &name(task + 1), Duration::ZERO, b"new").await.unwrap();
-        // The simulated clock moves only while all wait.
-        if task % 100 == 0 {
-            sleep(Duration::from_millis(100)).await;
+    let run_all = async |count: u32, are_tasks| {
+        for at in 0..count {
+            run(&daemon, &name(at), &name(at + 1), Duration::ZERO, b"new", are_tasks).await.unwrap();
+            // The simulated clock moves only while all wait.
+            if at % 100 == 0 {
+                sleep(Duration::from_millis(100)).await;
+            }
         }
-    }
+    };
+    // The same calls with no records bring the daemon and the simulator to their steady size.
+    run_all(tasks.min(5 * FILES), false).await;
+    let before = resident();
+    run_all(tasks, true).await;
     let figures: ifs_proto::figures::Figures = daemon.command(ifs_proto::control::Command::Figures).await.unwrap();
     println!("{} tasks take {} MiB", figures.tasks.count, resident().saturating_sub(before) >> 20);
 }

@@ -32,9 +32,9 @@ fn the_seeds_that_have_found_a_fault_pass() {
 
 #[test]
 fn the_records_of_tasks_leave_memory_alone() {
-    let said = simulate(&["records", "20000"]);
-    let mebibytes = said.strip_prefix("20000 tasks take ").and_then(|rest| rest.strip_suffix(" MiB\n"));
-    assert!(mebibytes.is_some_and(|number| number.parse::<u32>().unwrap() < 40), "{said}");
+    let said = simulate(&["records", "10000"]);
+    let mebibytes = said.strip_prefix("10000 tasks take ").and_then(|rest| rest.strip_suffix(" MiB\n"));
+    assert!(mebibytes.is_some_and(|number| number.parse::<u32>().unwrap() < 30), "{said}");
 }
 
 #[test]

@@ -58,3 +58,14 @@ fn the_tasks_fill_their_table() {
         "#,
     );
 }
+
+#[test]
+fn recording_fills_its_table() {
+    needs!("fuse", "mProjExec");
+    script(
+        r#"
+        IFS_BIN=$(command -v ifs) "$ROOT/benches/recording" 2 1 >table
+        same "$(grep -cE '^(\| [0-9.]+ ){3}\|$' table)" 2
+        "#,
+    );
+}

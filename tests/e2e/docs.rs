@@ -36,6 +36,12 @@ fn commands() {
 }
 
 #[test]
+fn history() {
+    needs!("userns");
+    run_page("history.md", "");
+}
+
+#[test]
 fn in_place() {
     run_page("in-place.md", "");
 }

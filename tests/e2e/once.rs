@@ -31,6 +31,16 @@ fn any_change_to_what_a_task_used_has_it_run_again() {
         touch d/in o/out unrelated; cat o/out; skips "$task"
         exec 5>>d/in; echo unpublished >&5; turn=0; runs "$task"; exec 5>&-
         runs 'ls >listing'; skips 'ls >listing'; touch more; runs 'ls >listing'
+        task='mkdir -p made; echo >made/a; cat made/* >all'
+        runs "$task"; skips "$task"; echo >made/b; runs "$task"
+        task='ln one stage; mkdir u; mv stage u/; cat u/stage >staged; rm -r u'
+        runs "$task"; skips "$task"; echo >>one; runs "$task"
+        echo >log; for verdict in runs skips; do $verdict ': *' >>log 3>>progress; echo >>progress; done
+        task="[ ! -e late ] || cat late; touch $T/begun; until [ -e go ]; do sleep 0.02; done"
+        for name in late never; do
+            rm -f "$T/begun" go late; turn=0; once "$task" & eventually test -e "$T/begun"; touch $name go; wait $!
+            if [[ $name == late ]]; then runs "$task"; else skips "$task"; fi; task+=' '
+        done
         runs 'chmod 700 two'; skips 'chmod 700 two'; chmod 600 two; runs 'chmod 700 two'
         cp one packed; runs 'mv packed unpacked'; skips 'mv packed unpacked'; cp two packed; runs 'mv packed unpacked'
         "#,
@@ -72,9 +82,10 @@ fn a_task_runs_in_any_doubt() {
         echo 0 >count; always 'n=$(cat count); echo $((n + 1)) >count'
         echo 0 >log; always 'echo >>log'
         always 'ifs exec -- true'
+        for _ in 1 2; do echo >"$T/nameless"; { rm "$T/nameless"; runs cat; } <"$T/nameless"; done
         always 'sleep 5 >/dev/null 2>&1 &'
         always 'head -c 65537 /dev/zero' >/dev/null
-        for _ in 1 2; do exits 3 once 'exit 3'; done; same "$(count)" 24
+        for _ in 1 2; do exits 3 once 'exit 3'; done; same "$(count)" 26
         for other in n0 n1; do
             task="echo a >$other; touch $T/begun; until [ -e $T/go ]; do sleep 0.02; done; echo b >>$other"
             rm -f "$T/begun" "$T/go"; turn=0; once "$task" &
@@ -93,6 +104,8 @@ fn a_skipped_task_prints_what_it_printed() {
         runs "$task" >/dev/null 2>&1
         skips "$task" >"$T/out" 2>"$T/err"; cmp "$T/out" <(printf 'out\n\0\377'); same "$(<"$T/err")" err
         skips "$task" >copy; cmp copy "$T/out"; grep 'echo out' <<<"$(ifs why copy)"
+        for verdict in runs skips skips; do $verdict 'seq 9' >nine; $verdict 'tac nine' >back; done
+        seq 9 >nine; runs 'tac nine' >back
         task='for n in 1 2; do echo out; echo err >&2; done'
         runs "$task" >>log 2>&1; skips "$task" >>log 2>&1; same "$(xargs <log)" "out err out err out err out err"
         same "$(runs "$task" 2>/dev/null | xargs)" "out out"
@@ -151,6 +164,20 @@ END
         cp -p data/2 "$T/stamp"; seq 999 | tail -n +2 | tr 5 6 >data/2; touch -r "$T/stamp" data/2; rm 3.sum
         same "$(submit 2 4)" "a2 b2 b3"
         same "$(<2.sum) $(grep -c sorted sweep.log)" "$(sort data/2 | cksum) 11"
+        "#,
+    );
+}
+
+#[test]
+fn the_next_job_sees_new_names_in_its_inputs_and_prints_its_own_paths() {
+    needs!("fuse");
+    script(
+        r#"
+        mkdir ref; tasks='IFS_ONCE=1; export IFS_ONCE
+            ifs exec -- date +%N; ifs exec --no-guess -- sh -c "cat ref/option || echo none"; ifs exec -- pwd'
+        submit() { ifs run --local 1 --mount "$1" --checkpoint saved --input ref -- sh -c "$tasks" | xargs; }
+        read -r stamp _ < <(submit first); echo some >ref/option
+        same "$(submit second)" "$stamp some $T/second"
         "#,
     );
 }

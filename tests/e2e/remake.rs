@@ -18,12 +18,12 @@ fn readers_wait_while_the_least_set_of_tasks_runs_and_leaves_no_trace() {
         echo 'FACTOR = 3' >lib/settings.py; echo 'import settings; print(settings.FACTOR, *range(999))' >lib/tool.py
         step n1 kept 'sort link >d/parts/kept'
         step n3 root 'cat d/parts/* ref/table >root; echo side >side; rm -f bystander; seq 999 >replaced'
-        step n3 left 'gzip -c root >t; mv t left'
+        mkdir temporary; step n3 left 'ln root temporary/stage; gzip -c temporary/stage >t; rm temporary/stage; mv t left'
         export WORD=secret; step n3 right 'mkdir r; echo $WORD | cat - root >r/right'; unset WORD
         step n3 grow 'seq 99 >>r/right'
-        ifs exec --node n3 -- sh -c "echo top >>$T/ran; cat left $M/raw - r/right; python3 lib/tool.py" <raw >top
+        ifs exec --node n3 -- sh -c "echo top >>$T/ran; cat left $M/raw - r/right; python3 -B lib/tool.py" <raw >top
         step n3 unread 'seq 9999 >unread'
-        want=$(on n3 'cksum <top'); rm root; echo mine | tee side bystander replaced d/parts/later
+        want=$(on n3 'cksum <top'); rm -r root temporary; echo mine | tee side bystander replaced d/parts/later
         look() {{ find . -printf '%p %i %s %T@ %C@ %n\n' | sort; }}
         ls ref; before=$(look); ran; kill_node n3
         for node in n0 n1 n2; do on $node 'cksum <top' >"$T/got-$node" & done; wait

@@ -138,8 +138,8 @@ fn damage_is_named_and_nothing_is_mounted() {
         same "$(grep -l 'pack": truncated' ./*.log | wc -l)" 3
         again; flip "$(ls bad/*.records | head -1)"
         exits 1 up --local 3 --restore bad; says '\.records": damaged'
-        again; sed -i 's/"version": 2/"version": 3/' bad/manifest.json
-        exits 1 up --restore bad; says 'manifest.json": format version 3 is newer'
+        again; sed -i 's/"version": 3/"version": 4/' bad/manifest.json
+        exits 1 up --restore bad; says 'manifest.json": format version 4 is newer'
         mkdir none; refuses 1 'holds no checkpoint' ifs checkpoint --verify none
         nothing_mounted
         "#,

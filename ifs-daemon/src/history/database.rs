@@ -14,8 +14,8 @@ use ifs_proto::{Error, Result};
 
 pub const MAX_ENTRY_BYTES: usize = 6 << 10;
 const SEGMENT_BYTES: usize = 1 << 20;
-/// sled counts a page at its size on disk, which is a fraction of that in memory.
-const CACHE_BYTES: u64 = 2 << 20;
+/// The kernel caches the file. sled keeps several times this all the same, since it evicts in batches.
+const CACHE_BYTES: u64 = 256 << 10;
 /// The entries take no more than this, nor more than this share of the disk's free space. sled's file is larger.
 const MAX_BYTES: u64 = 8 << 30;
 const DISK_SHARE: u64 = 16;

@@ -25,6 +25,7 @@ pub struct Made {
     /// The version that it left.
     pub number: u64,
     pub exposed: f32,
+    pub repeats: Option<Version>,
 }
 
 pub struct Record {
@@ -41,12 +42,12 @@ fn producers_in(database: &Database, file: Version) -> Result<Vec<Made>> {
     let (mut oldest, mut found) = (file.number, Vec::new());
     for entry in database.range(keys).rev().take(MAX_PRODUCERS) {
         let (key, value) = entry?;
-        let (number, Producer { builds_on, exposed }) = (record::number_in(&key, 1), record::decode(&value)?);
+        let (number, Producer { builds_on, exposed, repeats }) = (record::number_in(&key, 1), record::decode(&value)?);
         if number < oldest {
             break;
         }
         oldest = builds_on.map_or(oldest, |earlier| earlier.min(oldest));
-        found.push(Made { task: TaskId(record::number_in(&key, 2)), number, exposed });
+        found.push(Made { task: TaskId(record::number_in(&key, 2)), number, exposed, repeats });
     }
     Ok(found)
 }

@@ -27,6 +27,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use ifs_proto::{Entry, Epoch, Error, InodeId, NodeId, Phase, Result, Routing};
 use parking_lot::Mutex;
+use rustc_hash::FxHashSet;
 
 use crate::cluster::Cluster;
 use crate::config::{Attached, Config, HistoryConfig};
@@ -61,6 +62,8 @@ pub struct History {
     blobs: Blobs,
     processes: Mutex<processes::Processes>,
     writers: Arc<Writers>,
+    /// Marks of the names that running tasks have missed.
+    missed: Mutex<FxHashSet<u64>>,
     /// The other daemons on this machine, as of that view.
     neighbours: Mutex<(Epoch, Arc<Vec<NodeId>>)>,
     turns: Mutex<once::Turns>,
@@ -72,7 +75,7 @@ impl History {
         let table = Table::start(transfer.cluster.clone(), config.history.dir.clone());
         let mut in_place = Vec::from_iter(config.attachments.iter().filter(|it| it.in_place).cloned());
         in_place.sort_by_key(|it| std::cmp::Reverse(it.source.components().count()));
-        let (processes, writers, neighbours, turns, samples) = Default::default();
+        let (processes, writers, missed, neighbours, turns, samples) = Default::default();
         let this = Arc::new(Self {
             cluster: transfer.cluster.clone(),
             namespace: transfer.namespace.clone(),
@@ -87,6 +90,7 @@ impl History {
             table,
             processes,
             writers,
+            missed,
             neighbours,
             turns,
             samples,

@@ -10,6 +10,7 @@ use ifs_proto::{Entry, InodeId, Member, Result, rpc};
 use super::History;
 use super::processes::{Owner, Processes, Role, Running};
 use super::record::{Files, Version};
+use super::trace::Route;
 use crate::vfs::{Found, Listing};
 
 // Under `--local` a task can use the mount of another node, whose daemon then keeps a trace of it too.
@@ -17,6 +18,13 @@ rpc! {
     /// Answered with the task's role, if the receiver runs the task whose parent has this process id.
     VisitedBy { pid: u32 } -> Option<Role>;
     EndVisit { pid: u32 } -> Files;
+}
+
+/// Forgetting a name that was missed can only have a task run again.
+const MAX_MISSED: usize = 65_536;
+
+fn mark(dir: InodeId, name: &[u8]) -> u64 {
+    ifs_proto::hash_bytes(name) ^ dir.0
 }
 
 /// A task that makes a call.
@@ -84,6 +92,12 @@ impl History {
         task.as_deref().filter(|task| task.role != Role::Rerun).map(|task| Observer { history: self, task })
     }
 
+    /// Whether a task may have missed this name. The kernel must then not cache it, so that the task is seen to find it.
+    pub fn was_missed(&self, dir: InodeId, name: &[u8]) -> bool {
+        let missed = self.missed.lock();
+        !missed.is_empty() && missed.contains(&mark(dir, name))
+    }
+
     /// Call it for every open that may change the file, whoever makes it.
     pub fn note_writable_open(&self, id: InodeId, task: Option<&Running>) {
         self.writers.opened(id, task.map(|task| task.pid));
@@ -137,12 +151,17 @@ impl Observer<'_> {
     pub async fn opened_for_writing(&self, found: Found) {
         let is_known = self.task.trace.lock().written.contains_key(&found.inode);
         let paths = if is_known { Vec::new() } else { self.paths_of(found.inode).await };
-        self.follow(paths.first().cloned(), found, false);
+        self.follow(paths.first().cloned(), found, Route::Opened);
         paths.into_iter().skip(1).for_each(|path| self.task.trace.lock().touch(path, found.inode, false));
     }
 
-    pub fn follow(&self, path: Option<PathBuf>, found: Found, is_printed: bool) {
-        if self.task.trace.lock().write(path, found, is_printed) {
+    /// Notes a file that the task has made and has open.
+    pub fn created(&self, found: Found) {
+        self.follow(None, found, Route::Opened);
+    }
+
+    pub(super) fn follow(&self, path: Option<PathBuf>, found: Found, route: Route) {
+        if self.task.trace.lock().write(path, found, route) {
             self.history.writers.add(self.task.pid, found);
         }
     }
@@ -154,6 +173,7 @@ impl Observer<'_> {
     }
 
     pub fn made(&self, dir: InodeId, name: &[u8], id: InodeId, is_link: bool) {
+        self.history.missed.lock().remove(&mark(dir, name));
         self.path_in(dir, name).into_iter().for_each(|path| self.task.trace.lock().make(path, id, is_link));
     }
 
@@ -190,9 +210,19 @@ impl Observer<'_> {
     }
 
     pub fn missed(&self, dir: InodeId, name: &[u8]) {
-        if self.task.role == Role::Once {
-            self.history.vfs.path_in(dir, name).into_iter().for_each(|path| self.task.trace.lock().miss(path));
+        if let Some(path) = (self.task.role == Role::Once).then(|| self.path_in(dir, name)).flatten() {
+            self.task.trace.lock().miss(path);
+            let mut missed = self.history.missed.lock();
+            if missed.len() >= MAX_MISSED {
+                missed.clear();
+            }
+            missed.insert(mark(dir, name));
         }
+    }
+
+    /// A task that has waited for a name does not depend on its being missing.
+    pub fn found(&self, dir: InodeId, name: &[u8]) {
+        self.history.vfs.path_in(dir, name).inspect(|path| _ = self.task.trace.lock().missing.remove(path));
     }
 
     /// A FIFO or socket that the task has not made may connect it to anybody.

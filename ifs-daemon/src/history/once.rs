@@ -3,16 +3,18 @@
 //! A wrong skip is a wrong result, so whatever cannot be checked counts as changed.
 
 use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
-use ifs_proto::history::{OnceKey, Replay};
+use ifs_proto::history::{OnceKey, Replay, replace_folder};
 use ifs_proto::{Error, NodeId, Result, SlotId, rpc};
 use rustc_hash::FxHashMap;
 
-use super::record::{self, Files, Kind, Left, Sum};
+use super::record::{self, Files, Kind, Left, Sum, Version};
 use super::trace::sum_of_listing;
 use super::{AT_ONCE, History};
 use crate::runtime::clock::{Instant, sleep};
@@ -107,12 +109,21 @@ impl History {
         let Some(replay) = self.blobs.get::<Replay>(record::done_key(key), Kind::Piece).await? else { return Ok(None) };
         let Some(record) = self.records(&[replay.task]).await?.pop() else { return Ok(None) };
         let files = &record.details.files;
-        Ok((record.task.status == 0 && files.doubts.is_empty() && self.is_unchanged(files).await).then_some(replay))
+        let (routing, mut printed) =
+            (self.cluster.routing(), replay.printed.pieces.iter().map(|it| OsStr::from_bytes(&it.1)));
+        let is_gone = |mount: &&OsString| routing.view.live().all(|member| member.profile.mount != **mount);
+        let gone = Vec::from_iter(record.details.invocation.mounts.iter().filter(is_gone));
+        // A path that it printed must still lead to the pool.
+        let misleads = printed.any(|text| gone.iter().any(|mount| replace_folder(text, mount, "".as_ref()) != text));
+        let is_sound = record.task.status == 0 && files.doubts.is_empty() && !misleads;
+        Ok((is_sound && self.is_unchanged(files).await).then_some(replay))
     }
 
     async fn is_unchanged(&self, files: &Files) -> bool {
-        let removed = BTreeSet::from_iter(files.names.iter().filter(|it| it.1 == Left::Nothing).map(|it| &it.0));
-        let inputs = files.inputs.iter().filter(|input| !removed.contains(&input.path));
+        let removed =
+            BTreeSet::from_iter(files.names.iter().filter(|it| it.1 == Left::Nothing).map(|it| Path::new(&it.0)));
+        let inputs =
+            files.inputs.iter().filter(|input| !Path::new(&input.path).ancestors().any(|path| removed.contains(path)));
         let outputs = files.outputs.iter().filter(|output| !output.is_printed);
         let states = inputs
             .map(|input| (&input.path, Left::File(input.version, None)))
@@ -131,12 +142,20 @@ impl History {
         Ok(match (left, self.resolve(path).await?) {
             (Left::Nothing, found) => found.is_none(),
             (Left::Directory, found) => found.is_some_and(|entry| entry.is_dir()),
-            (Left::File(version, ctime), Some(entry)) if entry.inode == version.inode => {
+            (Left::File(..), None) => false,
+            (Left::File(then, ctime), Some(entry)) => {
                 let inode = self.vfs.published(entry.inode).await?;
-                inode.version == version.number && ctime.is_none_or(|ctime| ctime == inode.ctime)
+                let now = Version { inode: entry.inode, number: inode.version };
+                ctime.is_none_or(|ctime| ctime == inode.ctime) && (now == then || self.are_repeats(now, then).await?)
             }
-            (Left::File(..), _) => false,
         })
+    }
+
+    /// Whether both have the bytes of one output of a task, which were printed again when that was skipped.
+    async fn are_repeats(&self, a: Version, b: Version) -> Result<bool> {
+        let made = self.producers(vec![a, b]).await?;
+        let original = |at: usize, file| made[at].first().and_then(|made| made.repeats).unwrap_or(file);
+        Ok(original(0, a) == original(1, b))
     }
 
     async fn lists_as(&self, dir: &Path, sum: &Sum, own: &BTreeSet<&Path>) -> Result<bool> {

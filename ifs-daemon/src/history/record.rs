@@ -120,6 +120,8 @@ pub struct Files {
     pub names: Vec<(OsString, Left)>,
     /// The directories that it listed, each with a sum of the names that are not its own.
     pub listings: Vec<(OsString, Sum)>,
+    /// The directories that were there, and in which it made names.
+    pub folders: Vec<OsString>,
     pub doubts: BTreeSet<Doubt>,
 }
 
@@ -150,7 +152,7 @@ pub struct Output {
     pub shared_since: Option<u64>,
     /// It got only what the task printed.
     pub is_printed: bool,
-    /// Of its bytes, under `--remake`.
+    /// Of its bytes, under `--remake`, or if they are what a task printed that may be skipped.
     pub sum: Option<Sum>,
 }
 
@@ -162,12 +164,14 @@ pub enum Left {
     File(Version, Option<Nanos>),
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Producer {
     /// The oldest version of the file whose bytes this one may have.
     pub builds_on: Option<u64>,
     /// The seconds of work that its loss would repeat. Only `--replicas auto` works this out.
     pub exposed: f32,
+    /// The task was skipped, and what was printed in its place has the bytes of this output of its own.
+    pub repeats: Option<Version>,
 }
 
 impl Files {

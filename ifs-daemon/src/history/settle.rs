@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
-use ifs_proto::history::{Beginning, Doubt, Ending, Environment, Invocation};
+use ifs_proto::history::{Beginning, Doubt, Ending, Environment, Invocation, MAX_PRINTED_BYTES};
 use ifs_proto::tasks::{LOST, TaskId};
 use ifs_proto::{InodeId, Nanos, Result, SharedInode};
 
@@ -14,7 +14,7 @@ use super::database::Entry;
 use super::observe::EndVisit;
 use super::processes::{Role, Running};
 use super::record::{self, Details, Files, Kind, Left, Output, Producer, Task, Version};
-use super::trace::{Named, Trace, Written, sum_of_listing};
+use super::trace::{How, Named, Route, Trace, Written, sum_of_listing};
 use super::writers::Writer;
 use super::{AT_ONCE, History};
 use crate::runtime::clock::Instant;
@@ -65,7 +65,11 @@ impl History {
                 };
                 if redirection.writes {
                     let found = Found { inode: id, version: inode.version, is_empty: inode.size == 0 };
-                    observer.follow(Some(path.clone()), found, redirection.is_printed());
+                    observer.follow(
+                        Some(path.clone()),
+                        found,
+                        if redirection.is_printed() { Route::Printed } else { Route::Inherited },
+                    );
                 }
                 if redirection.reads && !redirection.is_printed() {
                     task.trace.lock().read(path, Version { inode: id, number: inode.version }, None, false);
@@ -79,8 +83,14 @@ impl History {
 
     /// Looks at what the task has left, and empties its trace.
     pub(super) async fn settle(&self, task: &Running) -> Files {
-        let Trace { inputs, written, names, missing, listings, doubts } = std::mem::take(&mut *task.trace.lock());
-        let mut files = Files { inputs: inputs.into_values().collect(), doubts, ..Files::default() };
+        let Trace { inputs, written, names, missing, listings, folders, doubts } =
+            std::mem::take(&mut *task.trace.lock());
+        let mut files = Files {
+            inputs: inputs.into_values().collect(),
+            folders: folders.into_iter().map(Into::into).collect(),
+            doubts,
+            ..Files::default()
+        };
         let given =
             names.values().filter_map(|named| if let Named::Given { inode, .. } = named { Some(*inode) } else { None });
         let read = async |id| Some((id, self.vfs.published(id).await.ok()?));
@@ -90,7 +100,7 @@ impl History {
         let writer = |(id, written)| Some((id, (written, self.writers.remove(task.pid, id)?)));
         let written = BTreeMap::from_iter(written.into_iter().filter_map(writer));
         for (path, named) in names {
-            let Named::Given { inode: id, is_made, has_new_attributes, .. } = named else {
+            let Named::Given { inode: id, how, has_new_attributes, .. } = named else {
                 files.names.push((path.into(), Left::Nothing));
                 continue;
             };
@@ -99,15 +109,17 @@ impl History {
                 files.doubts.insert(Doubt::SharedOutput);
                 continue;
             };
-            let version = Version { inode: id, number: inode.version };
+            let (version, is_made) = (Version { inode: id, number: inode.version }, how == How::Made);
             match written.get(&id) {
-                Some((written, writer)) if writer.has_written || written.found.is_empty => {
-                    let output = self.output(path, (id, inode), written, writer).await;
+                Some((written, writer))
+                    if writer.has_written || written.found.is_empty && written.route != Route::Inherited =>
+                {
+                    let output = self.output(path, (id, inode), written, writer, task.role).await;
                     let doubts = [(output.extends, Doubt::ExtendedOutput), (output.shared_since, Doubt::SharedOutput)];
                     files.doubts.extend(doubts.iter().filter(|it| it.0.is_some() && !output.is_printed).map(|it| it.1));
                     files.outputs.push(output);
                 }
-                Some((written, _)) if written.is_printed => {}
+                Some((written, _)) if written.route != Route::Opened && how == How::Touched && !has_new_attributes => {}
                 _ if is_made && inode.is_dir() => files.names.push((path.into(), Left::Directory)),
                 _ => {
                     let ctime = (has_new_attributes && !is_made).then_some(inode.ctime);
@@ -115,28 +127,35 @@ impl History {
                 }
             }
         }
-        // A name that has appeared meanwhile may well have been seen, through the kernel's cache.
-        let found = self.resolve_all(missing.iter().map(PathBuf::as_path)).await;
-        let missing = missing.into_iter().zip(found).filter(|(_, found)| *found == Ok(None));
-        files.names.extend(missing.map(|(path, _)| (path.into(), Left::Nothing)));
-        let removed =
-            BTreeSet::from_iter(files.names.iter().filter(|it| it.1 == Left::Nothing).map(|it| Path::new(&it.0)));
-        let (own, kept) = (files.own_paths(), listings.into_iter().filter(|(dir, _)| !removed.contains(&**dir)));
-        let sums = kept.map(|(dir, names)| (OsString::from(&dir), sum_of_listing(&dir, names, &own))).collect();
+        files.names.extend(missing.into_iter().map(|path| (path.into(), Left::Nothing)));
+        let own = files.own_paths();
+        let sums = listings
+            .into_iter()
+            .map(|(dir, names)| (OsString::from(&dir), sum_of_listing(&dir, names, &own)))
+            .collect();
         Files { listings: sums, ..files }
     }
 
-    async fn output(&self, path: PathBuf, file: (InodeId, &SharedInode), written: &Written, writer: &Writer) -> Output {
+    async fn output(
+        &self,
+        path: PathBuf,
+        file: (InodeId, &SharedInode),
+        written: &Written,
+        writer: &Writer,
+        role: Role,
+    ) -> Output {
         let ((id, inode), found) = (file, written.found);
         let is_shared = writer.is_shared || writer.version != inode.version;
-        let is_summed = self.config.remake && !is_shared && (found.is_empty || !written.is_printed);
+        let is_printed = written.route == Route::Printed;
+        let may_repeat = role == Role::Once && is_printed && inode.size <= MAX_PRINTED_BYTES as u64;
+        let is_summed = (self.config.remake || may_repeat) && !is_shared && (found.is_empty || !is_printed);
         Output {
             path: path.into(),
             version: Version { inode: id, number: inode.version },
             mtime: inode.mtime,
             extends: (!found.is_empty).then_some(found.version),
             shared_since: is_shared.then_some(found.version),
-            is_printed: written.is_printed,
+            is_printed,
             sum: if is_summed { self.sum_of_file(id, inode).await.ok() } else { None },
         }
     }
@@ -186,10 +205,16 @@ impl History {
 
     /// Takes the files as they are now for the task's work, which its caller has written for it.
     pub async fn attribute(&self, task: TaskId, inodes: &[InodeId]) -> Result<()> {
-        for &inode in inodes {
-            let version = Version { inode, number: self.vfs.published(inode).await?.version };
-            self.table.put(vec![producer_entry(version, task, Producer { builds_on: None, exposed: 0.0 })]).await;
+        let outputs = self.records(&[task]).await?.pop().map(|record| record.details.files.outputs).unwrap_or_default();
+        for &id in inodes {
+            let inode = self.vfs.published(id).await?;
+            let sum =
+                if inode.size <= MAX_PRINTED_BYTES as u64 { Some(self.sum_of_file(id, &inode).await?) } else { None };
+            let repeats = outputs.iter().find(|output| sum.is_some() && output.sum == sum).map(|output| output.version);
+            let version = Version { inode: id, number: inode.version };
+            self.table.put(vec![producer_entry(version, task, Producer { repeats, ..Producer::default() })]).await;
         }
+        self.table.flush().await;
         Ok(())
     }
 }
@@ -204,7 +229,13 @@ impl Recording {
         let Self { mut registered, id, invocation, environment, started } = self;
         let (history, seconds) = (registered.history.clone(), started.1.elapsed().as_secs_f64());
         let Some(task) = registered.task.take() else { return };
-        history.processes.lock().remove(task.pid);
+        {
+            let mut processes = history.processes.lock();
+            processes.remove(task.pid);
+            if processes.is_empty() {
+                history.missed.lock().clear();
+            }
+        }
         let mut files = history.settle(&task).await;
         files.doubts.extend(doubt);
         let visited = BTreeSet::from_iter(std::mem::take(&mut *task.visited.lock()));
@@ -216,7 +247,11 @@ impl Recording {
         }
         let exposed = Box::pin(history.protect(&files, seconds)).await;
         let produced = files.outputs.iter().zip(exposed).map(|(output, exposed)| {
-            producer_entry(output.version, id, Producer { builds_on: output.extends.or(output.shared_since), exposed })
+            producer_entry(
+                output.version,
+                id,
+                Producer { builds_on: output.extends.or(output.shared_since), exposed, repeats: None },
+            )
         });
         let mut entries = Vec::from_iter(produced);
         if let Some(environment) = environment.filter(|_| !files.outputs.is_empty()) {

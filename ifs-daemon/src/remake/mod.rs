@@ -13,10 +13,11 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared, WeakShared, try_join_all};
 use ifs_proto::tasks::{Requirements, TaskId, TaskRequest};
-use ifs_proto::{Error, InodeId, Phase, Result, Routing, rpc};
+use ifs_proto::{Epoch, Error, InodeId, Phase, Result, Routing, SharedInode, rpc};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
@@ -25,6 +26,7 @@ use crate::cluster::Cluster;
 use crate::history::{History, Version};
 use crate::namespace::Namespace;
 use crate::runtime::SingleFlight;
+use crate::runtime::clock::Instant;
 use crate::stats::Counter;
 use crate::tasks::Tasks;
 use crate::transfer::{Transfer, lost_bytes};
@@ -37,8 +39,9 @@ const ATTEMPTS: u32 = 3;
 
 rpc! {
     RemakeFile { inode: InodeId } -> ();
-    /// `twins` stand for the inputs that are gone. Answered with those for the outputs that came out the same.
-    RunAgain { task: TaskId, folder: InodeId, twins: Twins } -> Twins;
+    /// `twins` stand for the inputs that are gone. Answered with those for the outputs that came out the same,
+    /// and with whether the task ended as it did at first.
+    RunAgain { task: TaskId, folder: InodeId, twins: Twins } -> (Twins, bool);
 }
 
 /// Files in hidden folders that have the bytes of these versions.
@@ -48,6 +51,8 @@ type Running = BoxFuture<'static, Result<Arc<Outcome>>>;
 /// What a task has made again. Its folder is removed once no later task needs it.
 struct Outcome {
     command: String,
+    began_in: Epoch,
+    has_ended_alike: bool,
     twins: Twins,
     _folder: stand_in::Folder,
 }
@@ -68,7 +73,8 @@ pub struct Remake {
     /// The tasks that this node has run again, for as long as something needs their outcomes.
     runs: Mutex<FxHashMap<TaskId, WeakShared<Running>>>,
     /// The files that have come out different. Every reader would otherwise have their tasks run once more.
-    differing: Mutex<BTreeSet<Version>>,
+    /// If the task has failed, which it may not do next time, they have the view and the time of that.
+    differing: Mutex<BTreeMap<Version, Option<(Epoch, Instant)>>>,
     /// The files whose failures have been logged.
     reported: Mutex<BTreeSet<Version>>,
     folders_made: Counter,
@@ -116,6 +122,21 @@ impl Remake {
         self.stand_ins.lock().get(&pid).cloned()
     }
 
+    /// The file whose bytes this one shows, if it is in a hidden folder and has none of its own.
+    pub fn original(&self, id: InodeId) -> Option<(InodeId, SharedInode)> {
+        self.is_on.then(|| self.stand_ins.lock().values().find_map(|stand_in| stand_in.original(id)))?
+    }
+
+    pub async fn read_original(
+        &self,
+        (id, inode): (InodeId, SharedInode),
+        offset: u64,
+        len: u64,
+    ) -> Result<Vec<Bytes>> {
+        let range = offset.min(inode.size)..offset.saturating_add(len).min(inode.size);
+        Ok(vec![self.transfer.read_version(id, &inode, range).await?.into()])
+    }
+
     /// Waits until the file has its lost bytes again, or it is known that it will not.
     pub async fn restore(self: &Arc<Self>, inode: InodeId) -> Result<()> {
         let this = self.clone();
@@ -159,8 +180,10 @@ impl Remake {
 
     fn twin_in(&self, outcome: &Outcome, file: Version) -> Result<InodeId> {
         outcome.twins.get(&file).copied().ok_or_else(|| {
-            self.differing.lock().insert(file);
-            Error::Failed(format!("`{}` has made other bytes this time", outcome.command))
+            let failed = (!outcome.has_ended_alike).then(|| (outcome.began_in, Instant::now()));
+            self.differing.lock().insert(file, failed);
+            let what = if outcome.has_ended_alike { "has made other bytes" } else { "has failed" };
+            Error::Failed(format!("`{}` {what} this time", outcome.command))
         })
     }
 
@@ -197,9 +220,10 @@ impl Remake {
         let (requirements, argv) = (Requirements::default(), vec![step.command.clone()]);
         let placed =
             self.tasks.place(TaskRequest { node: None, requirements, inputs, seconds: step.seconds, argv }).await?;
-        let folder = self.make_folder().await?;
+        let (folder, began_in) = (self.make_folder().await?, self.cluster.routing().view.epoch);
         let request = RunAgain { task: step.task, folder: folder.id, twins };
-        let (twins, _) = self.cluster.call_once(placed.start_elsewhere(), &request, Default::default()).await?;
-        Ok(Arc::new(Outcome { command: step.command, twins, _folder: folder }))
+        let ((twins, has_ended_alike), _) =
+            self.cluster.call_once(placed.start_elsewhere(), &request, Default::default()).await?;
+        Ok(Arc::new(Outcome { command: step.command, began_in, has_ended_alike, twins, _folder: folder }))
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::time::Duration;
 
 use ifs_proto::history::Doubt;
 use ifs_proto::tasks::TaskId;
@@ -12,6 +13,7 @@ use crate::history::{Details, Record, Version};
 use crate::transfer::lost_bytes;
 
 const MAX_TASKS: usize = 100_000;
+const TRY_AGAIN_AFTER: Duration = Duration::from_secs(60);
 
 /// A task to run again.
 pub struct Step {
@@ -89,8 +91,14 @@ impl Remake {
         if !details.files.outputs.iter().any(|output| output.version == makes && output.sum.is_some()) {
             return Err(refusal("it was not the only writer of its output, or ran without --remake"));
         }
-        if self.differing.lock().contains(&makes) {
-            return Err(refusal("it does not make the same bytes each time"));
+        match self.differing.lock().get(&makes) {
+            Some(None) => return Err(refusal("it does not make the same bytes each time")),
+            Some(Some((epoch, at)))
+                if *epoch == self.cluster.routing().view.epoch && at.elapsed() < TRY_AGAIN_AFTER =>
+            {
+                return Err(refusal("it has just failed"));
+            }
+            _ => {}
         }
         let (paths, files): (Vec<_>, Vec<_>) = needed(&details).unzip();
         let copies = self.namespace.locate_copies(&Vec::from_iter(files.iter().map(|file| file.inode))).await?;

@@ -28,7 +28,10 @@ impl Drop for Attended<'_> {
 }
 
 impl Remake {
-    pub(super) async fn run_here(self: &Arc<Self>, RunAgain { task: id, folder, twins }: RunAgain) -> Result<Twins> {
+    pub(super) async fn run_here(
+        self: &Arc<Self>,
+        RunAgain { task: id, folder, twins }: RunAgain,
+    ) -> Result<(Twins, bool)> {
         let (record, environment) = (self.history.records(&[id]).await?.pop(), self.history.environment(id).await?);
         let (record, environment) = record.zip(environment).ok_or_else(|| Error::failed("a task's record is gone"))?;
         let stand_in = Arc::new(StandIn::new(self.clone(), folder, &record, &twins).await?);
@@ -39,20 +42,22 @@ impl Remake {
         };
         let patience = SLACK + Duration::try_from_secs_f64(SLOWER * record.task.seconds).unwrap_or_default();
         let ending = self.cluster.runtime.within(patience, self.tasks.rerun(&order, attend)).await;
-        let cause =
-            ending.transpose()?.map_or(Some("it took far longer than at first".into()), |ending| ending.refusal);
-        cause.map_or(Ok(()), |cause| {
-            Err(Error::Failed(format!("`{}` cannot run again: {cause}", record.task.command)))
-        })?;
-        self.adopt(&record, &stand_in).await
+        let refusal = |cause: &str| Error::Failed(format!("`{}` cannot run again: {cause}", record.task.command));
+        let ending = ending.ok_or_else(|| refusal("it took far longer than at first"))??;
+        ending.refusal.map_or(Ok(()), |cause| Err(refusal(&cause)))?;
+        Ok((self.adopt(&record, &stand_in).await?, ending.status == record.task.status))
     }
 
     fn order(&self, record: &Record, mut environment: Environment, folder: OsString) -> Rerun {
         let (files, mut invocation) = (&record.details.files, record.details.invocation.clone());
         let Invocation { argv, cwd, mounts, redirections } = &mut invocation;
-        // What it printed is wanted only in a file that holds nothing else.
+        // What it writes to a descriptor is wanted only in a file of the pool that holds nothing of others.
         let is_wanted = |inode| files.outputs.iter().any(|it| Some(it.version.inode.0) == inode && it.sum.is_some());
-        redirections.retain(|it| !it.writes || is_wanted(it.inode) || it.inode.is_some() && !it.is_printed());
+        for unwanted in redirections.iter_mut().filter(|it| it.writes && !is_wanted(it.inode)) {
+            if unwanted.inode.is_none() || !unwanted.reads || unwanted.is_printed() {
+                unwanted.path = "/dev/null".into();
+            }
+        }
         let texts = argv.iter_mut().chain([cwd]).chain(redirections.iter_mut().map(|it| &mut it.path));
         for text in texts.chain(environment.variables.iter_mut().map(|variable| &mut variable.1)) {
             mounts.iter().for_each(|mount| *text = replace_folder(text, mount, self.mount.as_os_str()));

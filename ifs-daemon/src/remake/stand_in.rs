@@ -2,7 +2,7 @@
 //!
 //! It starts with the task's inputs as they were. A program also depends on names that it only examines, which no record
 //! has, so other names appear as they are looked up, if the pool has had them unchanged since before the task. A file
-//! gets its bytes when it is first opened.
+//! shows the bytes of its original, and gets a copy of them only when it is opened for writing.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
@@ -105,8 +105,9 @@ pub struct StandIn {
     dirs: Mutex<BTreeMap<InodeId, PathBuf>>,
     /// The paths that have been dealt with. One that the task removes must not come back.
     settled: Mutex<BTreeSet<PathBuf>>,
-    /// The files that have no bytes yet, with those that they are to get them from.
-    hollow: tokio::sync::Mutex<BTreeMap<InodeId, (InodeId, SharedInode)>>,
+    /// The files that have no bytes of their own, with their originals.
+    hollow: Mutex<BTreeMap<InodeId, (InodeId, SharedInode)>>,
+    filling: tokio::sync::Mutex<()>,
 }
 
 impl StandIn {
@@ -115,8 +116,8 @@ impl StandIn {
         let left = files.names.iter().filter(|(_, left)| *left == Left::Directory).map(|name| &name.0);
         let own = left.chain(files.outputs.iter().map(|output| &output.path)).map(PathBuf::from).collect();
         let (name, dirs) = (format!(".ifs-remake-{top}").into(), Mutex::new(BTreeMap::from([(top, PathBuf::new())])));
-        let (settled, hollow) = Default::default();
-        let this = Self { remake, top, name, started: record.task.started, own, dirs, settled, hollow };
+        let (settled, hollow, filling) = Default::default();
+        let this = Self { remake, top, name, started: record.task.started, own, dirs, settled, hollow, filling };
         let namespace = &this.remake.namespace;
         for (path, file) in needed(details).filter(|(path, _)| !this.is_in_source(path)) {
             let id = twins.get(&file).copied().unwrap_or(file.inode);
@@ -132,8 +133,7 @@ impl StandIn {
                 this.add(path, plain(libc::S_IFLNK, Body::Symlink(text[..].into())), None).await?;
             }
         }
-        let parents = this.own.iter().filter_map(|path| path.parent());
-        for dir in parents.chain(details.cwd.as_ref().map(Path::new)).filter(|dir| !this.is_in_source(dir)) {
+        for dir in files.folders.iter().chain(&details.cwd).map(Path::new).filter(|dir| !this.is_in_source(dir)) {
             this.make_directories(dir).await?;
         }
         for dir in files.listings.iter().map(|listing| Path::new(&listing.0)).filter(|dir| !this.is_in_source(dir)) {
@@ -175,9 +175,8 @@ impl StandIn {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Error::Invalid)?;
         let Some(dir) = self.make_directories(parent).await? else { return Ok(()) };
         if self.settled.lock().insert(path.into()) {
-            let mut hollow = self.hollow.lock().await;
-            let (id, ..) = self.remake.namespace.make(dir, name.as_bytes(), &template, drop).await?;
-            hollow.extend(bytes.map(|bytes| (id, bytes)));
+            let note = |id| self.hollow.lock().extend(bytes.clone().map(|bytes| (id, bytes)));
+            self.remake.namespace.make(dir, name.as_bytes(), &template, note).await?;
         }
         Ok(())
     }
@@ -217,10 +216,14 @@ impl StandIn {
         shown
     }
 
-    /// Call it before the task opens a file. One that it is about to empty needs no bytes.
+    pub(super) fn original(&self, id: InodeId) -> Option<(InodeId, SharedInode)> {
+        self.hollow.lock().get(&id).cloned()
+    }
+
+    /// Call it before the task changes a file. One that it is about to empty needs no bytes.
     pub async fn fill(&self, id: InodeId, is_needed: bool) -> Result<()> {
-        let (mut hollow, transfer) = (self.hollow.lock().await, &self.remake.transfer);
-        if let Some((from, source)) = hollow.get(&id).filter(|_| is_needed) {
+        let (_turn, transfer) = (self.filling.lock().await, &self.remake.transfer);
+        if let Some((from, source)) = &self.original(id).filter(|_| is_needed) {
             let hints = self.remake.namespace.inode(id).await?.hints().clone();
             let mut buffer = WriteBuffer::new(transfer.clone(), id, hints);
             for range in Vec::from_iter(source.layout()?.data_ranges()) {
@@ -235,7 +238,7 @@ impl StandIn {
             let publish = Update::Publish { layout: buffer.finish().await?, append: false, written: Nanos::MIN };
             self.remake.namespace.update(id, publish).await?;
         }
-        hollow.remove(&id);
+        self.hollow.lock().remove(&id);
         Ok(())
     }
 

@@ -263,13 +263,6 @@ impl Vfs {
             self.drop_pages(handle.file().id, 0, 0).await;
         }
         self.publish(handle.file()).await?;
-        let inode = self.namespace.inode(handle.file().id).await?;
-        let layout = inode.layout()?;
-        let found = if to_data {
-            layout.slice(offset..u64::MAX).next().map(|extent| extent.offset)
-        } else {
-            Some(layout.next_hole(offset))
-        };
-        found.filter(|_| offset < inode.size).ok_or(Error::PastEnd)
+        self.namespace.inode(handle.file().id).await?.seek(offset, to_data)
     }
 }

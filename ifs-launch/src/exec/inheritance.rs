@@ -49,6 +49,8 @@ impl Inherited {
         };
         match () {
             () if self.is_printed() || is_harmless || is_jobserver(self.number) => None,
+            // Nothing tells one file without a name from the next.
+            () if kind.is_file() && self.info.nlink() == 0 && self.mode() != OFlags::WRONLY => Some(Doubt::Unnamed),
             // Programs leak such descriptors, so they count only if the task turns out to have written to them.
             () if kind.is_file() || kind.is_fifo() && self.mode() == OFlags::WRONLY => None,
             () if self.mode() == OFlags::WRONLY => Some(Doubt::OutsideOutput),
@@ -124,7 +126,7 @@ impl Inheritance {
 
     pub fn offsets(&self) -> Vec<(RawFd, u64)> {
         let offset = |it: &Inherited| Some((it.number, (&*it.file).stream_position().ok()?));
-        self.files().filter(|it| !it.is_printed() && self.is_declared(it)).filter_map(offset).collect()
+        self.files().filter(|it| !it.is_printed() && it.mode() != OFlags::WRONLY).filter_map(offset).collect()
     }
 
     pub fn seek(&self, offsets: &[(RawFd, u64)]) -> io::Result<()> {

@@ -46,7 +46,7 @@ fn key(mount: &Path, task: &Invocation, variables: &[OsString]) -> Result<OnceKe
             plain(&it.path),
             it.reads,
             it.writes,
-            it.offset,
+            it.offset.filter(|_| it.reads),
             it.inode.is_none().then(|| stamp(it.path.as_ref())),
         )
     });

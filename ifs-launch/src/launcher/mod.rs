@@ -94,7 +94,12 @@ pub trait Launcher {
         Ok(Vec::new())
     }
 
-    /// Takes the nodes out of the job, where the batch system can do that. With none, it finds out whether it may.
+    /// Fails if the batch system is known to refuse [`Self::give_back`].
+    fn check_shrinkable(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes the nodes out of the job, where the batch system can do that.
     fn give_back(&self, _nodes: &[String]) -> Result<()> {
         Ok(())
     }

@@ -33,27 +33,8 @@ pub fn node_sets(job: &str) -> Result<Vec<NodeSet>> {
     Ok(sets)
 }
 
-fn expand(list: &str) -> Result<Vec<String>> {
+pub fn expand(list: &str) -> Result<Vec<String>> {
     Ok(ask("scontrol", &["show", "hostnames", list])?.split_whitespace().map(String::from).collect())
-}
-
-/// Lists the nodes of the job's steps, apart from the steps with these names. The batch script is a step too.
-pub fn nodes_of_steps(job: &str, apart_from: &[&str]) -> Result<Vec<String>> {
-    let table = ask("squeue", &["--noheader", "--steps", "--format=%N %j", "--jobs", job])?;
-    let steps =
-        table.lines().filter_map(|line| line.trim().split_once(' ')).filter(|step| !apart_from.contains(&step.1));
-    let lists = Vec::from_iter(steps.map(|step| step.0));
-    if lists.is_empty() { Ok(Vec::new()) } else { expand(&lists.join(",")) }
-}
-
-pub fn shrink(job: &str, without: &[String]) -> Result<()> {
-    let sets = node_sets(job)?;
-    ensure!(sets.iter().all(|set| set.het_group.is_none()), "it is a heterogeneous job");
-    let kept = Vec::from_iter(sets.into_iter().flat_map(|set| set.nodes).filter(|node| !without.contains(node)));
-    // scontrol leaves two scripts in its directory.
-    let dir = tempfile::tempdir()?;
-    let words = ["update", &format!("JobId={job}"), &format!("NodeList={}", kept.join(","))];
-    answer_of(Command::new("scontrol").args(words).current_dir(&dir)).map(drop)
 }
 
 fn parse_node_sets(job: &str, shown: &str, expand: impl Fn(&str) -> Result<Vec<String>>) -> Result<Vec<NodeSet>> {
@@ -122,7 +103,7 @@ pub fn is_gpu(gres: &str) -> bool {
 }
 
 /// Gives one `squeue` column of exactly this job, and not of the other tasks of its array or its other components.
-fn column(job: &str, format: &str) -> Result<String> {
+pub fn column(job: &str, format: &str) -> Result<String> {
     let table = ask("squeue", &["--noheader", &format!("--format=%A {format}"), "--jobs", job])?;
     let own = table.lines().filter_map(|line| line.trim().split_once(' ')).find(|(id, _)| *id == job);
     Ok(own.with_context(|| format!("squeue does not list job {job}"))?.1.to_owned())
@@ -165,11 +146,11 @@ pub fn version() -> Option<(u32, u32)> {
     })
 }
 
-fn ask(program: &str, args: &[&str]) -> Result<String> {
+pub fn ask(program: &str, args: &[&str]) -> Result<String> {
     answer_of(Command::new(program).args(args))
 }
 
-fn answer_of(command: &mut Command) -> Result<String> {
+pub fn answer_of(command: &mut Command) -> Result<String> {
     let program = command.get_program().display().to_string();
     // With these the user filters and formats their own queries.
     let is_preference =

@@ -1,6 +1,7 @@
 //! Starts programs as Slurm steps that overlap the user's own, and tells about the job that this process is in.
 
 mod job;
+mod resize;
 mod shield;
 mod step;
 
@@ -107,11 +108,15 @@ impl Launcher for Slurm {
     }
 
     fn occupied_nodes(&self) -> Result<Vec<String>> {
-        job::nodes_of_steps(&self.job, &[POOL_STEP, "extern"])
+        resize::nodes_of_steps(&self.job, &[POOL_STEP, "extern"])
+    }
+
+    fn check_shrinkable(&self) -> Result<()> {
+        resize::check(&self.job)
     }
 
     fn give_back(&self, nodes: &[String]) -> Result<()> {
-        job::shrink(&self.job, nodes)
+        resize::shrink(&self.job, nodes)
     }
 
     /// The answer is no if Slurm is slow to give one, since little time is left when this is asked.
