@@ -271,13 +271,11 @@ fn clear_for_edits(file: &File, inode: &Inode, mut size: u64) -> Result<()> {
         call(|| file.set_len(cut))?;
         size = cut;
     }
-    for range in
-        edited_ranges(inode).iter().map(|range| range.start..range.end.min(size)).filter(|range| !range.is_empty())
-    {
+    for range in edited_ranges(inode).iter().filter(|range| range.start < size) {
         let mut from = range.start;
         for data in layout.slice(range.clone()).map(|extent| extent.range()).chain([range.end..range.end; 1]) {
-            if from < data.start {
-                punch(file, from..data.start)?;
+            if from < data.start.min(size) {
+                punch(file, from..data.start, size)?;
             }
             from = data.end;
         }
@@ -285,11 +283,13 @@ fn clear_for_edits(file: &File, inode: &Inode, mut size: u64) -> Result<()> {
     Ok(())
 }
 
-fn punch(file: &File, hole: Range<u64>) -> Result<()> {
+/// The hole goes past `size` if the job's did, since only that frees the last block.
+fn punch(file: &File, hole: Range<u64>, size: u64) -> Result<()> {
     let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
     match call(|| rustix::fs::fallocate(file, flags, hole.start, hole.end - hole.start)) {
         // NFS before version 4.2 has no holes to give.
         Err(Error::Os(libc::EOPNOTSUPP | libc::ENOSYS)) => {
+            let hole = hole.start..hole.end.min(size);
             let zeros = vec![0; WRITE_BYTES.min(hole.end - hole.start) as usize];
             let write =
                 |at: u64| call_writing(|| file.write_all_at(&zeros[..zeros.len().min((hole.end - at) as usize)], at));
