@@ -33,6 +33,7 @@ const DECODERS: &[fn(&[u8])] = decoders![
     Blocker,
     Locate,
     Fetch,
+    FetchPart,
     FetchMany,
     JoinReaders,
     Put,

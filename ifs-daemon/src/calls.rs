@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use ifs_proto::{Attributes, Error, InodeId, Result};
+use ifs_proto::{Attributes, Entry, Error, InodeId, Name, Result};
 
 use crate::history::{History, Role, Running};
 use crate::remake::{Remake, StandIn};
@@ -231,5 +231,18 @@ impl Process<'_> {
             observer.listed(directory.id, &listing).await;
         }
         Ok(listing)
+    }
+
+    pub async fn describe(
+        &self,
+        directory: &OpenDirectory,
+        listing: &Listing,
+        names: &[(Name, Entry)],
+    ) -> Vec<Option<Attr>> {
+        let mut described = self.calls.vfs.describe(directory.id, listing, names).await;
+        for ((name, _), attr) in names.iter().zip(&mut described) {
+            attr.iter_mut().for_each(|attr| _ = self.watch_name(directory.id, name, attr));
+        }
+        described
     }
 }

@@ -19,7 +19,7 @@ use crate::control::Control;
 use crate::history::History;
 use crate::monitor::Monitor;
 use crate::namespace::Namespace;
-use crate::net::{Key, Net, Quic, Transport};
+use crate::net::{Key, Net, Sockets, Transport};
 use crate::pool_dir::PoolDir;
 use crate::remake::Remake;
 use crate::runtime::clock::{sleep, timeout};
@@ -50,8 +50,8 @@ impl Node {
     pub async fn open(config: Config) -> anyhow::Result<Arc<Self>> {
         let (runtime, path) = (Runtime::new(None), config.pool_dir.clone());
         let key = runtime.jobs.blocking("pool_dir.open", move || PoolDir::create(&path)?.key(Key::generate)).await??;
-        let quic = Quic::bind(runtime.clone(), config.listen, config.ports.as_ref(), &key)?;
-        Self::start(config, Net::start(runtime, Arc::new(quic))).await
+        let sockets = Sockets::bind(runtime.clone(), config.listen, config.ports.as_ref(), &key)?;
+        Self::start(config, Net::start(runtime, Arc::new(sockets))).await
     }
 
     /// Does what [`Self::open`] does, on a simulator's machine and network.

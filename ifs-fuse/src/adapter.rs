@@ -13,7 +13,7 @@ use std::time::SystemTime;
 
 use fuser::*;
 use ifs_daemon::runtime::JobSupervisor;
-use ifs_daemon::vfs::{Attr, Creator, Handle, Listing, Lookup, OpenDirectory, RenameMode, Vfs};
+use ifs_daemon::vfs::{Attr, Creator, Handle, Lookup, OpenDirectory, Position, RenameMode, Vfs};
 use ifs_daemon::{Calls, Node};
 use ifs_proto::limits::MAX_NAME_BYTES;
 use ifs_proto::{Attributes, Error, Lock, Name, Result};
@@ -24,6 +24,7 @@ use tracing::Instrument;
 
 use crate::busy_poll::BusyPoll;
 use crate::convert::{self, errno, file_attr, id};
+use crate::device::Device;
 use crate::shared_offset;
 
 const MAX_REQUEST_BYTES: u32 = 1 << 20;
@@ -34,12 +35,13 @@ const OLD_KERNEL: &str = "IFS_OLD_KERNEL";
 pub struct Adapter {
     shared: Arc<Shared>,
     jobs: JobSupervisor,
-    busy_poll: Arc<BusyPoll>,
+    busy_poll: BusyPoll,
 }
 
 struct Shared {
     vfs: Arc<Vfs>,
     calls: Arc<Calls>,
+    device: Arc<Device>,
     next_handle: AtomicU64,
     files: Mutex<FxHashMap<FileHandle, Arc<Handle>>>,
     directories: Mutex<FxHashMap<FileHandle, Arc<OpenDirectory>>>,
@@ -133,19 +135,20 @@ fn creator(owner: Owner, mode: u32, umask: u32) -> Creator {
 }
 
 impl Adapter {
-    pub fn new(node: &Node, busy_poll: Arc<BusyPoll>) -> Self {
+    pub fn new(node: &Node, device: Arc<Device>) -> Self {
         let (next_handle, files, directories, lock_waits) = Default::default();
         Self {
             shared: Arc::new(Shared {
                 vfs: node.vfs.clone(),
                 calls: node.calls.clone(),
+                device: device.clone(),
                 next_handle,
                 files,
                 directories,
                 lock_waits,
             }),
             jobs: node.runtime.jobs.clone(),
-            busy_poll,
+            busy_poll: BusyPoll::new(device),
         }
     }
 
@@ -170,6 +173,7 @@ impl Filesystem for Adapter {
             | InitFlags::FUSE_FLOCK_LOCKS
             | InitFlags::FUSE_ATOMIC_O_TRUNC
             | InitFlags::FUSE_PARALLEL_DIROPS
+| InitFlags::FUSE_DO_READDIRPLUS
             // A directory's default access control list takes the place of the umask.
             | InitFlags::FUSE_DONT_MASK;
         config
@@ -183,6 +187,9 @@ impl Filesystem for Adapter {
         ];
         for (capability, _) in optional.into_iter().filter(|optional| optional.1) {
             let _ = config.add_capabilities(capability);
+        }
+        if modern && config.add_capabilities(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP).is_ok() {
+            self.shared.vfs.allow_direct_maps();
         }
         let _ = config.set_max_write(if modern { MAX_REQUEST_BYTES } else { 128 << 10 });
         // Reads and closes that wait for other nodes must not use up the kernel's allowance.
@@ -405,10 +412,18 @@ impl Filesystem for Adapter {
         offset: u64,
         len: u32,
         _: OpenFlags,
-        _: Option<LockOwner>,
+        owner: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        answer!(self, "read", reply, |fs| fs.calls.read(&*fs.file(fh)?, offset, len.into()).await, |reply, pieces| {
+        let call = async move |fs: &Shared| {
+            let handle = fs.file(fh)?;
+            // The kernel names an owner only for a direct read.
+            if owner.is_none() {
+                handle.note_paging();
+            }
+            fs.calls.read(&handle, offset, len.into()).await
+        };
+        answer!(self, "read", reply, |fs| call(&fs).await, |reply, pieces| {
             match pieces.len() {
                 // More would not fit in one `writev`.
                 0..512 => reply.data_vectored(&pieces.iter().map(|piece| IoSlice::new(piece)).collect::<Vec<_>>()),
@@ -430,11 +445,13 @@ impl Filesystem for Adapter {
         reply: ReplyWrite,
     ) {
         let pid = request.pid();
-        let appends = flags.0 & libc::O_APPEND != 0 && !how.contains(WriteFlags::FUSE_WRITE_CACHE);
         let (data, len) = (data.to_vec(), data.len() as u32);
         let call = async move |fs: &Shared| {
             let handle = fs.file(fh)?;
-            let position = handle.write_position(offset, appends);
+            let position = match how.contains(WriteFlags::FUSE_WRITE_CACHE) {
+                true => Position::Pages(offset),
+                false => handle.write_position(offset, flags.0 & libc::O_APPEND != 0),
+            };
             fs.calls.by(pid).write(&handle, position, &data, how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID)).await
         };
         answer!(self, "write", reply, |fs| call(&fs).await, |reply, ()| reply.written(len));
@@ -522,22 +539,26 @@ impl Filesystem for Adapter {
             .opened(fs.keep_directory(directory), FopenFlags::empty()));
     }
 
-    fn readdir(&self, request: &Request, _: INodeNo, fh: FileHandle, offset: u64, reply: ReplyDirectory) {
-        let pid = request.pid();
-        answer!(
-            self,
-            "readdir",
-            reply,
-            |fs| fs.calls.by(pid).readdir(&*fs.directory(fh)?, offset).await,
-            |mut reply, listing: Listing| {
-                let mut rest =
-                    listing.get(offset as usize..).unwrap_or_default().iter().zip(offset.saturating_add(1)..);
-                rest.any(|((name, entry), next)| {
-                    reply.add(INodeNo(entry.inode.0), next, convert::file_type(entry.kind), OsStr::from_bytes(name))
-                });
-                reply.ok();
+    /// The reply is built here, since fuser cannot list a name without its attributes.
+    fn readdirplus(&self, request: &Request, _: INodeNo, fh: FileHandle, offset: u64, reply: ReplyDirectoryPlus) {
+        let (pid, unique, room) = (request.pid(), request.request_id(), reply.remaining_capacity());
+        let call = async move |fs: &Shared| {
+            let (directory, mut body, mut used) = (fs.directory(fh)?, Vec::with_capacity(room), 0);
+            let listing = fs.calls.by(pid).readdir(&directory, offset).await?;
+            let rest = listing.get(offset as usize..).unwrap_or_default();
+            let fitting = rest.iter().take_while(|(name, _)| {
+                used += convert::listed_bytes(name);
+                used <= room
+            });
+            let names = &rest[..fitting.count()];
+            let described = fs.calls.by(pid).describe(&directory, &listing, names).await;
+            for ((named, attr), next) in names.iter().zip(described).zip(offset.saturating_add(1)..) {
+                convert::listed(named, attr.as_ref(), next, &mut body);
             }
-        );
+            fs.device.reply(unique, &body);
+            Ok(())
+        };
+        answer!(self, "readdir", reply, |fs| call(&fs).await, |reply, ()| reply.ok());
     }
 
     fn releasedir(&self, _: &Request, _: INodeNo, fh: FileHandle, _: OpenFlags, reply: ReplyEmpty) {

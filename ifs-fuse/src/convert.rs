@@ -6,7 +6,10 @@ use std::time::{Duration, SystemTime};
 use fuser::{Errno, FileAttr, FileType, FopenFlags, INodeNo, TimeOrNow};
 use ifs_daemon::vfs::{Attr, Handle, NOW};
 use ifs_proto::limits::CHUNK_BYTES;
-use ifs_proto::{Error, InodeId, Lock, LockMode, Nanos, NodeId, Result};
+use ifs_proto::{Entry, Error, InodeId, Lock, LockMode, Name, Nanos, NodeId, Result};
+
+const ENTRY_OUT_BYTES: usize = 128;
+const SECOND: Nanos = 1_000_000_000;
 
 /// The user and group of a user namespace that has no others. Linux refuses to change a file whose ids the mount's
 /// namespace lacks, so there every file is shown with these. Access is still checked by the true ones.
@@ -71,6 +74,34 @@ pub const NO_FILE: FileAttr = FileAttr {
     blksize: 0,
     flags: 0,
 };
+
+/// Encodes `struct fuse_entry_out` of `linux/fuse.h`.
+pub fn entry_out(attr: &Attr, out: &mut Vec<u8>) {
+    let FileAttr { ino, size, blocks, nlink, uid, gid, rdev, blksize, .. } = file_attr(attr);
+    let (ttls, times) = ([attr.name_ttl, attr.ttl], [attr.atime, attr.mtime, attr.ctime]);
+    out.extend([attr.id.0, 0].into_iter().chain(ttls.map(|ttl| ttl.as_secs())).flat_map(u64::to_ne_bytes));
+    out.extend(ttls.iter().flat_map(|ttl| ttl.subsec_nanos().to_ne_bytes()));
+    out.extend([ino.0, size, blocks].into_iter().flat_map(u64::to_ne_bytes));
+    out.extend(times.iter().flat_map(|time| time.div_euclid(SECOND).to_ne_bytes()));
+    out.extend(times.iter().flat_map(|time| (time.rem_euclid(SECOND) as u32).to_ne_bytes()));
+    out.extend([attr.mode, nlink, uid, gid, rdev, blksize, 0].into_iter().flat_map(u32::to_ne_bytes));
+}
+
+/// The size of `struct fuse_direntplus` with this name.
+pub fn listed_bytes(name: &[u8]) -> usize {
+    (ENTRY_OUT_BYTES + 24 + name.len()).next_multiple_of(8)
+}
+
+/// Encodes `struct fuse_direntplus`. Without attributes, the kernel only lists the name.
+pub fn listed((name, entry): &(Name, Entry), attr: Option<&Attr>, next: u64, out: &mut Vec<u8>) {
+    let start = out.len();
+    attr.inspect(|attr| entry_out(attr, out));
+    out.resize(start + ENTRY_OUT_BYTES, 0);
+    out.extend([entry.inode.0, next].into_iter().flat_map(u64::to_ne_bytes));
+    out.extend([name.len() as u32, entry.kind >> 12].into_iter().flat_map(u32::to_ne_bytes));
+    out.extend_from_slice(name);
+    out.resize(start + listed_bytes(name), 0);
+}
 
 pub fn file_attr(attr: &Attr) -> FileAttr {
     FileAttr {

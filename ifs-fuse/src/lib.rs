@@ -4,6 +4,7 @@
 mod adapter;
 mod busy_poll;
 mod convert;
+mod device;
 pub mod fusermount;
 mod mount;
 mod notify;

@@ -13,7 +13,7 @@ use rustix::fs::{AtFlags, CWD, StatxFlags};
 use tokio::sync::oneshot;
 
 use crate::adapter::Adapter;
-use crate::busy_poll::BusyPoll;
+use crate::device::Device;
 use crate::fusermount;
 use crate::notify::Notifier;
 
@@ -74,17 +74,12 @@ impl Mount for Mounted {
             options.acl = SessionACL::All;
             options.mount_options.push(MountOption::DefaultPermissions);
         }
-        let (point, busy_poll) = (config.mount.canonicalize()?, Arc::new(BusyPoll::default()));
-        let session = Session::new(Adapter::new(node, busy_poll.clone()), &point, &options);
+        let (point, device) = (config.mount.canonicalize()?, Arc::new(Device::default()));
+        let session = Session::new(Adapter::new(node, device.clone()), &point, &options);
         let session = session
             .map_err(|error| anyhow!("cannot mount at {point:?}: {}; run `ifs doctor`", error.to_string().trim()))?;
-        busy_poll.watch(session.as_fd().try_clone_to_owned()?);
-        let kernel = Arc::new(Notifier::new(
-            session.notifier(),
-            session.as_fd().try_clone_to_owned()?,
-            socket.into(),
-            node.runtime.jobs.clone(),
-        ));
+        device.set(session.as_fd().try_clone_to_owned()?);
+        let kernel = Arc::new(Notifier::new(session.notifier(), device, socket.into(), node.runtime.jobs.clone()));
         node.vfs.set_kernel(kernel.clone());
         let (ended, receiver) = oneshot::channel();
         std::thread::Builder::new().name("fuse".into()).spawn(move || ended.send(session.run()))?;

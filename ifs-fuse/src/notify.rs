@@ -1,27 +1,29 @@
 //! Notifications to the kernel.
 
 use std::ffi::OsStr;
-use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use fuser::INodeNo;
 use ifs_daemon::runtime::{Job, JobSupervisor};
 use ifs_daemon::vfs::Kernel;
 use ifs_proto::{InodeId, Name};
 
+use crate::device::Device;
+
 /// `FUSE_NOTIFY_INVAL_INODE` in `linux/fuse.h`.
 const INVALIDATE_INODE: i32 = 2;
 
 pub struct Notifier {
     fuser: fuser::Notifier,
-    device: OwnedFd,
+    device: Arc<Device>,
     socket: PathBuf,
     jobs: JobSupervisor,
 }
 
 impl Notifier {
-    pub fn new(fuser: fuser::Notifier, device: OwnedFd, socket: PathBuf, jobs: JobSupervisor) -> Self {
+    pub fn new(fuser: fuser::Notifier, device: Arc<Device>, socket: PathBuf, jobs: JobSupervisor) -> Self {
         Self { fuser, device, socket, jobs }
     }
 }
@@ -34,13 +36,9 @@ impl Kernel for Notifier {
 
     /// The message is built here, since fuser does not pass on whether the kernel had the inode.
     fn drop_attributes(&self, inode: InodeId) -> bool {
-        let mut message = [0; 40];
-        message[..4].copy_from_slice(&40u32.to_ne_bytes());
-        message[4..8].copy_from_slice(&INVALIDATE_INODE.to_ne_bytes());
-        message[16..24].copy_from_slice(&inode.0.to_ne_bytes());
         // A negative offset leaves the pages alone.
-        message[24..32].copy_from_slice(&(-1i64).to_ne_bytes());
-        rustix::io::write(&self.device, &message) != Err(rustix::io::Errno::NOENT)
+        let message = [inode.0, -1i64 as u64, 0].map(u64::to_ne_bytes);
+        self.device.notify(INVALIDATE_INODE, message.as_flattened()) != Err(rustix::io::Errno::NOENT)
     }
 
     /// Storing no bytes past the end moves the end there.

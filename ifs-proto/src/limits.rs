@@ -1,7 +1,7 @@
 //! Sizes that every node must agree on. `docs/limits.md` states them for users.
 
 /// Daemons with different versions refuse each other.
-pub const PROTOCOL_VERSION: u32 = 2;
+pub const PROTOCOL_VERSION: u32 = 3;
 
 /// The unit of checksums, caching and transfer.
 pub const CHUNK_BYTES: u64 = 128 << 10;

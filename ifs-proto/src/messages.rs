@@ -12,11 +12,17 @@ pub trait Rpc: Serialize + DeserializeOwned + Send + Sync + 'static {
     const KIND: u32;
     /// Whether the receiver stops work when the sender gives up. Changes must run to their end.
     const CANCELLABLE: bool;
+    /// Whether it or its reply carries file data, which must not hold up other messages.
+    const BULK: bool;
 }
 
-/// Declares requests: `Name { field: Type } -> Reply;`, with `, cancellable` before the `;` where that is safe.
+/// Declares requests: `Name { field: Type } -> Reply;`, with `, cancellable` before the `;` where that is safe, or with
+/// `, bulk`.
 #[macro_export]
 macro_rules! rpc {
+    (@flags) => { (false, false) };
+    (@flags cancellable) => { (true, false) };
+    (@flags bulk) => { (false, true) };
     ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty),* $(,)? } -> $reply:ty $(, $flag:ident)?;)*) => {$(
         $(#[$doc])*
         #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
@@ -25,7 +31,8 @@ macro_rules! rpc {
         impl $crate::messages::Rpc for $name {
             type Reply = $reply;
             const KIND: u32 = $crate::hash_bytes(stringify!($name).as_bytes()) as u32;
-            const CANCELLABLE: bool = !stringify!($($flag)?).is_empty();
+            const CANCELLABLE: bool = $crate::rpc!(@flags $($flag)?).0;
+            const BULK: bool = $crate::rpc!(@flags $($flag)?).1;
         }
     )*};
 }
@@ -221,14 +228,19 @@ impl Found {
 // Bytes. Chunks travel after the message, outside the codec.
 rpc! {
     /// With a `route`, the receiver is a relay and gets the chunk that way. `known` is how many readers of the chunk's
-    /// span the sender knows of; `None` keeps it out of the trees.
-    Fetch { chunk: ChunkId, route: Option<Vec<NodeId>>, known: Option<u32> } -> Fetched;
+    /// span the sender knows of; `None` keeps it out of the trees. The sender checks the bytes, so a holder does that too
+    /// only if `is_doubted`.
+    Fetch { chunk: ChunkId, route: Option<Vec<NodeId>>, known: Option<u32>, is_doubted: bool } -> Fetched, bulk;
+    /// Fetches a part of a chunk that the receiver holds. The reply has that part's own sum.
+    FetchPart { chunk: ChunkId, within: std::ops::Range<usize> } -> Sum, bulk;
     /// Fetches small chunks in one go. The reply has the length and sum of each that the receiver holds.
-    FetchMany { chunks: Vec<ChunkId> } -> Vec<Option<(u32, Sum)>>;
+    FetchMany { chunks: Vec<ChunkId> } -> Vec<Option<(u32, Sum)>>, bulk;
+    /// Asks a relay whether it is alive.
+    Alive {} -> ();
     /// Announces a reader of the chunk's span, and is told the others.
     JoinReaders { chunk: ChunkId } -> Vec<NodeId>;
     /// Stores a chunk that is being written. Without a sum, only sets room aside for it.
-    Put { chunk: ChunkId, sum: Option<Sum>, tier: Option<Tier> } -> ();
+    Put { chunk: ChunkId, sum: Option<Sum>, tier: Option<Tier> } -> (), bulk;
     /// Frees segments in the receiver's store. `None` stands for all of the inode's segments.
     Free { segments: Vec<(InodeId, Option<SegmentId>)> } -> ();
     /// Fetches the segment and keeps it for good.

@@ -167,7 +167,7 @@ impl Transport for Port {
         self.inbox.get_or_init(|| inbox);
     }
 
-    fn exchange(self: Arc<Self>, to: SocketAddr, frame: Frame) -> BoxFuture<'static, Result<Bytes>> {
+    fn exchange(self: Arc<Self>, to: SocketAddr, frame: Frame, _: bool) -> BoxFuture<'static, Result<Bytes>> {
         async move {
             let peer = self.network.ports.lock().get(&to.port()).cloned();
             let Some(peer) = peer.filter(|_| !self.machine.state.lock().is_dead) else {

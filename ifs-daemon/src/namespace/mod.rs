@@ -12,4 +12,4 @@ mod owner;
 pub use client::{
     Bucket, KERNEL_TTL, KernelView, Namespace, RenameMode, ScratchRule, Sequence, Template, check_name, dissolve,
 };
-pub use owner::{file_needs_repair, needs_repair, wanted_copies};
+pub use owner::{CACHEABLE_ENTRIES, file_needs_repair, needs_repair, wanted_copies};

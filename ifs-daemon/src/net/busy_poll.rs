@@ -12,6 +12,8 @@ use crate::runtime::clock::Instant;
 /// A burst is this many messages, each this close to the one before. Heartbeats alone never make one.
 const BURST_MESSAGES: u64 = 16;
 const BURST_GAP_MICROS: u64 = 2000;
+/// A larger message ends a burst, because file data needs the cores for itself.
+const BULK_BYTES: usize = 64 << 10;
 
 pub struct BusyPoll {
     started: Instant,
@@ -32,9 +34,9 @@ impl BusyPoll {
         self.started.elapsed().as_micros() as u64
     }
 
-    /// Notes that a message has come or gone. File data ends a burst, because it needs the cores for itself.
-    pub fn note(&self, is_bulk: bool) {
-        let now = self.micros();
+    /// Notes that a message of this size has come or gone.
+    pub fn note(&self, bytes: usize) {
+        let (now, is_bulk) = (self.micros(), bytes > BULK_BYTES);
         if now.saturating_sub(self.last_micros.swap(now, Relaxed)) > BURST_GAP_MICROS || is_bulk {
             self.burst_length.store(0, Relaxed);
         } else if self.burst_length.fetch_add(1, Relaxed) >= BURST_MESSAGES {

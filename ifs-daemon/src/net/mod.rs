@@ -3,10 +3,14 @@
 //! A frame is a header, a message, and then raw bulk bytes, which do not pass through the codec.
 
 mod busy_poll;
+mod channel;
 mod clock;
 mod endpoint;
 mod ports;
 mod quic;
+mod sockets;
+mod tcp;
+mod tls;
 mod transport;
 
 use std::net::SocketAddr;
@@ -23,9 +27,9 @@ use serde::Serialize;
 
 use crate::runtime::Runtime;
 pub use clock::Clock;
-pub use endpoint::Key;
 pub use ports::bind_udp;
-pub use quic::Quic;
+pub use sockets::Sockets;
+pub use tls::Key;
 pub use transport::{Answering, Frame, Inbox, Transport};
 
 type Handler = Arc<dyn Fn(Arc<Net>, Header, Bytes) -> BoxFuture<'static, Frame> + Send + Sync>;
@@ -92,7 +96,7 @@ impl Net {
             let frame = if cancellable { reply.await } else { self.runtime.jobs.spawn("net.answer", reply).await? };
             frame.concat().into()
         } else {
-            self.transport.clone().exchange(to, frame).await?
+            self.transport.clone().exchange(to, frame, R::BULK).await?
         };
         let (_, body) = self.open(reply)?;
         let (outcome, used) = codec::decode_prefix::<Result<R::Reply>>(&body)?;

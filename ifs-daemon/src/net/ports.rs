@@ -1,10 +1,28 @@
-//! Opens a UDP socket on a port that the site's firewall lets through.
+//! Opens sockets on a port that the site's firewall lets through.
 
 use std::io::ErrorKind;
-use std::net::{IpAddr, UdpSocket};
+use std::net::{IpAddr, TcpListener, UdpSocket};
 use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result, bail};
+
+/// How many ports are tried for one that is free for TCP as well.
+const TRIES: usize = 16;
+
+/// Does what [`bind_udp`] does, and listens for TCP on the same port if it finds one that allows that.
+pub fn bind_both(
+    ip: IpAddr,
+    ports: Option<&RangeInclusive<u16>>,
+    random: usize,
+) -> Result<(UdpSocket, Option<TcpListener>)> {
+    for skipped in 0..TRIES {
+        let udp = bind_udp(ip, ports, random.wrapping_add(skipped))?;
+        if let Ok(tcp) = TcpListener::bind(udp.local_addr()?) {
+            return Ok((udp, Some(tcp)));
+        }
+    }
+    Ok((bind_udp(ip, ports, random)?, None))
+}
 
 /// Takes a free port of `ports`, or else any. `random` says where in the range the search begins, so that daemons
 /// that share a machine seldom try the same ports.

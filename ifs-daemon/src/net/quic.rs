@@ -1,14 +1,11 @@
 //! Carries each request on one QUIC stream, over a connection that opens on demand and closes when unused.
 
-use std::net::{IpAddr, SocketAddr};
-use std::ops::RangeInclusive;
+use std::net::{SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
 use ifs_proto::limits::MAX_MESSAGE_BYTES;
 use ifs_proto::{Error, Result};
 use parking_lot::Mutex;
@@ -16,21 +13,19 @@ use quinn::{Connection, ConnectionError, RecvStream, SendStream};
 use rustc_hash::FxHashMap;
 
 use super::busy_poll::BusyPoll;
-use super::endpoint::{Endpoint, Key};
-use super::ports::bind_udp;
-use super::transport::{Answering, Frame, Inbox, Transport};
+use super::endpoint::Endpoint;
+use super::tls::Tls;
+use super::transport::{Answering, Frame, Inbox};
 use crate::runtime::Runtime;
 use crate::runtime::clock::{sleep, timeout};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-const BULK_BYTES: usize = 64 << 10;
 const UNUSED_AFTER: Duration = Duration::from_secs(15);
 /// TLS alerts travel as QUIC errors from 0x100 up; this one says that no protocol is shared.
 const WRONG_PROTOCOL: u64 = 0x100 + 120;
 
 pub struct Quic {
     runtime: Arc<Runtime>,
-    address: SocketAddr,
     endpoint: Endpoint,
     busy_poll: Arc<BusyPoll>,
     links: Mutex<FxHashMap<SocketAddr, Arc<Link>>>,
@@ -44,43 +39,27 @@ struct Link {
     used: AtomicBool,
 }
 
-impl Transport for Quic {
-    fn address(&self) -> SocketAddr {
-        self.address
+impl Quic {
+    pub fn new(runtime: Arc<Runtime>, socket: UdpSocket, tls: &Tls, busy_poll: Arc<BusyPoll>) -> anyhow::Result<Self> {
+        let (links, inbox) = Default::default();
+        Ok(Self { runtime, endpoint: Endpoint::new(socket, tls)?, busy_poll, links, inbox })
     }
 
-    fn serve(self: Arc<Self>, inbox: Inbox) {
+    pub fn serve(self: &Arc<Self>, inbox: Inbox) {
         self.inbox.get_or_init(|| inbox);
         self.runtime.jobs.spawn("net.accept", self.clone().accept());
         self.runtime.jobs.spawn("net.close_unused", self.clone().close_unused());
     }
 
-    fn exchange(self: Arc<Self>, to: SocketAddr, frame: Frame) -> BoxFuture<'static, Result<Bytes>> {
-        async move {
-            let link = self.link(to);
-            let (mut send, mut receive) = self.connect(&link, to).await?.open_bi().await.map_err(lost)?;
-            self.write(&mut send, frame).await.ok_or(Error::Unreachable)?;
-            self.read(&mut receive).await.ok_or(Error::Unreachable)
-        }
-        .boxed()
+    pub async fn exchange(self: Arc<Self>, to: SocketAddr, frame: Frame) -> Result<Bytes> {
+        let link = self.link(to);
+        let (mut send, mut receive) = self.connect(&link, to).await?.open_bi().await.map_err(lost)?;
+        self.write(&mut send, frame).await.ok_or(Error::Unreachable)?;
+        self.read(&mut receive).await.ok_or(Error::Unreachable)
     }
 
-    fn close(&self) {
+    pub fn close(&self) {
         self.endpoint.quic.close(0u32.into(), b"");
-    }
-}
-
-impl Quic {
-    pub fn bind(
-        runtime: Arc<Runtime>,
-        ip: IpAddr,
-        ports: Option<&RangeInclusive<u16>>,
-        key: &Key,
-    ) -> anyhow::Result<Self> {
-        let endpoint = Endpoint::new(bind_udp(ip, ports, runtime.random().usize(..))?, key)?;
-        let (address, busy_poll, (links, inbox)) =
-            (endpoint.quic.local_addr()?, BusyPoll::start(&runtime), Default::default());
-        Ok(Self { runtime, address, endpoint, busy_poll, links, inbox })
     }
 
     fn link(&self, peer: SocketAddr) -> Arc<Link> {
@@ -162,7 +141,7 @@ impl Quic {
     }
 
     async fn write(&self, send: &mut SendStream, mut frame: Frame) -> Option<()> {
-        self.busy_poll.note(frame[1].len() > BULK_BYTES);
+        self.busy_poll.note(frame[1].len());
         if !frame[1].is_empty() {
             // File data gives way to the small messages that a file call or a lease waits for.
             send.set_priority(-1).ok()?;
@@ -173,7 +152,7 @@ impl Quic {
 
     async fn read(&self, receive: &mut RecvStream) -> Option<Bytes> {
         let frame = receive.read_to_end(MAX_MESSAGE_BYTES).await.ok()?;
-        self.busy_poll.note(frame.len() > BULK_BYTES);
+        self.busy_poll.note(frame.len());
         Some(frame.into())
     }
 }

@@ -1,4 +1,4 @@
-//! What carries frames between daemons: QUIC, or a simulator's network.
+//! What carries frames between daemons: real sockets, or a simulator's network.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -24,6 +24,6 @@ pub trait Transport: Send + Sync {
     /// Starts passing requests to `inbox`.
     fn serve(self: Arc<Self>, inbox: Inbox);
     /// Sends a request, and gives its reply. After `Unreachable`, it may or may not have been handled.
-    fn exchange(self: Arc<Self>, to: SocketAddr, frame: Frame) -> BoxFuture<'static, Result<Bytes>>;
+    fn exchange(self: Arc<Self>, to: SocketAddr, frame: Frame, is_bulk: bool) -> BoxFuture<'static, Result<Bytes>>;
     fn close(&self);
 }

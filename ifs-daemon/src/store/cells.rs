@@ -110,7 +110,7 @@ impl Cells {
         Ok(Tag::from_bytes(&bytes))
     }
 
-    /// Returns the cell's bytes and their sum, if it holds `chunk` undamaged.
+    /// Returns the cell's bytes and the sum that they should have, if it holds `chunk`.
     pub fn read(&self, cell: u32, chunk: ChunkId, len: u32) -> Option<(Vec<u8>, Sum)> {
         self.disk.run(|| {
             attempt(Access::ReadStore).ok()?;
@@ -119,7 +119,7 @@ impl Cells {
             let mut bytes = Vec::with_capacity(len as usize);
             rustix::io::pread(file, rustix::buffer::spare_capacity(&mut bytes), offset).ok()?;
             bytes.truncate(len as usize);
-            (blake3::hash(&bytes) == tag.sum).then_some((bytes, tag.sum))
+            Some((bytes, tag.sum))
         })
     }
 

@@ -1,7 +1,7 @@
 //! This node's chunks of file data, in a RAM tier and an optional SSD tier.
 //!
-//! Every read is checked against the chunk's BLAKE3 sum, so a damaged chunk reads as a missing one. A chunk is visible
-//! only once it has been written whole, and it is missing for a moment while its writer overwrites it in place. Only
+//! Every read is checked against the chunk's BLAKE3 sum, here or by the node that it is sent to. A damaged chunk
+//! then reads as a missing one. A chunk is visible only once it has been written whole, and it is missing for a moment while its writer overwrites it in place. Only
 //! cached copies are evicted to make room.
 //!
 //! Worker threads take the cell map's lock, so once the store is open, no I/O happens under that lock.
@@ -165,16 +165,25 @@ impl Store {
         self.cell_map.lock().chunks.get(&chunk).is_some_and(|place| place.retention != Retention::Reserved)
     }
 
+    fn place_to_read(&self, chunk: ChunkId) -> Option<CellRef> {
+        let mut cell_map = self.cell_map.lock();
+        let place = cell_map.chunks.get_mut(&chunk).filter(|place| place.retention != Retention::Reserved)?;
+        place.recent = true;
+        Some(*place)
+    }
+
+    /// Reads a chunk for another node, which must check it against the sum.
+    pub fn get_unchecked(&self, chunk: ChunkId) -> Option<(Bytes, Sum)> {
+        let place = self.place_to_read(chunk)?;
+        let (bytes, sum) = self.timed(|| self.tiers[usize::from(place.tier)].read(place.cell, chunk, place.len))?;
+        Some((bytes.into(), sum))
+    }
+
     pub fn get(&self, chunk: ChunkId) -> Option<Chunk> {
         loop {
-            let place = {
-                let mut cell_map = self.cell_map.lock();
-                let place = cell_map.chunks.get_mut(&chunk).filter(|place| place.retention != Retention::Reserved)?;
-                place.recent = true;
-                *place
-            };
+            let place = self.place_to_read(chunk)?;
             let cells = &self.tiers[usize::from(place.tier)];
-            let read = || cells.read(place.cell, chunk, place.len);
+            let read = || cells.read(place.cell, chunk, place.len).filter(|(bytes, sum)| sum_of(bytes) == *sum);
             if let Some((bytes, sum)) = self.timed(read) {
                 return Some(Chunk { bytes: bytes.into(), sum });
             }

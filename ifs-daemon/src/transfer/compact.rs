@@ -11,7 +11,7 @@ use ifs_proto::{
 
 use super::Transfer;
 use super::copies::lost_extents;
-use super::read::Cursor;
+use super::cursor::Cursor;
 use super::write_buffer::WriteBuffer;
 use crate::namespace::wanted_copies;
 
@@ -134,7 +134,7 @@ impl Transfer {
                 let (range, mut pieces) = (offset..end.min(offset + SMALL_BYTES), Vec::new());
                 match twin {
                     Some((id, inode)) => pieces.push(self.read_version(id, inode, range).await?.into()),
-                    None => self.read(id, inode, range.clone(), &cursor.advance(&range), &mut pieces).await?,
+                    None => self.read(id, inode, range.clone(), &cursor.advance(&range, inode), &mut pieces).await?,
                 }
                 for piece in pieces {
                     buffer.write(offset, &piece).await?;

@@ -11,7 +11,7 @@ use ifs_proto::messages::{FileCopies, Prefetch, Rehint};
 use ifs_proto::{Backing, Cached, Error, Inode, InodeId, NodeId, Result, Routing, Step};
 
 use super::Transfer;
-use super::fetch::{FetchPath, sources};
+use super::fetch::{CACHING_CHUNKS, FetchPath, sources};
 use crate::runtime::clock::{Instant, sleep};
 use crate::store::Retention;
 
@@ -78,11 +78,14 @@ impl Transfer {
     }
 
     pub fn is_unannounced(&self, id: InodeId) -> bool {
-        self.unannounced.contains(&id) || self.announcing.try_lock().is_err()
+        self.caching.available_permits() < CACHING_CHUNKS as usize
+            || self.unannounced.contains(&id)
+            || self.announcing.try_lock().is_err()
     }
 
     /// Tells owners what this store has cached of their files, where that has changed.
     pub async fn announce(&self) {
+        drop(self.caching.acquire_many(CACHING_CHUNKS).await);
         let _turn = self.announcing.lock().await;
         let Some(me) = self.cluster.routing().store_of(self.cluster.me()) else { return };
         let step = |id: InodeId| {

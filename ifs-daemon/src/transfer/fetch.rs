@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ifs_proto::limits::CHUNK_BYTES;
-use ifs_proto::messages::{Fetch, FetchMany, Fetched, Sum};
+use ifs_proto::messages::{Alive, Fetch, FetchMany, Fetched, Sum};
 use ifs_proto::{Backing, ChunkId, Error, Inode, NodeId, Result, Routing, Segment, SharedInode, mix, multicast};
 
 use super::Transfer;
@@ -25,6 +25,8 @@ const RELAY_LIMIT_PER_HOP: Duration = Duration::from_secs(1);
 const REDIRECTS: u32 = 2;
 /// Chunks kept in memory after arrival, for the read that is about to want them.
 const RECENT_CHUNKS: usize = 128;
+/// The most chunks that wait to be cached. They must still be among the recent ones.
+pub const CACHING_CHUNKS: u32 = 32;
 /// After this long the store's copy will do. Memory that is used again is far cheaper than fresh pages.
 const RECENT_FOR: Duration = Duration::from_millis(100);
 
@@ -84,23 +86,37 @@ impl Transfer {
                     return Ok(found);
                 }
                 let fetched = transfer.fetch_uncached(&inode, chunk, path).await?;
-                transfer.keep_copy(&inode, chunk, &fetched);
+                transfer.keep_in_memory(chunk, &fetched);
+                transfer.cache_soon(inode, chunk, fetched.clone());
                 Ok(fetched)
             }
         })
     }
 
     pub(super) fn keep_copy(&self, inode: &Inode, id: ChunkId, chunk: &Chunk) {
-        {
-            let mut recent = self.recent.lock();
-            while let Some((oldest, _, arrived)) = recent.front()
-                && (recent.len() >= RECENT_CHUNKS || arrived.elapsed() > RECENT_FOR && self.store.contains(*oldest))
-            {
-                recent.pop_front();
-            }
-            recent.push_back((id, chunk.clone(), Instant::now()));
-        }
+        self.keep_in_memory(id, chunk);
         self.cache(inode, id, chunk);
+    }
+
+    fn keep_in_memory(&self, id: ChunkId, chunk: &Chunk) {
+        let mut recent = self.recent.lock();
+        while let Some((oldest, _, arrived)) = recent.front()
+            && (recent.len() >= RECENT_CHUNKS || arrived.elapsed() > RECENT_FOR && self.store.contains(*oldest))
+        {
+            recent.pop_front();
+        }
+        recent.push_back((id, chunk.clone(), Instant::now()));
+    }
+
+    /// Caches the chunk in a job of its own, so that its reader is answered first. A store that falls behind holds up the
+    /// readers after all.
+    fn cache_soon(self: &Arc<Self>, inode: SharedInode, id: ChunkId, chunk: Chunk) {
+        let Ok(turn) = self.caching.clone().try_acquire_owned() else { return self.cache(&inode, id, &chunk) };
+        let transfer = self.clone();
+        self.cluster.runtime.jobs.spawn("transfer.cache", async move {
+            transfer.cache(&inode, id, &chunk);
+            drop(turn);
+        });
     }
 
     /// Puts a copy in this node's store. One that finds no room is simply not kept.
@@ -179,9 +195,13 @@ impl Transfer {
                 return Ok(found);
             }
             let insists = matches!(path, FetchPath::Direct) || redirects == REDIRECTS || !route.is_empty();
-            let fetch = Fetch { chunk, route: None, known: (!insists).then_some(readers.len() as u32) };
+            let fetch =
+                Fetch { chunk, route: None, known: (!insists).then_some(readers.len() as u32), is_doubted: false };
             match self.cluster.exchange(source, &fetch, Bytes::new()).await? {
-                (Fetched::Chunk(sum), bytes) => return self.received(bytes, sum),
+                (Fetched::Chunk(sum), bytes) => match self.received(bytes, sum) {
+                    Ok(found) => return Ok(found),
+                    Err(_) => return Box::pin(self.fetch_doubted(source, chunk)).await,
+                },
                 (Fetched::Readers(readers), _) => self.reader_groups.learn(chunk, readers),
             }
             path = FetchPath::Tree;
@@ -189,10 +209,19 @@ impl Transfer {
         Err(Error::Lost)
     }
 
+    /// Asks again for a chunk that came damaged. The holder then finds out whether its own copy is.
+    async fn fetch_doubted(&self, source: NodeId, chunk: ChunkId) -> Result<Chunk> {
+        let fetch = Fetch { chunk, route: None, known: None, is_doubted: true };
+        match self.cluster.exchange(source, &fetch, Bytes::new()).await? {
+            (Fetched::Chunk(sum), bytes) => self.received(bytes, sum),
+            (Fetched::Readers(_), _) => Err(Error::Lost),
+        }
+    }
+
     async fn fetch_from_relays(&self, chunk: ChunkId, route: &[NodeId]) -> Option<Chunk> {
         for (at, &relay) in route.iter().enumerate().filter(|relay| !self.reader_groups.is_suspect(*relay.1)) {
             let rest = &route[at + 1..];
-            let fetch = Fetch { chunk, route: Some(rest.to_vec()), known: None };
+            let fetch = Fetch { chunk, route: Some(rest.to_vec()), known: None, is_doubted: true };
             let fetched = tokio::select! {
                 fetched = self.cluster.call_once(relay, &fetch, Bytes::new()) => fetched,
                 () = self.stalls(relay, rest.len() as u32) => Err(Error::Unreachable),
@@ -207,7 +236,7 @@ impl Transfer {
     }
 
     async fn stalls(&self, relay: NodeId, relays_above: u32) {
-        let (runtime, ping) = (&self.cluster.runtime, FetchMany { chunks: Vec::new() });
+        let (runtime, ping) = (&self.cluster.runtime, Alive {});
         let begun = runtime.stopwatch();
         while begun.elapsed() < RELAY_LIMIT + RELAY_LIMIT_PER_HOP * relays_above {
             sleep(RELAY_CHECK_EVERY).await;
@@ -240,22 +269,29 @@ impl Transfer {
     }
 
     pub(super) async fn serve_fetch(self: &Arc<Self>, reader: NodeId, fetch: Fetch) -> Result<(Fetched, Bytes)> {
-        let Fetch { chunk, route, known } = fetch;
+        let Fetch { chunk, route, known, is_doubted } = fetch;
         if let Some(readers) = known.and_then(|known| self.reader_groups.add_reader(chunk, reader, known)) {
             return Ok((Fetched::Readers(readers), Bytes::new()));
         }
-        let found = match (self.local(chunk), route) {
-            (Some(found), _) => found,
-            (None, Some(route)) => {
-                self.start_fetch(&self.namespace.inode(chunk.inode).await?, chunk, FetchPath::Route(route)).await?
-            }
-            (None, None) => self.backed_chunk(&self.namespace.inode(chunk.inode).await?, chunk).await?,
+        let (bytes, sum) = match (!is_doubted).then(|| self.store.get_unchecked(chunk)).flatten() {
+            Some(stored) => stored,
+            None => self.checked_chunk(chunk, route).await.map(|found| (found.bytes, found.sum))?,
         };
-        self.stats.sent_bytes.add(found.bytes.len() as u64);
+        self.stats.sent_bytes.add(bytes.len() as u64);
         if self.namespace.cached_after(chunk.inode, 1).iter().any(|it| it.0 == chunk.inode && it.1.has_source_bytes()) {
-            self.stats.note_source_use(found.bytes.len() as u64);
+            self.stats.note_source_use(bytes.len() as u64);
         }
-        Ok((Fetched::Chunk(found.sum), found.bytes))
+        Ok((Fetched::Chunk(sum), bytes))
+    }
+
+    async fn checked_chunk(self: &Arc<Self>, chunk: ChunkId, route: Option<Vec<NodeId>>) -> Result<Chunk> {
+        match (self.local(chunk), route) {
+            (Some(found), _) => Ok(found),
+            (None, Some(route)) => {
+                self.start_fetch(&self.namespace.inode(chunk.inode).await?, chunk, FetchPath::Route(route)).await
+            }
+            (None, None) => self.backed_chunk(&self.namespace.inode(chunk.inode).await?, chunk).await,
+        }
     }
 
     pub(super) fn serve_many(&self, FetchMany { chunks }: FetchMany) -> (Vec<Option<(u32, Sum)>>, Bytes) {

@@ -5,8 +5,10 @@
 mod backing;
 mod compact;
 mod copies;
+mod cursor;
 mod damage;
 mod fetch;
+mod parts;
 mod read;
 mod reader_groups;
 mod repair;
@@ -20,9 +22,12 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
-use ifs_proto::messages::{Fetch, FetchMany, Free, Hold, JoinReaders, Prefetch, Put, Rehint, Repair, Usage};
+use ifs_proto::messages::{
+    Alive, Fetch, FetchMany, FetchPart, Free, Hold, JoinReaders, Prefetch, Put, Rehint, Repair, Usage,
+};
 use ifs_proto::{ChunkId, Epoch, InodeId, NodeId, Phase, Routing};
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
 use crate::cluster::Cluster;
 use crate::namespace::Namespace;
@@ -32,8 +37,8 @@ use crate::stats::{Counter, Stats};
 use crate::store::{Chunk, Retention, Store};
 pub use backing::SourceFiles;
 pub use copies::lost_bytes;
+pub use cursor::{Ahead, Cursor};
 pub use fetch::FetchPath;
-pub use read::{Ahead, Cursor};
 use reader_groups::ReaderGroups;
 pub use write_buffer::WriteBuffer;
 
@@ -51,6 +56,10 @@ pub struct Transfer {
     blocks: SingleFlight<ChunkId, Vec<Chunk>>,
     /// Chunks that have just arrived, oldest first, for the read that is about to want them.
     recent: Mutex<VecDeque<(ChunkId, Chunk, Instant)>>,
+    /// Has a permit taken for each chunk that is about to be cached.
+    caching: Arc<Semaphore>,
+    /// The last few chunks of which only a part was wanted.
+    parted: Mutex<VecDeque<(ChunkId, Bytes)>>,
     reader_groups: ReaderGroups,
     /// Fetches under way, and when their time was last counted.
     fetching: Mutex<(u32, Instant)>,
@@ -100,6 +109,8 @@ impl Transfer {
             fetches: SingleFlight::new(jobs, "transfer.fetch"),
             blocks: SingleFlight::new(jobs, "transfer.read_backing"),
             recent: Mutex::default(),
+            caching: Arc::new(Semaphore::new(fetch::CACHING_CHUNKS as usize)),
+            parted: Mutex::default(),
             reader_groups: ReaderGroups::default(),
             fetching: Mutex::new((0, Instant::now())),
             small_scan: Mutex::default(),
@@ -140,6 +151,8 @@ impl Transfer {
     fn answer_peers(self: &Arc<Self>) {
         let cluster = &self.cluster;
         cluster.on_bulk(self, |this, from, fetch: Fetch, _| async move { this.serve_fetch(from, fetch).await });
+        cluster.on_bulk(self, |this, _, part: FetchPart, _| async move { this.serve_part(part) });
+        cluster.on(self, |_, _, Alive {}| async { Ok(()) });
         cluster.on_bulk(self, |this, _, many: FetchMany, _| async move { Ok(this.serve_many(many)) });
         cluster.on_bulk(self, |this, _, Put { chunk, sum, tier }, bytes| async move {
             match sum {
@@ -180,6 +193,7 @@ impl Transfer {
         for round in 0u64.. {
             self.cluster.runtime.tick(TICK).await;
             self.reader_groups.expire();
+            self.parted.lock().clear();
             let now = self.stats.remote_read_bytes.get() + self.stats.global_read_bytes.get();
             if std::mem::replace(&mut fetched, now) == now {
                 self.recent.lock().clear();

@@ -7,19 +7,19 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use ifs_proto::limits::{CHUNK_BYTES, SEGMENT_BYTES};
+use ifs_proto::limits::CHUNK_BYTES;
 use ifs_proto::messages::{FetchMany, JoinReaders, Repair};
 use ifs_proto::{Backing, Body, ChunkId, Error, Extent, Inode, InodeId, NodeId, Result, Segment, SharedInode};
 
 use super::Transfer;
+use super::cursor::Ahead;
 use super::fetch::{FetchPath, sources};
 use super::reader_groups::span_start;
 use crate::runtime::Stopwatch;
 
-const MAX_AHEAD_BYTES: u64 = 3 << 20;
-/// The kernel's own read-ahead arrives slightly out of order.
-const SEQUENTIAL_SLACK: u64 = 1 << 20;
 const MAX_FETCHES: usize = 256;
+/// How far ahead a strided reader's segment is fetched.
+const FOLLOWED_CHUNKS: u32 = 8;
 const SMALL_FILE_BYTES: u64 = 32 << 10;
 const MAX_SMALL_BATCH: usize = 256;
 
@@ -30,46 +30,6 @@ pub fn push_zeros(out: &mut Vec<Bytes>, mut len: u64) {
         let piece = len.min(ZEROS.len() as u64);
         out.push(Bytes::from_static(&ZEROS[..piece as usize]));
         len -= piece;
-    }
-}
-
-/// One descriptor's progress through a file.
-#[derive(Default)]
-pub struct Cursor {
-    next: u64,
-    run: u64,
-    fetched_to: u64,
-    announced_to: u64,
-}
-
-/// What to fetch, and what to announce to its holders, on top of one read.
-#[derive(Default)]
-pub struct Ahead {
-    sequential: bool,
-    fetch: Range<u64>,
-    announce: Range<u64>,
-}
-
-impl Cursor {
-    /// Returns the number of bytes read since the last jump.
-    pub fn consumed(&self) -> u64 {
-        self.run
-    }
-
-    pub fn advance(&mut self, read: &Range<u64>) -> Ahead {
-        let sequential =
-            read.start == 0 || self.run > 0 && read.start.abs_diff(self.next) <= SEQUENTIAL_SLACK.min(self.run);
-        if !sequential || read.start == 0 {
-            *self = Self::default();
-        }
-        (self.next, self.run) = (self.next.max(read.end), self.run + (read.end - read.start));
-        if self.run < CHUNK_BYTES / 2 {
-            return Ahead { sequential, ..Ahead::default() };
-        }
-        let grow = |reached: &mut u64, to: u64| std::mem::replace(reached, to.max(*reached)).max(read.end)..to;
-        let window = (2 * self.run).min(MAX_AHEAD_BYTES);
-        let fetch = grow(&mut self.fetched_to, self.next + window);
-        Ahead { sequential, fetch, announce: grow(&mut self.announced_to, self.next + (2 * window).min(SEGMENT_BYTES)) }
     }
 }
 
@@ -192,7 +152,16 @@ impl Transfer {
                 out.push(Bytes::copy_from_slice(bytes));
                 continue;
             }
+            let is_followed = ahead.follows.is_some_and(|followed| followed.segment == segment.id);
             for (chunk, within) in extent.chunks(id) {
+                if ahead.strided
+                    && !is_followed
+                    && segment.backing.is_none()
+                    && let Some(part) = Box::pin(self.part(chunk, segment, within.clone())).await
+                {
+                    out.push(part);
+                    continue;
+                }
                 let mut found = self.arrived(chunk);
                 if found.is_none() {
                     found = self.store.get(chunk).inspect(|_| _ = self.stats.local_read_bytes.add(within.len() as u64));
@@ -204,7 +173,9 @@ impl Transfer {
                     }
                     None => {
                         if !std::mem::replace(&mut started, true) {
-                            self.fetch_range(id, inode, extent.offset..range.end, &path);
+                            if !ahead.strided {
+                                self.fetch_range(id, inode, extent.offset..range.end, &path);
+                            }
                             self.fetch_ahead(id, inode, ahead);
                         }
                         self.start_fetch(inode, chunk, path.clone()).await?
@@ -247,8 +218,23 @@ impl Transfer {
         }
     }
 
+    /// Starts fetching the extent's chunks and the next ones of its segment.
+    fn fetch_after(self: &Arc<Self>, id: InodeId, inode: &SharedInode, extent: Extent) {
+        let Some(segment) = inode.layout().ok().and_then(|layout| layout.segment(extent.segment)) else { return };
+        let first = (extent.at / CHUNK_BYTES) as u32;
+        for index in first..segment.chunk_count().min(first.saturating_add(FOLLOWED_CHUNKS)) {
+            let chunk = ChunkId { inode: id, segment: segment.id, index };
+            if !self.store.contains(chunk) && self.fetches.count() < MAX_FETCHES {
+                drop(self.start_fetch(inode, chunk, FetchPath::Direct));
+            }
+        }
+    }
+
     fn fetch_ahead(self: &Arc<Self>, id: InodeId, inode: &SharedInode, ahead: &Ahead) {
         self.fetch_range(id, inode, ahead.fetch.clone(), &FetchPath::Tree);
+        if let Some(followed) = ahead.follows {
+            self.fetch_after(id, inode, followed);
+        }
         // Readers that announce themselves early find the multicast trees complete when they get there.
         for (chunk, segment) in
             self.missing(id, inode, ahead.announce.clone()).filter(|missing| span_start(missing.0) == missing.0).take(8)

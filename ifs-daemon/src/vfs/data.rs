@@ -27,6 +27,18 @@ pub enum Position {
     /// This is the end too, but the write went through the page cache. The kernel takes the end to be at this offset,
     /// and has put the bytes there in its pages.
     CachedEnd(u64),
+    /// The kernel is writing back whole pages, which begin at this offset.
+    Pages(u64),
+}
+
+impl Position {
+    /// `None` stands for the end.
+    pub(super) fn offset(self) -> Option<u64> {
+        match self {
+            Self::At(offset) | Self::Pages(offset) => Some(offset),
+            Self::End | Self::CachedEnd(_) => None,
+        }
+    }
 }
 
 impl Handle {
@@ -70,7 +82,7 @@ impl Vfs {
         let (unpublished, inode) = (guard.as_deref().and_then(Option::as_ref), self.namespace.inode(file.id).await?);
         let end =
             unpublished.map_or(inode.size, |unpublished| unpublished.size(&inode)).min(offset.saturating_add(len));
-        let (mut at, mut ahead) = (offset, handle.cursor.lock().advance(&(offset..end.max(offset))));
+        let (mut at, mut ahead) = (offset, handle.cursor.lock().advance(&(offset..end.max(offset)), &inode));
         while at < end {
             let own =
                 unpublished.and_then(|unpublished| Some((&unpublished.buffer, unpublished.first_in(&inode, at..end)?)));
@@ -87,10 +99,15 @@ impl Vfs {
     pub async fn write(&self, handle: &Handle, position: Position, data: &[u8], drop_privileges: bool) -> Result<()> {
         self.enter(handle).await?;
         let file = handle.file();
-        if matches!(position, Position::At(offset) if offset.saturating_add(data.len() as u64) > MAX_FILE_BYTES) {
+        if matches!(position.offset(), Some(offset) if offset.saturating_add(data.len() as u64) > MAX_FILE_BYTES) {
             return Err(Error::TooBig);
         }
         let (asked, mut position) = (position, position);
+        let (is_direct, data) = match asked {
+            Position::Pages(offset) => (false, file.with_direct_write(offset, data)),
+            _ => (handle.direct, data.into()),
+        };
+        let data = &*data;
         if let Position::At(offset) = asked {
             position = handle.write_position(offset, self.is_shared_end(handle, offset).await?);
         }
@@ -101,8 +118,8 @@ impl Vfs {
         if let (Ok(()), Position::At(offset)) = (&written, asked) {
             handle.advance_shared_offset(offset + data.len() as u64);
         }
-        if handle.direct {
-            self.after_direct_write(file, position, data.len() as u64).await?;
+        if is_direct {
+            self.after_direct_write(handle, position, data, written.is_ok()).await?;
         }
         written.inspect(|()| _ = self.transfer.stats.written_bytes.add(data.len() as u64))
     }
@@ -126,11 +143,17 @@ impl Vfs {
         }
     }
 
-    async fn write_once(&self, handle: &Handle, position: Position, data: &[u8], drop_privileges: bool) -> Result<()> {
+    pub(super) async fn write_once(
+        &self,
+        handle: &Handle,
+        position: Position,
+        data: &[u8],
+        drop_privileges: bool,
+    ) -> Result<()> {
         let file = handle.file();
         let mut guard = file.unpublished.lock().await;
         match &*guard {
-            Some(earlier) if earlier.append == matches!(position, Position::At(_)) => {
+            Some(earlier) if earlier.append == position.offset().is_some() => {
                 Box::pin(self.publish_locked(file, &mut guard)).await?
             }
             Some(earlier) if earlier.buffer.extent_count() >= MAX_BUFFER_EXTENTS => {
@@ -177,13 +200,13 @@ impl Vfs {
                 }
                 file.member.store(self.cluster.me().0, SeqCst);
                 let buffer = WriteBuffer::new(self.transfer.clone(), file.id, inode.hints().clone());
-                let append = !matches!(position, Position::At(_));
+                let append = position.offset().is_none();
                 slot.insert(Unpublished { buffer, append, written: 0, begun: Instant::now(), unfinished: None })
             }
         };
         unpublished.written = self.cluster.net.clock.now();
         match position {
-            Position::At(offset) => unpublished.buffer.write(offset, data).await,
+            Position::At(offset) | Position::Pages(offset) => unpublished.buffer.write(offset, data).await,
             Position::End | Position::CachedEnd(_) => {
                 let end = unpublished.buffer.end();
                 unpublished.buffer.write(end, data).await.inspect_err(|_| unpublished.buffer.truncate(end))
@@ -197,27 +220,6 @@ impl Vfs {
             let dropped = Update::Attributes(Attributes { drop_privileges: true, ..Attributes::default() });
             Box::pin(self.namespace.transact_and_invalidate(vec![ifs_proto::Step::Update(id, dropped)])).await?;
         }
-        Ok(())
-    }
-
-    /// Drops the pages that a direct write has made stale, or marks them to be dropped at the next open.
-    async fn after_direct_write(&self, file: &OpenFile, position: Position, len: u64) -> Result<()> {
-        {
-            let mut kernel_cache = self.kernel_cache.lock();
-            if file.cachers.load(SeqCst) == 0 {
-                if kernel_cache.pages(file.id) != Pages::NONE {
-                    kernel_cache.set_pages(file.id, Pages::STALE);
-                }
-                return Ok(());
-            }
-        }
-        let (offset, len) = match position {
-            Position::At(offset) => (offset, len),
-            Position::End | Position::CachedEnd(_) => {
-                (self.namespace.inode(file.id).await?.size.saturating_sub(len), 0)
-            }
-        };
-        self.drop_pages(file.id, offset, len).await;
         Ok(())
     }
 

@@ -159,7 +159,7 @@ impl Vfs {
         let handle = self.open(id, flags, creator.uid != 0).await.map_err(gone)?;
         let mut attr = Attr { leased: false, ..self.attr(id).await? };
         self.record_reply(self.namespace.begin_call(), &mut attr, Some(EntryReply { dir, name, leased: false }));
-        if !handle.direct {
+        if handle.caches {
             // The kernel may not have known the inode when it was opened, and then its pages got no version.
             self.kernel_cache.lock().set_pages(id, Pages::STALE);
         }
@@ -183,27 +183,38 @@ impl Vfs {
         Ok((attr, self.handle(opened, &template.inode, flags)))
     }
 
-    /// Makes the handle. Write-only descriptors bypass the page cache, which saves a copy and makes an appended record
-    /// arrive whole.
     fn handle(&self, opened: Opened, inode: &Inode, flags: i32) -> Handle {
         let (id, current) = (opened.file.id, Pages::of(inode.version));
-        let alone = opened.file.cachers.load(SeqCst) == 0;
-        let direct = flags & libc::O_ACCMODE == libc::O_WRONLY && (alone || flags & libc::O_APPEND != 0);
+        let is_empty = inode.size == 0 && opened.file.unpublished.try_lock().is_ok_and(|slot| slot.is_none());
         let mut kernel_cache = self.kernel_cache.lock();
-        let keeps_pages = direct || [Pages::NONE, current].contains(&kernel_cache.pages(id));
+        let alone = opened.file.cachers.load(SeqCst) == 0;
+        let direct = self.is_direct(flags, alone, is_empty);
+        let caches = !direct || flags & libc::O_ACCMODE != libc::O_WRONLY;
+        opened.file.has_pages.fetch_or(!direct, SeqCst);
+        let keeps_pages = !caches || [Pages::NONE, current].contains(&kernel_cache.pages(id));
         let first_pass =
             alone && kernel_cache.pages(id) != current && flags & (libc::O_ACCMODE | FOR_EXEC) == libc::O_RDONLY;
         let dropped_to = Mutex::new((first_pass && inode.size >= STREAM_BYTES).then_some(0));
-        if keeps_pages && !direct {
+        if keeps_pages && caches {
             kernel_cache.set_pages(id, current);
         }
         let (writes, pages_after) =
             (flags & libc::O_ACCMODE != libc::O_RDONLY, Mutex::new((!keeps_pages).then_some(current)));
         let (cursor, shared_offset) = Default::default();
-        let is_empty = inode.size == 0 && opened.file.unpublished.try_lock().is_ok_and(|slot| slot.is_none());
         let (runs, found) = (flags & FOR_EXEC != 0, Found { inode: id, version: inode.version, is_empty });
-        let handle =
-            Handle { opened, writes, runs, found, direct, keeps_pages, pages_after, cursor, dropped_to, shared_offset };
+        let handle = Handle {
+            opened,
+            writes,
+            runs,
+            found,
+            direct,
+            caches,
+            keeps_pages,
+            pages_after,
+            cursor,
+            dropped_to,
+            shared_offset,
+        };
         handle.counters().for_each(|count| _ = count.fetch_add(1, SeqCst));
         drop(kernel_cache);
         handle

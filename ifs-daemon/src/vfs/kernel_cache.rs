@@ -108,6 +108,11 @@ impl KernelCache {
         (dir == InodeId::ROOT && !name.is_empty()).then(|| names.into_iter().rev().map(OsStr::from_bytes).collect())
     }
 
+    /// Tells whether other nodes are likely to want the directory's names back soon.
+    pub fn is_fought_over(&self, dir: InodeId) -> bool {
+        self.contended.contains_key(&dir) || self.shared.contains_key(&dir)
+    }
+
     pub fn shrink(&mut self) {
         self.contended.retain(|_, since| since.elapsed() < CONTENDED_FOR);
         self.shared.retain(|_, since| since.elapsed() < CONTENDED_FOR);

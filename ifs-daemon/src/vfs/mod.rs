@@ -7,8 +7,10 @@ mod access;
 mod attached;
 mod attributes;
 mod data;
+mod direct;
 mod files;
 mod kernel_cache;
+mod listing;
 mod locks;
 mod names;
 mod open_file;
@@ -16,6 +18,7 @@ mod publish;
 mod shared_offset;
 mod xattrs;
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
@@ -34,7 +37,8 @@ pub use attributes::{Attr, NOW, Space};
 pub use data::Position;
 pub use kernel_cache::Kernel;
 use kernel_cache::KernelCache;
-pub use names::{Creator, Listing, Lookup, OpenDirectory};
+pub use listing::{Listing, OpenDirectory};
+pub use names::{Creator, Lookup};
 pub(crate) use open_file::Found;
 pub use open_file::Handle;
 
@@ -51,6 +55,8 @@ pub struct Vfs {
     transfer: Arc<Transfer>,
     access: Access,
     kernel: OnceLock<Arc<dyn Kernel>>,
+    /// The kernel can map a file whose reads and writes bypass its page cache.
+    maps_direct_files: AtomicBool,
     attached: OnceLock<Weak<dyn AttachedFolders>>,
     follower: OnceLock<Weak<dyn VersionFollower>>,
     kernel_cache: Mutex<KernelCache>,
@@ -67,6 +73,7 @@ impl Vfs {
             transfer,
             access: Access::new(allow_other),
             kernel: OnceLock::new(),
+            maps_direct_files: AtomicBool::new(false),
             attached: OnceLock::new(),
             follower: OnceLock::new(),
             kernel_cache: Mutex::default(),
@@ -83,6 +90,11 @@ impl Vfs {
     /// Call it before the kernel's first request is answered.
     pub fn set_kernel(&self, kernel: Arc<dyn Kernel>) {
         self.kernel.get_or_init(|| kernel);
+    }
+
+    /// Says that the kernel can map a file whose reads and writes bypass its page cache, as Linux 6.6 can.
+    pub fn allow_direct_maps(&self) {
+        self.maps_direct_files.store(true, Relaxed);
     }
 
     pub(crate) fn set_follower(&self, follower: Weak<dyn VersionFollower>) {

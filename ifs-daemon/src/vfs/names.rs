@@ -1,10 +1,8 @@
-//! Calls on names and directories.
+//! Calls on names.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use ifs_proto::{Body, Entry, Error, Inode, InodeId, Layout, Name, Result, SharedInode};
-use parking_lot::Mutex;
+use ifs_proto::{Body, Entry, Error, Inode, InodeId, Layout, Result, SharedInode};
 
 use super::kernel_cache::{EntryReply, missing_ttl};
 use super::{Attr, READ, SEARCH, Vfs, WRITE};
@@ -20,20 +18,12 @@ pub struct Creator {
     pub umask: u32,
 }
 
-/// A directory as it was at one moment, so that changes during a listing neither skip nor repeat other names.
-pub type Listing = Arc<Vec<(Name, Entry)>>;
-
 pub enum Lookup {
     Found(Attr),
     /// The kernel may remember that for this long.
     Missing {
         ttl: Duration,
     },
-}
-
-pub struct OpenDirectory {
-    pub(crate) id: InodeId,
-    listing: Mutex<Option<Listing>>,
 }
 
 impl Vfs {
@@ -194,30 +184,5 @@ impl Vfs {
         back.into_iter().for_each(|back| kernel_cache.note_name(back.inode, from.0, from.1, false));
         kernel_cache.note_name(moved.inode, to.0, to.1, false);
         Ok((back, moved))
-    }
-
-    pub async fn opendir(&self, id: InodeId) -> Result<OpenDirectory> {
-        self.permit(&*self.namespace.inode(id).await?, READ).await?;
-        Ok(OpenDirectory { id, listing: Mutex::default() })
-    }
-
-    /// Returns the listing that `offset` counts into. Reading from the start, as after `rewinddir`, takes a new one.
-    pub async fn readdir(&self, directory: &OpenDirectory, offset: u64) -> Result<Listing> {
-        if let Some(listing) = directory.listing.lock().clone().filter(|_| offset > 0) {
-            return Ok(listing);
-        }
-        let listing = self.list(directory.id).await?;
-        *directory.listing.lock() = Some(listing.clone());
-        Ok(listing)
-    }
-
-    /// Lists the directory, with `.` and `..` first.
-    pub async fn list(&self, id: InodeId) -> Result<Listing> {
-        let parent = self.namespace.inode(id).await?.parent()?;
-        let dots = [(".", id), ("..", parent)]
-            .map(|(name, inode)| (name.as_bytes().into(), Entry { inode, kind: libc::S_IFDIR }));
-        let mut listing = self.namespace.list(id).await?;
-        listing.splice(0..0, dots);
-        Ok(Arc::new(listing))
     }
 }

@@ -30,9 +30,13 @@ pub struct OpenFile {
     /// This is held while the inode's owner is told that this node writes to the file, or no longer does. The kernel
     /// reports a last close late, and that must not undo the next open.
     pub announcing: tokio::sync::Mutex<()>,
-    /// These count the opens that go through the page cache, and those of them that can map the file writably.
+    /// These count the opens that can use the page cache, and those of them that can map the file writably.
     pub cachers: AtomicU32,
     pub mappers: AtomicU32,
+    /// The kernel may have pages of it. It has none for as long as its descriptors are direct ones that nobody maps.
+    pub has_pages: AtomicBool,
+    /// The direct write that is waiting for the kernel to drop its pages, with its offset.
+    pub direct_write: Mutex<Option<(u64, Vec<u8>)>>,
     /// Counts the opens by which it runs as a program.
     pub runners: AtomicU32,
     /// Counts the calls on this node that have set the file's size.
@@ -66,6 +70,8 @@ pub struct Handle {
     pub(crate) found: Found,
     /// Its reads and writes bypass the page cache.
     pub direct: bool,
+    /// It can use the page cache, if only through a mapping.
+    pub(super) caches: bool,
     /// The kernel's pages were current when it was opened, and so are kept.
     pub keeps_pages: bool,
     /// What the pages will show once the kernel has finished this open, which drops them.
@@ -107,8 +113,8 @@ impl Handle {
         let file = self.file();
         let counts = [
             (&file.writers, self.writes),
-            (&file.cachers, !self.direct),
-            (&file.mappers, self.writes && !self.direct),
+            (&file.cachers, self.caches),
+            (&file.mappers, self.writes && self.caches),
             (&file.runners, self.runs),
         ];
         counts.into_iter().filter(|count| count.1).map(|count| count.0)

@@ -22,7 +22,7 @@ fn decode_as_everything(bytes: &[u8]) {
         )*};
     }
     each!(Join, Heartbeat, Propose, Append, Load, Read, Transact, Resolve, Recall, Release, Blocker, Locate);
-    each!(Fetch, FetchMany, JoinReaders, Put, Free, Hold, Repair, Prefetch, ImportName, ListSource);
+    each!(Fetch, FetchPart, FetchMany, JoinReaders, Put, Free, Hold, Repair, Prefetch, ImportName, ListSource);
 }
 
 fn changes() -> Vec<Change> {

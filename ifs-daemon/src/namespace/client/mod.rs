@@ -4,6 +4,7 @@
 //! change is sent to the owner as a list of steps. This side also answers recalls, by dropping what it and the kernel
 //! have cached.
 
+mod at_hand;
 mod cache;
 mod names;
 mod reads;

@@ -15,7 +15,7 @@ pub type WithLease<T> = (T, bool);
 
 impl Namespace {
     /// Answers without the network, if that is possible now. `key` names the lease that the answer rests on.
-    async fn read_locally<T>(
+    pub(super) async fn read_locally<T>(
         &self,
         guard: Guard,
         own: impl FnOnce(&Table) -> Result<T>,
@@ -185,7 +185,7 @@ impl Namespace {
         listings.buffered(16).try_concat().await
     }
 
-    async fn ask_listing(&self, part: PartId, with_inodes: bool) -> Result<Vec<(Name, Entry)>> {
+    pub(super) async fn ask_listing(&self, part: PartId, with_inodes: bool) -> Result<Vec<(Name, Entry)>> {
         let (mut listing, begun, mut leased) = (Vec::<(Name, Entry)>::new(), self.next_sequence(), true);
         loop {
             let after = listing.last().map(|last| last.0.clone());
