@@ -92,14 +92,15 @@ impl Process<'_> {
         self.calls.vfs.find(dir, name).await
     }
 
-    pub async fn open(&self, id: InodeId, flags: i32, drop_privileges: bool) -> Result<Handle> {
+    pub async fn open(&self, number: InodeId, flags: i32, drop_privileges: bool) -> Result<Handle> {
         let (Calls { vfs, history, .. }, task) = (self.calls, self.task().await);
+        let id = vfs.inode_for(number.0);
         if let Some(stand_in) =
             self.stand_in(&task).filter(|_| flags & (libc::O_ACCMODE | libc::O_TRUNC) != libc::O_RDONLY)
         {
             Box::pin(stand_in.fill(id, flags & libc::O_TRUNC == 0)).await?;
         }
-        let handle = vfs.open(id, flags, drop_privileges).await?;
+        let handle = vfs.open(number, flags, drop_privileges).await?;
         // A task's parent opens only what it has declared.
         if task.as_ref().is_none_or(|task| task.pid != self.pid) {
             self.note_open(&task, handle.found, flags).await;

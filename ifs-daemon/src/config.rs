@@ -27,6 +27,8 @@ pub struct Config {
     pub unnamed_store: bool,
     /// The number of copies of each file, at most 4. Only the founding daemon's value counts.
     pub replicas: u8,
+    /// The kernel gathers writes in its page cache.
+    pub buffer_writes: bool,
     pub allow_other: bool,
     pub labels: Vec<String>,
     pub launcher: LauncherKind,

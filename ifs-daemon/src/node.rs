@@ -81,7 +81,7 @@ impl Node {
         };
         let namespace = Namespace::start(Slots::start(Cluster::new(net, pool_dir, found.contacts)));
         let transfer = Transfer::start(namespace, Arc::new(store), stats);
-        let vfs = Vfs::start(transfer.clone(), config.allow_other);
+        let vfs = Vfs::start(transfer.clone(), &config);
         let watched = transfer.clone();
         runtime.manage_heap(move || {
             let records = watched.namespace.slots.lock().table.inodes.len() as u64;

@@ -16,7 +16,7 @@ use ifs_daemon::runtime::JobSupervisor;
 use ifs_daemon::vfs::{Attr, Creator, Handle, Lookup, OpenDirectory, Position, RenameMode, Vfs};
 use ifs_daemon::{Calls, Node};
 use ifs_proto::limits::MAX_NAME_BYTES;
-use ifs_proto::{Attributes, Error, Lock, Name, Result};
+use ifs_proto::{Attributes, Error, InodeId, Lock, Name, Result};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::Notify;
@@ -73,6 +73,25 @@ impl Shared {
         self.directories.lock().get(&number).cloned().ok_or(Error::BadHandle)
     }
 
+    fn id(&self, inode: INodeNo) -> InodeId {
+        self.vfs.inode_for(inode.0)
+    }
+
+    fn found(&self, request: RequestId, reply: ReplyEntry, lookup: Lookup) {
+        match lookup {
+            Lookup::Found(attr) if attr.number == attr.id => entry(reply, attr),
+            // fuser cannot give the kernel another number than the inode's.
+            Lookup::Found(attr) => {
+                let mut body = Vec::new();
+                convert::entry_out(&attr, &mut body);
+                self.device.reply(request, &body);
+                reply.error(Errno::EIO);
+            }
+            Lookup::Missing { ttl } if ttl.is_zero() => reply.error(Errno::ENOENT),
+            Lookup::Missing { ttl } => reply.entry_with_ttls(&ttl, &ttl, &convert::NO_FILE, Generation(0)),
+        }
+    }
+
     fn created(&self, reply: ReplyCreate, (attr, handle): (Attr, Handle)) {
         let (number, flags) = self.keep(handle);
         reply.created_with_ttls(&attr.ttl, &attr.name_ttl, &file_attr(&attr), Generation(0), number, flags);
@@ -104,14 +123,6 @@ fn empty(reply: ReplyEmpty, (): ()) {
 
 fn entry(reply: ReplyEntry, attr: Attr) {
     reply.entry_with_ttls(&attr.ttl, &attr.name_ttl, &file_attr(&attr), Generation(0));
-}
-
-fn found(reply: ReplyEntry, lookup: Lookup) {
-    match lookup {
-        Lookup::Found(attr) => entry(reply, attr),
-        Lookup::Missing { ttl } if ttl.is_zero() => reply.error(Errno::ENOENT),
-        Lookup::Missing { ttl } => reply.entry_with_ttls(&ttl, &ttl, &convert::NO_FILE, Generation(0)),
-    }
 }
 
 fn attributes(reply: ReplyAttr, attr: Attr) {
@@ -169,13 +180,14 @@ impl Adapter {
 
 impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
-        let needed = InitFlags::FUSE_POSIX_LOCKS
+        let mut needed = InitFlags::FUSE_POSIX_LOCKS
             | InitFlags::FUSE_FLOCK_LOCKS
             | InitFlags::FUSE_ATOMIC_O_TRUNC
             | InitFlags::FUSE_PARALLEL_DIROPS
 | InitFlags::FUSE_DO_READDIRPLUS
             // A directory's default access control list takes the place of the umask.
             | InitFlags::FUSE_DONT_MASK;
+        needed.set(InitFlags::FUSE_WRITEBACK_CACHE, self.shared.vfs.buffers_writes());
         config
             .add_capabilities(needed)
             .map_err(|missing| std::io::Error::other(format!("the kernel lacks {missing:?}")))?;
@@ -203,23 +215,23 @@ impl Filesystem for Adapter {
     }
 
     fn lookup(&self, request: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let pid = request.pid();
-        let name = owned(name);
-        answer!(self, "lookup", reply, |fs| fs.calls.by(pid).find(id(dir), &name).await, found);
+        let (pid, unique, name) = (request.pid(), request.request_id(), owned(name));
+        answer!(self, "lookup", reply, |fs| fs.calls.by(pid).find(id(dir), &name).await, |reply, lookup| fs
+            .found(unique, reply, lookup));
     }
 
     fn forget(&self, _: &Request, inode: INodeNo, lookups: u64) {
-        self.shared.vfs.forget(id(inode), lookups);
+        self.shared.vfs.forget(InodeId(inode.0), lookups);
         self.busy_poll.await_request();
     }
 
     fn batch_forget(&self, _: &Request, inodes: &[Forget]) {
-        inodes.iter().for_each(|forget| self.shared.vfs.forget(id(forget.ino()), forget.nlookup()));
+        inodes.iter().for_each(|forget| self.shared.vfs.forget(InodeId(forget.ino().0), forget.nlookup()));
         self.busy_poll.await_request();
     }
 
     fn getattr(&self, _: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        answer!(self, "getattr", reply, |fs| fs.vfs.getattr(id(inode)).await, attributes);
+        answer!(self, "getattr", reply, |fs| fs.vfs.getattr(fs.id(inode)).await, attributes);
     }
 
     fn setattr(
@@ -232,7 +244,7 @@ impl Filesystem for Adapter {
         size: Option<u64>,
         atime: Option<TimeOrNow>,
         mtime: Option<TimeOrNow>,
-        _: Option<SystemTime>,
+        ctime: Option<SystemTime>,
         fh: Option<FileHandle>,
         _: Option<SystemTime>,
         _: Option<SystemTime>,
@@ -246,16 +258,21 @@ impl Filesystem for Adapter {
         // A program that copies the ids that it was shown must not take a file from its true group.
         let (uid, gid) = if convert::ONLY_IDS.is_some() { (None, None) } else { (uid, gid) };
         let set = Attributes { mode, uid, gid, size, atime, mtime, drop_privileges };
-        answer!(self, "setattr", reply, |fs| fs.calls.by(pid).setattr(id(inode), set, fh.is_some()).await, attributes);
+        let ctime = ctime.map(|time| convert::nanos(TimeOrNow::SpecificTime(time)));
+        let call = async move |fs: &Shared| match fs.vfs.sift_attributes(InodeId(inode.0), set, ctime, fh.is_some())? {
+            Some(set) => fs.calls.by(pid).setattr(fs.id(inode), set, fh.is_some()).await,
+            None => fs.vfs.attr(fs.id(inode)).await,
+        };
+        answer!(self, "setattr", reply, |fs| call(&fs).await, attributes);
     }
 
     fn access(&self, _: &Request, inode: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
-        answer!(self, "access", reply, |fs| fs.vfs.check_access(id(inode), mask.bits() as u32).await, empty);
+        answer!(self, "access", reply, |fs| fs.vfs.check_access(fs.id(inode), mask.bits() as u32).await, empty);
     }
 
     fn readlink(&self, request: &Request, inode: INodeNo, reply: ReplyData) {
         let pid = request.pid();
-        answer!(self, "readlink", reply, |fs| fs.calls.by(pid).readlink(id(inode)).await, |reply, target| reply
+        answer!(self, "readlink", reply, |fs| fs.calls.by(pid).readlink(fs.id(inode)).await, |reply, target| reply
             .data(&target));
     }
 
@@ -302,9 +319,9 @@ impl Filesystem for Adapter {
     }
 
     fn link(&self, request: &Request, inode: INodeNo, dir: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let pid = request.pid();
-        let name = owned(name);
-        answer!(self, "link", reply, |fs| fs.calls.by(pid).link(id(inode), id(dir), &name).await, entry);
+        let (pid, unique, name) = (request.pid(), request.request_id(), owned(name));
+        answer!(self, "link", reply, |fs| fs.calls.by(pid).link(fs.id(inode), id(dir), &name).await, |reply, attr| fs
+            .found(unique, reply, Lookup::Found(attr)));
     }
 
     fn unlink(&self, request: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -354,7 +371,7 @@ impl Filesystem for Adapter {
             self,
             "open",
             reply,
-            |fs| Ok(fs.keep(fs.calls.by(pid).open(id(inode), flags.0, drop_privileges).await?)),
+            |fs| Ok(fs.keep(fs.calls.by(pid).open(InodeId(inode.0), flags.0, drop_privileges).await?)),
             opened
         );
     }
@@ -535,7 +552,7 @@ impl Filesystem for Adapter {
     }
 
     fn opendir(&self, _: &Request, inode: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        answer!(self, "opendir", reply, |fs| fs.vfs.opendir(id(inode)).await, |reply, directory| reply
+        answer!(self, "opendir", reply, |fs| fs.vfs.opendir(fs.id(inode)).await, |reply, directory| reply
             .opened(fs.keep_directory(directory), FopenFlags::empty()));
     }
 
@@ -602,7 +619,7 @@ impl Filesystem for Adapter {
             self,
             "setxattr",
             reply,
-            |fs| fs.calls.by(pid).setxattr(id(inode), caller, &name, Some(&value), flags).await,
+            |fs| fs.calls.by(pid).setxattr(fs.id(inode), caller, &name, Some(&value), flags).await,
             empty
         );
     }
@@ -614,18 +631,18 @@ impl Filesystem for Adapter {
             self,
             "removexattr",
             reply,
-            |fs| fs.calls.by(pid).setxattr(id(inode), caller, &name, None, 0).await,
+            |fs| fs.calls.by(pid).setxattr(fs.id(inode), caller, &name, None, 0).await,
             empty
         );
     }
 
     fn getxattr(&self, _: &Request, inode: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
         let name = owned(name);
-        answer!(self, "getxattr", reply, |fs| fs.vfs.getxattr(id(inode), &name).await, xattr(room));
+        answer!(self, "getxattr", reply, |fs| fs.vfs.getxattr(fs.id(inode), &name).await, xattr(room));
     }
 
     fn listxattr(&self, _: &Request, inode: INodeNo, room: u32, reply: ReplyXattr) {
-        answer!(self, "listxattr", reply, |fs| fs.vfs.listxattr(id(inode)).await, xattr(room));
+        answer!(self, "listxattr", reply, |fs| fs.vfs.listxattr(fs.id(inode)).await, xattr(room));
     }
 
     fn getlk(

@@ -79,7 +79,7 @@ pub const NO_FILE: FileAttr = FileAttr {
 pub fn entry_out(attr: &Attr, out: &mut Vec<u8>) {
     let FileAttr { ino, size, blocks, nlink, uid, gid, rdev, blksize, .. } = file_attr(attr);
     let (ttls, times) = ([attr.name_ttl, attr.ttl], [attr.atime, attr.mtime, attr.ctime]);
-    out.extend([attr.id.0, 0].into_iter().chain(ttls.map(|ttl| ttl.as_secs())).flat_map(u64::to_ne_bytes));
+    out.extend([attr.number.0, 0].into_iter().chain(ttls.map(|ttl| ttl.as_secs())).flat_map(u64::to_ne_bytes));
     out.extend(ttls.iter().flat_map(|ttl| ttl.subsec_nanos().to_ne_bytes()));
     out.extend([ino.0, size, blocks].into_iter().flat_map(u64::to_ne_bytes));
     out.extend(times.iter().flat_map(|time| time.div_euclid(SECOND).to_ne_bytes()));

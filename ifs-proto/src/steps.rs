@@ -181,7 +181,7 @@ pub enum OriginUpdate {
     },
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Attributes {
     pub mode: Option<u32>,
     pub uid: Option<u32>,

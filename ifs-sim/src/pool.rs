@@ -168,6 +168,7 @@ impl Pool {
             ssd: setup.ssd_bytes.map(|bytes| tier("ssd", bytes)),
             unnamed_store: false,
             replicas: setup.replicas,
+            buffer_writes: false,
             allow_other: false,
             labels: Vec::new(),
             launcher: LauncherKind::Local,

@@ -42,6 +42,9 @@ pub struct PoolFlags {
     /// Make a lost file again by running the tasks that made it, while its readers wait
     #[arg(long)]
     remake: bool,
+    /// Let the kernel gather small writes; two nodes may then not write one file at once, except by appending
+    #[arg(long)]
+    buffer_writes: bool,
     /// Let other users reach files by their mode bits
     #[arg(long)]
     allow_other: bool,
@@ -95,6 +98,7 @@ impl From<PoolFlags> for Settings {
             ports: flags.ports,
             replicas: flags.replicas,
             remake: flags.remake,
+            buffer_writes: flags.buffer_writes,
             allow_other: flags.allow_other,
             labels: flags.labels,
             join_timeout: flags.join_timeout,

@@ -9,10 +9,12 @@ mod harness;
 
 mod bad_input;
 mod benches;
+mod buffered;
 mod checkpoints;
 mod clusters;
 mod collectives;
 mod conditions;
+mod data_paths;
 mod docs;
 mod ending;
 mod examples;

@@ -162,7 +162,8 @@ impl Observer<'_> {
 
     pub(super) fn follow(&self, path: Option<PathBuf>, found: Found, route: Route) {
         if self.task.trace.lock().write(path, found, route) {
-            self.history.writers.add(self.task.pid, found);
+            let is_exposed = self.history.vfs.buffering_opens(found.inode) > u32::from(route == Route::Opened);
+            self.history.writers.add(self.task.pid, found, is_exposed);
         }
     }
 

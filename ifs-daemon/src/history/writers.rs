@@ -15,6 +15,8 @@ pub struct Writer {
     pub version: u64,
     pub has_written: bool,
     pub is_shared: bool,
+    /// Others had the file open before the task, and their buffered writes look like its own.
+    is_exposed: bool,
 }
 
 #[derive(Default)]
@@ -28,11 +30,11 @@ struct File {
 pub struct Writers(Mutex<FxHashMap<InodeId, File>>);
 
 impl Writers {
-    pub fn add(&self, task: u32, found: Found) {
+    pub fn add(&self, task: u32, found: Found, is_exposed: bool) {
         let mut files = self.0.lock();
         let file = files.entry(found.inode).or_default();
         file.last_pid = None;
-        file.writers.push(Writer { task, version: found.version, has_written: false, is_shared: false });
+        file.writers.push(Writer { task, version: found.version, has_written: false, is_shared: false, is_exposed });
     }
 
     pub fn remove(&self, task: u32, id: InodeId) -> Option<Writer> {
@@ -63,7 +65,7 @@ impl Writers {
     }
 
     pub fn wrote_back(&self, id: InodeId) {
-        self.each(id, |writer| writer.has_written = true);
+        self.each(id, |writer| (writer.has_written, writer.is_shared) = (true, writer.is_shared || writer.is_exposed));
     }
 
     fn each(&self, id: InodeId, change: impl Fn(&mut Writer)) {

@@ -1,8 +1,9 @@
 //! Reads and changes attributes, as for `stat` and `chmod`, and reports the pool's space.
 
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use ifs_proto::limits::MAX_FILE_BYTES;
 use ifs_proto::{Attributes, Body, Error, Inode, InodeId, Nanos, Result, SharedInode, Step, Update};
 
@@ -14,6 +15,9 @@ use crate::runtime::clock::sleep;
 #[derive(Clone, Copy, Debug)]
 pub struct Attr {
     pub id: InodeId,
+    /// What the kernel is to call it. That is `id`, unless it buffers writes.
+    pub number: InodeId,
+    pub(super) version: u64,
     pub mode: u32,
     pub uid: u32,
     pub gid: u32,
@@ -41,12 +45,29 @@ pub struct Space {
 
 impl Attr {
     pub(super) fn of(id: InodeId, inode: &Inode, leased: bool) -> Self {
-        let &Inode { mode, uid, gid, links, size, atime, mtime, ctime, .. } = inode;
+        let &Inode { mode, uid, gid, links, size, atime, mtime, ctime, version, .. } = inode;
         let device = if let Body::Special { device } = inode.body { device } else { 0 };
         let other_links = inode.origin().map_or(0, |origin| origin.saved.other_links);
         let (links, size) = if inode.is_dir() { (2 * links, 4096) } else { (links + other_links, size) };
         let (data_bytes, ttl) = (inode.layout().map_or(0, |layout| layout.data_bytes()), Duration::ZERO);
-        Self { id, mode, uid, gid, links, device, size, data_bytes, atime, mtime, ctime, ttl, name_ttl: ttl, leased }
+        Self {
+            id,
+            number: id,
+            version,
+            mode,
+            uid,
+            gid,
+            links,
+            device,
+            size,
+            data_bytes,
+            atime,
+            mtime,
+            ctime,
+            ttl,
+            name_ttl: ttl,
+            leased,
+        }
     }
 }
 
@@ -64,7 +85,7 @@ impl Unpublished {
 impl Vfs {
     /// Returns the attributes as this node sees them: with its unpublished writes, and with a directory's times from
     /// its head part.
-    pub(super) async fn attr(&self, id: InodeId) -> Result<Attr> {
+    pub async fn attr(&self, id: InodeId) -> Result<Attr> {
         let file = self.open_file(id);
         let unpublished = match &file {
             Some(file) => Some(file.unpublished.lock().await),
@@ -93,8 +114,11 @@ impl Vfs {
             .await
     }
 
-    pub async fn getattr(&self, id: InodeId) -> Result<Attr> {
+    pub async fn getattr(self: &Arc<Self>, id: InodeId) -> Result<Attr> {
         let begun = self.namespace.begin_call();
+        if self.buffers_writes() {
+            Box::pin(self.catch_up(id)).await.map_err(|error| self.after_catching_up(id, error))?;
+        }
         let mut attr = self.attr(id).await?;
         self.record_reply(begun, &mut attr, None);
         Ok(attr)
@@ -146,11 +170,19 @@ impl Vfs {
 
     /// Sends the owner an update that the kernel's pages reflect already, and keeps them if they were current before it.
     pub(super) async fn change(&self, id: InodeId, update: Update) -> Result<SharedInode> {
+        let file = self.views.as_ref().and_then(|_| self.open_file(id));
+        let _turn = OptionFuture::from(file.as_ref().map(|file| file.changing.lock())).await;
+        let empties = matches!(update, Update::Attributes(Attributes { size: Some(0), .. }));
+        let appends = matches!(update, Update::Publish { append: true, .. });
         let found = self.namespace.transact(vec![Step::Update(id, update)]).await?;
         let Some((inode, earlier)) = found.inode(id).zip(found.earlier_version) else {
             return self.namespace.inode(id).await;
         };
         if inode.version != earlier {
+            self.follow_own_change(id, (!empties).then_some(earlier), inode);
+            if appends {
+                self.show_append(id, inode);
+            }
             self.transfer.compact(id, inode);
             self.follower.get().and_then(Weak::upgrade).inspect(|it| it.changed(id, earlier, inode.version));
         }

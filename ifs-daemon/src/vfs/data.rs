@@ -80,6 +80,7 @@ impl Vfs {
         }
         let guard = Some(guard).filter(|guard| guard.is_some());
         let (unpublished, inode) = (guard.as_deref().and_then(Option::as_ref), self.namespace.inode(file.id).await?);
+        self.check_not_shrunk(file, &inode).await?;
         let end =
             unpublished.map_or(inode.size, |unpublished| unpublished.size(&inode)).min(offset.saturating_add(len));
         let (mut at, mut ahead) = (offset, handle.cursor.lock().advance(&(offset..end.max(offset)), &inode));
@@ -201,9 +202,17 @@ impl Vfs {
                 file.member.store(self.cluster.me().0, SeqCst);
                 let buffer = WriteBuffer::new(self.transfer.clone(), file.id, inode.hints().clone());
                 let append = position.offset().is_none();
-                slot.insert(Unpublished { buffer, append, written: 0, begun: Instant::now(), unfinished: None })
+                slot.insert(Unpublished {
+                    buffer,
+                    append,
+                    has_pages: false,
+                    written: 0,
+                    begun: Instant::now(),
+                    unfinished: None,
+                })
             }
         };
+        unpublished.has_pages |= matches!(position, Position::Pages(_));
         unpublished.written = self.cluster.net.clock.now();
         match position {
             Position::At(offset) | Position::Pages(offset) => unpublished.buffer.write(offset, data).await,

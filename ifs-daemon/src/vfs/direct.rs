@@ -35,6 +35,8 @@ impl Vfs {
     /// for reading and writing will mostly write.
     pub(super) fn is_direct(&self, flags: i32, alone: bool, is_empty: bool) -> bool {
         match flags & libc::O_ACCMODE {
+            // A kernel that buffers writes would choose the offset of an append itself.
+            mode if self.buffers_writes() => mode != libc::O_RDONLY && flags & libc::O_APPEND != 0,
             libc::O_WRONLY => alone || flags & libc::O_APPEND != 0,
             libc::O_RDWR => alone && is_empty && self.maps_direct_files.load(Relaxed),
             _ => false,

@@ -10,6 +10,7 @@ use ifs_proto::{
 };
 use parking_lot::Mutex;
 
+use super::buffered::only_appends;
 use super::kernel_cache::EntryReply;
 use super::open_file::{Found, Handle, OpenFile, Opened, Pages};
 use super::{Attr, Creator, READ, SEARCH, Vfs, WRITE};
@@ -68,14 +69,17 @@ impl Vfs {
         let broken = file.check(me).is_err().then(|| std::mem::replace(file, fresh()));
         let opened = Opened { vfs: self.clone(), file: file.clone() };
         if broken.is_some() {
+            self.withdraw_view(id);
             kernel_cache.set_pages(id, Pages::STALE);
         }
         drop(kernel_cache);
         opened
     }
 
-    pub async fn open(self: &Arc<Self>, id: InodeId, flags: i32, drop_privileges: bool) -> Result<Handle> {
+    pub async fn open(self: &Arc<Self>, number: InodeId, flags: i32, drop_privileges: bool) -> Result<Handle> {
+        let id = self.inode_for(number.0);
         let opened = self.hold_open(id);
+        self.check_view(id, number, flags)?;
         let mut inode = self.namespace.inode(id).await?;
         inode.layout()?;
         if wanted(flags) & WRITE != 0 {
@@ -106,9 +110,14 @@ impl Vfs {
         }
         // The kernel drops its pages at the end of the open, which is soon enough if nobody is reading them.
         match (flags & libc::O_ACCMODE, file.cachers.load(SeqCst)) {
+            // Such a kernel holds back its pages during an open that empties the file, and then drops them.
+            _ if self.buffers_writes() && (flags & libc::O_TRUNC != 0 || only_appends(flags)) => {}
+            _ if self.buffers_writes() => {
+                Box::pin(self.catch_up(id)).await.map_err(|error| self.after_catching_up(id, error))?
+            }
             (libc::O_WRONLY, _) => {}
             (_, 0) => self.raise_size(id, &inode),
-            _ => Box::pin(self.refresh_pages(id, &inode)).await,
+            _ => Box::pin(self.refresh_pages(id, &inode)).await?,
         }
         Ok(self.handle(opened, &inode, flags))
     }
@@ -152,7 +161,7 @@ impl Vfs {
         let permitted = !self.access.kernel_checks
             || creator.uid == 0
             || inode.uid == creator.uid && acl::allows(&inode, creator.uid, &[], wanted(flags));
-        if inode.layout().is_err() || !permitted {
+        if inode.layout().is_err() || !permitted || self.buffers_writes() {
             // The kernel walks the path again, following a link or checking permissions as for any open.
             return Err(Error::Stale);
         }
@@ -191,7 +200,7 @@ impl Vfs {
         let direct = self.is_direct(flags, alone, is_empty);
         let caches = !direct || flags & libc::O_ACCMODE != libc::O_WRONLY;
         opened.file.has_pages.fetch_or(!direct, SeqCst);
-        let keeps_pages = !caches || [Pages::NONE, current].contains(&kernel_cache.pages(id));
+        let keeps_pages = !caches || self.buffers_writes() || [Pages::NONE, current].contains(&kernel_cache.pages(id));
         let first_pass =
             alone && kernel_cache.pages(id) != current && flags & (libc::O_ACCMODE | FOR_EXEC) == libc::O_RDONLY;
         let dropped_to = Mutex::new((first_pass && inode.size >= STREAM_BYTES).then_some(0));
@@ -251,7 +260,7 @@ impl Vfs {
             self.namespace.slots.call(id.slot(), &Repair { inode: id }).await?;
         }
         self.sync_names().await?;
-        self.refresh_pages(id, &*self.namespace.inode(id).await?).await;
+        handle.opened.vfs.refresh_pages(id, &*self.namespace.inode(id).await?).await?;
         handle.file().check(self.cluster.me())
     }
 
@@ -270,6 +279,9 @@ impl Vfs {
         let published = if handle.writes && entered.is_ok() { self.publish_for(handle).await } else { entered };
         if handle.writes && published.is_err() {
             self.kernel_cache.lock().set_pages(file.id, Pages::STALE);
+        }
+        if handle.writes {
+            self.outdate_view(file.id);
         }
         let unlocked = self.unlock_all(handle, |holder| holder.handle == token).await;
         handle.counters().for_each(|count| _ = count.fetch_sub(1, SeqCst));

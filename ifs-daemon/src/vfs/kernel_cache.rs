@@ -14,7 +14,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture};
 use ifs_proto::limits::MAX_DEPTH;
-use ifs_proto::{Inode, InodeId, Leased, Name};
+use ifs_proto::{Inode, InodeId, Leased, Name, Result};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -40,7 +40,7 @@ pub fn missing_ttl(asked: Instant) -> Duration {
     KERNEL_TTL.saturating_sub(asked.elapsed() + 2 * SLACK)
 }
 
-/// Notifications to the kernel. Dropping pages or names begins at once, and may take long.
+/// Notifications to the kernel, which name a file by [`super::Attr::number`]. Dropping pages or names begins at once, and may take long.
 pub trait Kernel: Send + Sync {
     fn is_mounted(&self) -> bool;
     /// Drops the inode's attributes, and returns whether the kernel had the inode.
@@ -170,7 +170,8 @@ impl Vfs {
         if let Some(EntryReply { dir, name, leased }) = entry_reply {
             // Only lookups show that a task uses a FIFO or socket, and by which of several names it opens a file.
             let is_channel = [libc::S_IFIFO, libc::S_IFSOCK].contains(&(attr.mode & libc::S_IFMT));
-            let is_watched = is_channel || kernel_cache.other_names.contains_key(&attr.id);
+            let has_view = self.buffers_writes() && attr.mode & libc::S_IFMT == libc::S_IFREG;
+            let is_watched = is_channel || has_view || kernel_cache.other_names.contains_key(&attr.id);
             let keeps = leased
                 && !is_watched
                 && unchanged(Bucket::name(dir, name))
@@ -190,6 +191,7 @@ impl Vfs {
             if attr.mode & libc::S_IFMT != libc::S_IFREG {
                 kernel_cache.special.insert(attr.id);
             }
+            self.choose_view(&mut kernel_cache, attr);
         }
         kernel_cache
             .known
@@ -199,8 +201,9 @@ impl Vfs {
         kernel_cache.cached_until = kernel_cache.cached_until.max(until);
     }
 
-    pub fn forget(&self, id: InodeId, lookups: u64) {
+    pub fn forget(&self, number: InodeId, lookups: u64) {
         let mut kernel_cache = self.kernel_cache.lock();
+        let id = self.views.as_ref().map_or(number, |views| views.lock().forget(number, lookups));
         let Some(known) = kernel_cache.known.get_mut(&id) else { return };
         known.lookups = known.lookups.wrapping_sub(lookups as u32);
         if known.lookups == 0 {
@@ -224,7 +227,9 @@ impl Vfs {
     /// Repeats the notification while the kernel does not know the inode, because a reply that gives it may still be on
     /// its way.
     async fn drop_attributes(&self, kernel: &dyn Kernel, id: InodeId) {
-        while self.inode_cached_until(id).is_some_and(|until| Instant::now() < until) && !kernel.drop_attributes(id) {
+        while self.inode_cached_until(id).is_some_and(|until| Instant::now() < until)
+            && !kernel.drop_attributes(self.number_of(id))
+        {
             sleep(Duration::from_millis(1)).await;
         }
     }
@@ -242,7 +247,10 @@ impl Vfs {
     }
 
     /// Brings the kernel's pages of an open file up to date, if another node has changed it since they were read.
-    pub(super) async fn refresh_pages(&self, id: InodeId, inode: &Inode) {
+    pub(super) async fn refresh_pages(self: &Arc<Self>, id: InodeId, inode: &Inode) -> Result<()> {
+        if self.buffers_writes() {
+            return Box::pin(self.catch_up(id)).await;
+        }
         let (pages, current) = (self.kernel_cache.lock().pages(id), Pages::of(inode.version));
         if ![Pages::NONE, current].contains(&pages) {
             self.drop_pages(id, 0, 0).await;
@@ -251,6 +259,7 @@ impl Vfs {
         if pages != Pages::NONE {
             self.kernel_cache.lock().set_pages(id, current);
         }
+        Ok(())
     }
 
     /// A read ends at the size that the kernel has. It asks for that first, but throws the answer away if yet another
@@ -263,7 +272,7 @@ impl Vfs {
 
     /// Starts dropping the pages at once, whether or not the caller waits for it.
     pub(super) fn drop_pages(&self, id: InodeId, offset: u64, len: u64) -> impl Future<Output = ()> + use<> {
-        OptionFuture::from(self.kernel.get().map(|kernel| kernel.drop_pages(id, offset, len))).map(drop)
+        OptionFuture::from(self.kernel.get().map(|kernel| kernel.drop_pages(self.number_of(id), offset, len))).map(drop)
     }
 }
 

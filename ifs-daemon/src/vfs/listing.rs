@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ifs_proto::{Entry, Inode, InodeId, Name, Result};
+use ifs_proto::{Entry, Inode, InodeId, Name, Result, SharedInode};
 use parking_lot::Mutex;
 
 use super::kernel_cache::EntryReply;
@@ -59,8 +59,10 @@ impl Vfs {
     }
 
     /// The attributes in a longer listing would expire before a program got to them.
-    async fn worth_describing(&self, id: InodeId, listing: &Listing) -> Option<ifs_proto::SharedInode> {
-        let is_wanted = listing.len() as u64 <= CACHEABLE_ENTRIES && !self.kernel_cache.lock().is_fought_over(id);
+    async fn worth_describing(&self, id: InodeId, listing: &Listing) -> Option<SharedInode> {
+        let is_wanted = !self.buffers_writes()
+            && listing.len() as u64 <= CACHEABLE_ENTRIES
+            && !self.kernel_cache.lock().is_fought_over(id);
         let may_search = |dir: &Inode| !dir.is_unlisted() && self.access.allows(dir, SEARCH);
         if is_wanted { self.namespace.inode(id).await.ok().filter(|dir| may_search(dir)) } else { None }
     }

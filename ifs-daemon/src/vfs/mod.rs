@@ -6,6 +6,7 @@
 mod access;
 mod attached;
 mod attributes;
+mod buffered;
 mod data;
 mod direct;
 mod files;
@@ -16,6 +17,7 @@ mod names;
 mod open_file;
 mod publish;
 mod shared_offset;
+mod views;
 mod xattrs;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -26,6 +28,7 @@ use ifs_proto::{Error, Inode, InodeId, Result};
 use parking_lot::Mutex;
 
 use crate::cluster::Cluster;
+use crate::config::Config;
 pub use crate::namespace::RenameMode;
 use crate::namespace::{KernelView, Namespace};
 use crate::runtime::Queue;
@@ -54,6 +57,8 @@ pub struct Vfs {
     namespace: Arc<Namespace>,
     transfer: Arc<Transfer>,
     access: Access,
+    /// This is `Some` if the kernel buffers writes.
+    views: Option<Mutex<views::Views>>,
     kernel: OnceLock<Arc<dyn Kernel>>,
     /// The kernel can map a file whose reads and writes bypass its page cache.
     maps_direct_files: AtomicBool,
@@ -66,12 +71,13 @@ pub struct Vfs {
 }
 
 impl Vfs {
-    pub(crate) fn start(transfer: Arc<Transfer>, allow_other: bool) -> Arc<Self> {
+    pub(crate) fn start(transfer: Arc<Transfer>, config: &Config) -> Arc<Self> {
         let vfs = Arc::new(Self {
             cluster: transfer.cluster.clone(),
             namespace: transfer.namespace.clone(),
             transfer,
-            access: Access::new(allow_other),
+            access: Access::new(config.allow_other),
+            views: config.buffer_writes.then(Mutex::default),
             kernel: OnceLock::new(),
             maps_direct_files: AtomicBool::new(false),
             attached: OnceLock::new(),

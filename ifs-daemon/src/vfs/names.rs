@@ -56,6 +56,10 @@ impl Vfs {
                 let mut attr =
                     self.attr(id).await.map_err(|error| if error == Error::Stale { Error::Conflict } else { error })?;
                 self.record_reply(begun, &mut attr, Some(EntryReply { dir, name, leased }));
+                // A view that was kept may be behind, and catches up when the kernel asks for its attributes.
+                if self.is_view_behind(&attr) {
+                    attr.ttl = Duration::ZERO;
+                }
                 Ok(Lookup::Found(attr))
             })
             .await

@@ -37,6 +37,8 @@ pub struct OpenFile {
     pub has_pages: AtomicBool,
     /// The direct write that is waiting for the kernel to drop its pages, with its offset.
     pub direct_write: Mutex<Option<(u64, Vec<u8>)>>,
+    /// Where the kernel buffers writes, this is held while this node changes the file's bytes or size at its owner.
+    pub changing: tokio::sync::Mutex<()>,
     /// Counts the opens by which it runs as a program.
     pub runners: AtomicU32,
     /// Counts the calls on this node that have set the file's size.
@@ -136,6 +138,8 @@ pub struct Unpublished {
     /// Appended records get their offset when they are published, at the file's end as it is then. Several nodes can
     /// thus append without waiting for each other, and no record is torn.
     pub append: bool,
+    /// Some of it is whole pages that the kernel has written back.
+    pub has_pages: bool,
     pub written: Nanos,
     pub begun: Instant,
     pub unfinished: Option<Unfinished>,

@@ -25,6 +25,10 @@ impl Vfs {
     pub(super) async fn publish_locked(&self, file: &OpenFile, slot: &mut Option<Unpublished>) -> Result<()> {
         let Some(unpublished) = slot else { return Ok(()) };
         file.check(self.cluster.me())?;
+        let has_pages = unpublished.has_pages;
+        if has_pages {
+            self.check_sole_writer(file).await?;
+        }
         let (layout, append, written) = (unpublished.buffer.finish().await?, unpublished.append, unpublished.written);
         // While the buffer lives, no store takes its segments for abandoned.
         let _finished = slot.take();
@@ -34,6 +38,10 @@ impl Vfs {
                 file.broken.store(true, SeqCst);
                 self.transfer.free_if_refused(file.id, &segments, error);
             })?;
+            if has_pages {
+                // Another node's change may have come just before this one.
+                self.check_sole_writer(file).await?;
+            }
         }
         Ok(())
     }

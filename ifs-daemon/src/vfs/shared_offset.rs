@@ -31,6 +31,10 @@ impl Vfs {
             return Err(Error::BadHandle);
         }
         self.enter(handle).await?;
+        if self.buffers_writes() && !handle.direct {
+            // Whole pages do not show where a write began.
+            return Ok(false);
+        }
         self.publish(handle.file()).await?;
         if let Some(end) = handle.shared_end() {
             return Ok(offset >= end && offset <= self.size_here(handle).await?);

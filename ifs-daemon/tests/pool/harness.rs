@@ -231,6 +231,7 @@ impl Pool {
             unnamed_store: false,
             ports: None,
             replicas: self.replicas,
+            buffer_writes: false,
             allow_other: false,
             labels: Vec::new(),
             launcher: LauncherKind::Local,

@@ -49,6 +49,22 @@ impl File {
 
     /// Reads to the end, as `cat` does.
     pub async fn read(&self) -> Result<Vec<u8>> {
+        if self.handle.direct { self.read_directly().await } else { self.read_pages().await }
+    }
+
+    async fn read_directly(&self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        loop {
+            let (handle, at) = (self.handle.clone(), bytes.len() as u64);
+            let read = self.kernel.ask(|vfs| async move { vfs.read(&handle, at, MAX_REQUEST_BYTES).await }).await?;
+            if read.is_empty() {
+                return Ok(bytes);
+            }
+            bytes.extend(read.concat());
+        }
+    }
+
+    async fn read_pages(&self) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         loop {
             // Only a read past the cached size asks for the real one.

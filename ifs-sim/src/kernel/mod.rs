@@ -84,6 +84,9 @@ impl Kernel {
         let inodes = Mutex::new([(InodeId::ROOT, Arc::downgrade(&root))].into());
         let kernel = Arc::new(Self { node, root, inodes, version: AtomicU64::new(1), renaming: Default::default() });
         kernel.node.vfs.set_kernel(Arc::new(Notifier(Arc::downgrade(&kernel), kernel.node.runtime.jobs.clone())));
+        if one_in(2) {
+            kernel.node.vfs.allow_direct_maps();
+        }
         kernel
     }
 

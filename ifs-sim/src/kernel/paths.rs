@@ -69,8 +69,17 @@ impl Kernel {
     pub async fn list(&self, path: &str) -> Result<Vec<(String, bool)>> {
         twice(|trusts| async move {
             let dir = self.walk(path, trusts).await?;
-            let (id, _shared) = (dir.id, dir.lock.read().await);
-            let listing = self.ask(|vfs| async move { vfs.list(id).await }).await?;
+            let (id, _shared, asked) = (dir.id, dir.lock.read().await, self.tick());
+            let (listing, described) = self
+                .ask(|vfs| async move {
+                    let listing = vfs.readdir(&vfs.opendir(id).await?, 0).await?;
+                    Ok((listing.clone(), vfs.describe(id, &listing, &listing).await))
+                })
+                .await?;
+            for ((name, _), attr) in listing.iter().zip(described) {
+                let Some(attr) = attr else { continue };
+                self.keep_entry(&dir, name, attr, asked).await;
+            }
             let names = listing[2..].iter().map(|(name, entry)| (String::from_utf8_lossy(name).into(), entry.is_dir()));
             Ok(names.collect())
         })
