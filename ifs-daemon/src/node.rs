@@ -241,6 +241,10 @@ impl Node {
             let _ = timeout(STOP_TIMEOUT, self.transfer.namespace.slots.wait_for_backup()).await;
         }
         self.halt().await;
+        let Transfer { namespace, store, .. } = &*self.transfer;
+        let waits = [namespace.slots.lock_waits(), namespace.lock_waits(), self.vfs.lock_waits(), store.lock_waits()];
+        let [table, cache, kernel, cells] = waits.map(|waited| waited.as_micros());
+        tracing::info!(table, cache, kernel, cells, "microseconds spent waiting for locks");
         self.transfer.store.remove();
     }
 

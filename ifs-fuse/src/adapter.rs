@@ -17,7 +17,7 @@ use ifs_daemon::vfs::{Attr, Creator, Handle, Lookup, OpenDirectory, Position, Re
 use ifs_daemon::{Calls, Node};
 use ifs_proto::limits::MAX_NAME_BYTES;
 use ifs_proto::{Attributes, Error, InodeId, Lock, Name, Result};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 use tokio::sync::Notify;
 use tracing::Instrument;
@@ -43,7 +43,7 @@ struct Shared {
     calls: Arc<Calls>,
     device: Arc<Device>,
     next_handle: AtomicU64,
-    files: Mutex<FxHashMap<FileHandle, Arc<Handle>>>,
+    files: RwLock<FxHashMap<FileHandle, Arc<Handle>>>,
     directories: Mutex<FxHashMap<FileHandle, Arc<OpenDirectory>>>,
     lock_waits: Mutex<FxHashMap<RequestId, Arc<Notify>>>,
 }
@@ -55,12 +55,12 @@ impl Shared {
 
     fn keep(&self, handle: Handle) -> (FileHandle, FopenFlags) {
         let (number, flags) = (self.number(), convert::open_flags(&handle));
-        self.files.lock().insert(number, Arc::new(handle));
+        self.files.write().insert(number, Arc::new(handle));
         (number, flags)
     }
 
     fn file(&self, number: FileHandle) -> Result<Arc<Handle>> {
-        self.files.lock().get(&number).cloned().ok_or(Error::BadHandle)
+        self.files.read().get(&number).cloned().ok_or(Error::BadHandle)
     }
 
     fn keep_directory(&self, directory: OpenDirectory) -> FileHandle {
@@ -488,7 +488,7 @@ impl Filesystem for Adapter {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        let handle = self.shared.files.lock().remove(&fh).ok_or(Error::BadHandle);
+        let handle = self.shared.files.write().remove(&fh).ok_or(Error::BadHandle);
         answer!(self, "release", reply, |fs| fs.vfs.release(&*handle?).await, empty);
     }
 

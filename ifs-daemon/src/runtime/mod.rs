@@ -11,6 +11,7 @@ pub mod clock;
 mod disk;
 mod heap;
 mod jobs;
+mod lock;
 mod queue;
 mod simulation;
 mod single_flight;
@@ -27,6 +28,7 @@ pub use awake::Stopwatch;
 use clock::{Instant, Sleep};
 pub use disk::{BlockingCalls, Disk};
 pub use jobs::{Job, JobSupervisor, abort_on_panic, attempt};
+pub use lock::{LockGuard, SharedLock};
 pub use queue::Queue;
 pub use simulation::{Access, Simulation};
 pub use single_flight::{Flight, SingleFlight};
@@ -84,9 +86,11 @@ impl Runtime {
     }
 }
 
-/// The number of tokio workers, and of FUSE threads. Half of the cores are left to the job's own tasks.
+/// The number of tokio workers, and of FUSE threads. Half of the cores are left to the job's own tasks, and a thread
+/// without work sleeps. `IFS_TEST_THREADS` lets a small machine stand in for a large one.
 pub fn thread_count() -> usize {
-    std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 8))
+    let asked = std::env::var("IFS_TEST_THREADS").ok().and_then(|count| count.parse().ok());
+    asked.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, |cores| cores.get() / 2)).max(1)
 }
 
 /// Starts the worker threads and runs `node` to its end on the calling thread.

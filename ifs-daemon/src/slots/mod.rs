@@ -7,22 +7,24 @@ mod log;
 mod table;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::try_join_all;
 use ifs_proto::messages::{Append, Load, Rpc};
 use ifs_proto::{Change, Error, InodeId, NodeId, Phase, Result, Routing, SERIAL_BITS, SlotId};
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Mutex, RwLockReadGuard};
 use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, watch};
 
 use crate::cluster::{Cluster, FAILOVER_TIMEOUT};
+use crate::runtime::{LockGuard, SharedLock};
 use log::{Acknowledged, Log};
 pub use table::Table;
 
 pub struct Slots {
     pub cluster: Arc<Cluster>,
-    state: Mutex<State>,
+    state: SharedLock<State>,
     /// Notified when the log stops being empty.
     logged: Notify,
     /// Notified when someone waits for the backup, so that the next batch goes at once.
@@ -86,13 +88,27 @@ impl Slots {
     }
 
     /// Locks the table, after bringing it in line with the newest view.
-    pub fn lock(&self) -> MutexGuard<'_, State> {
+    pub fn lock(&self) -> LockGuard<'_, State> {
         let mut state = self.state.lock();
         let routing = self.cluster.routing();
         if !Arc::ptr_eq(&routing, &state.routing) {
             state.adopt(routing);
         }
         state
+    }
+
+    /// Does what [`Self::lock`] does, beside other readers.
+    pub fn read(&self) -> RwLockReadGuard<'_, State> {
+        let state = self.state.read();
+        if Arc::ptr_eq(&self.cluster.routing(), &state.routing) {
+            return state;
+        }
+        drop(state);
+        LockGuard::downgrade(self.lock())
+    }
+
+    pub fn lock_waits(&self) -> Duration {
+        self.state.waited()
     }
 
     /// Applies changes to slots that this node serves, as one transaction.
@@ -113,7 +129,7 @@ impl Slots {
     /// Waits until every change made so far would survive this node.
     pub async fn wait_for_backup(&self) -> Result<()> {
         let (end, me) = {
-            let state = self.lock();
+            let state = self.read();
             (state.log.end, state.routing.me)
         };
         if self.acknowledged.borrow().through >= end {

@@ -14,6 +14,7 @@ use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use anyhow::Context;
 use bytes::Bytes;
@@ -25,8 +26,8 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 
 use crate::config::Config;
-use crate::runtime::Runtime;
 use crate::runtime::clock::Instant;
+use crate::runtime::{Runtime, SharedLock};
 use crate::stats::Stats;
 pub use cell_map::Retention;
 use cell_map::{CellMap, CellRef, TierUsage};
@@ -66,7 +67,7 @@ pub struct Store {
     /// This is set while the node is being drained. The store then takes only cached copies.
     pub closed: AtomicBool,
     tiers: Vec<Cells>,
-    cell_map: Mutex<CellMap>,
+    cell_map: SharedLock<CellMap>,
     losses: Mutex<Losses>,
     label: Label,
     stats: Arc<Stats>,
@@ -101,7 +102,7 @@ impl Store {
             tiers.push(cells);
         }
         let (closed, losses) = Default::default();
-        let store = Self { closed, tiers, cell_map: Mutex::new(cell_map), losses, label, stats };
+        let store = Self { closed, tiers, cell_map: SharedLock::new(cell_map), losses, label, stats };
         store.recover();
         Ok(store)
     }
@@ -140,8 +141,12 @@ impl Store {
 
     /// Returns the space of the RAM tier and of the SSD tier.
     pub fn space(&self) -> [TierSpace; 2] {
-        let cell_map = self.cell_map.lock();
+        let cell_map = self.cell_map.read();
         [0, 1].map(|tier| cell_map.tiers.get(tier).map(|tier| tier.space).unwrap_or_default())
+    }
+
+    pub fn lock_waits(&self) -> Duration {
+        self.cell_map.waited()
     }
 
     pub fn used_bytes(&self) -> u64 {
@@ -162,14 +167,15 @@ impl Store {
     }
 
     pub fn contains(&self, chunk: ChunkId) -> bool {
-        self.cell_map.lock().chunks.get(&chunk).is_some_and(|place| place.retention != Retention::Reserved)
+        self.cell_map.read().chunks.get(&chunk).is_some_and(|place| place.retention != Retention::Reserved)
     }
 
     fn place_to_read(&self, chunk: ChunkId) -> Option<CellRef> {
-        let mut cell_map = self.cell_map.lock();
-        let place = cell_map.chunks.get_mut(&chunk).filter(|place| place.retention != Retention::Reserved)?;
-        place.recent = true;
-        Some(*place)
+        let place = *self.cell_map.read().chunks.get(&chunk).filter(|place| place.retention != Retention::Reserved)?;
+        if !place.recent && place.retention == Retention::Cached {
+            self.cell_map.lock().chunks.entry(chunk).and_modify(|place| place.recent = true);
+        }
+        Some(place)
     }
 
     /// Reads a chunk for another node, which must check it against the sum.
@@ -209,7 +215,7 @@ impl Store {
 
     /// Sets room aside, so that the later `put` of this chunk finds some.
     pub fn reserve(&self, chunk: ChunkId, tier: Option<Tier>) -> Result<()> {
-        if self.cell_map.lock().chunks.contains_key(&chunk) {
+        if self.cell_map.read().chunks.contains_key(&chunk) {
             return Ok(());
         }
         let place = self

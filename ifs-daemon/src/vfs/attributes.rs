@@ -186,9 +186,9 @@ impl Vfs {
             self.transfer.compact(id, inode);
             self.follower.get().and_then(Weak::upgrade).inspect(|it| it.changed(id, earlier, inode.version));
         }
-        let mut kernel_cache = self.kernel_cache.lock();
-        if kernel_cache.pages(id) == Pages::of(earlier) {
-            kernel_cache.set_pages(id, Pages::of(inode.version));
+        let mut shard = self.kernel_inodes.of(id);
+        if shard.pages(id) == Pages::of(earlier) {
+            shard.set_pages(id, Pages::of(inode.version));
         }
         Ok(inode.clone())
     }

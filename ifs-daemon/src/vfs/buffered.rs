@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use ifs_proto::{Attributes, Error, Inode, InodeId, Nanos, Result, SharedInode};
 
-use super::kernel_cache::KernelCache;
+use super::kernel_inodes::Shard;
 use super::open_file::{OpenFile, Pages};
 use super::views::View;
 use super::{Attr, NOW, Vfs};
@@ -53,10 +53,10 @@ impl Vfs {
     }
 
     /// Chooses the number under which a reply gives the kernel a file.
-    pub(super) fn choose_view(&self, kernel_cache: &mut KernelCache, attr: &mut Attr) {
+    pub(super) fn choose_view(&self, shard: &mut Shard, attr: &mut Attr) {
         let Some(views) = self.views.as_ref().filter(|_| attr.mode & libc::S_IFMT == libc::S_IFREG) else { return };
         let (mut views, Attr { id, version, size, mtime, ctime, .. }) = (views.lock(), *attr);
-        let is_open = kernel_cache.open.get(&id).is_some_and(|open| !open.0.broken.load(SeqCst));
+        let is_open = shard.open.get(&id).is_some_and(|open| !open.0.broken.load(SeqCst));
         let earlier = views.newest.get(&id).copied();
         let stays = |view: &View| {
             let is_kept = is_open || view.missed.is_some_and(|at| at.elapsed() < KEPT_FOR);
@@ -67,7 +67,7 @@ impl Vfs {
             None => {
                 let (number, missed) = (views.new_number(id), earlier.and_then(|view| view.missed));
                 views.newest.insert(id, View { number, version, size, mtime, made_from: Some(ctime), missed });
-                kernel_cache.set_pages(id, Pages::NONE);
+                shard.set_pages(id, Pages::NONE);
                 number
             }
         };

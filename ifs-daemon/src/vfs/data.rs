@@ -178,7 +178,7 @@ impl Vfs {
             && unpublished.size(&*self.namespace.inode(file.id).await?) != offset + data.len() as u64
         {
             // Another node has moved the end. The writer holds a page until it is answered, so it cannot wait.
-            self.kernel_cache.lock().set_pages(file.id, Pages::STALE);
+            self.kernel_inodes.of(file.id).set_pages(file.id, Pages::STALE);
             drop(self.drop_pages(file.id, 0, 0));
         }
         written

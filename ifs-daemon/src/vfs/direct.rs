@@ -53,10 +53,10 @@ impl Vfs {
     ) -> Result<()> {
         let (file, len) = (handle.file(), data.len() as u64);
         {
-            let mut kernel_cache = self.kernel_cache.lock();
+            let mut shard = self.kernel_inodes.of(file.id);
             if file.cachers.load(SeqCst) == 0 {
-                if kernel_cache.pages(file.id) != Pages::NONE {
-                    kernel_cache.set_pages(file.id, Pages::STALE);
+                if shard.pages(file.id) != Pages::NONE {
+                    shard.set_pages(file.id, Pages::STALE);
                 }
                 return Ok(());
             }

@@ -51,28 +51,28 @@ async fn refuse_while_running(file: &OpenFile) -> Result<()> {
 
 impl Vfs {
     pub(super) fn open_file(&self, id: InodeId) -> Option<Arc<OpenFile>> {
-        let file = self.kernel_cache.lock().open.get(&id).map(|open| open.0.clone());
+        let file = self.kernel_inodes.of(id).open.get(&id).map(|open| open.0.clone());
         file.filter(|file| file.check(self.cluster.me()).is_ok())
     }
 
     pub(crate) fn open_count(&self) -> usize {
-        self.kernel_cache.lock().open.len()
+        self.kernel_inodes.shards().map(|shard| shard.open.len()).sum()
     }
 
     /// Marks the inode as open. Call it before reading the inode, so that a recall either finds it open or comes before
     /// the read.
     pub(super) fn hold_open(self: &Arc<Self>, id: InodeId) -> Opened {
         let fresh = || Arc::new(OpenFile { id, ..OpenFile::default() });
-        let (me, mut kernel_cache) = (self.cluster.me(), self.kernel_cache.lock());
-        let (file, count) = kernel_cache.open.entry(id).or_insert_with(|| (fresh(), 0));
+        let (me, mut shard) = (self.cluster.me(), self.kernel_inodes.of(id));
+        let (file, count) = shard.open.entry(id).or_insert_with(|| (fresh(), 0));
         *count += 1;
         let broken = file.check(me).is_err().then(|| std::mem::replace(file, fresh()));
         let opened = Opened { vfs: self.clone(), file: file.clone() };
         if broken.is_some() {
             self.withdraw_view(id);
-            kernel_cache.set_pages(id, Pages::STALE);
+            shard.set_pages(id, Pages::STALE);
         }
-        drop(kernel_cache);
+        drop(shard);
         opened
     }
 
@@ -170,7 +170,7 @@ impl Vfs {
         self.record_reply(self.namespace.begin_call(), &mut attr, Some(EntryReply { dir, name, leased: false }));
         if handle.caches {
             // The kernel may not have known the inode when it was opened, and then its pages got no version.
-            self.kernel_cache.lock().set_pages(id, Pages::STALE);
+            self.kernel_inodes.of(id).set_pages(id, Pages::STALE);
         }
         Ok((attr, handle))
     }
@@ -195,17 +195,16 @@ impl Vfs {
     fn handle(&self, opened: Opened, inode: &Inode, flags: i32) -> Handle {
         let (id, current) = (opened.file.id, Pages::of(inode.version));
         let is_empty = inode.size == 0 && opened.file.unpublished.try_lock().is_ok_and(|slot| slot.is_none());
-        let mut kernel_cache = self.kernel_cache.lock();
+        let mut shard = self.kernel_inodes.of(id);
         let alone = opened.file.cachers.load(SeqCst) == 0;
         let direct = self.is_direct(flags, alone, is_empty);
         let caches = !direct || flags & libc::O_ACCMODE != libc::O_WRONLY;
         opened.file.has_pages.fetch_or(!direct, SeqCst);
-        let keeps_pages = !caches || self.buffers_writes() || [Pages::NONE, current].contains(&kernel_cache.pages(id));
-        let first_pass =
-            alone && kernel_cache.pages(id) != current && flags & (libc::O_ACCMODE | FOR_EXEC) == libc::O_RDONLY;
+        let keeps_pages = !caches || self.buffers_writes() || [Pages::NONE, current].contains(&shard.pages(id));
+        let first_pass = alone && shard.pages(id) != current && flags & (libc::O_ACCMODE | FOR_EXEC) == libc::O_RDONLY;
         let dropped_to = Mutex::new((first_pass && inode.size >= STREAM_BYTES).then_some(0));
         if keeps_pages && caches {
-            kernel_cache.set_pages(id, current);
+            shard.set_pages(id, current);
         }
         let (writes, pages_after) =
             (flags & libc::O_ACCMODE != libc::O_RDONLY, Mutex::new((!keeps_pages).then_some(current)));
@@ -225,7 +224,7 @@ impl Vfs {
             shared_offset,
         };
         handle.counters().for_each(|count| _ = count.fetch_add(1, SeqCst));
-        drop(kernel_cache);
+        drop(shard);
         handle
     }
 
@@ -233,7 +232,7 @@ impl Vfs {
     /// the open, and so has dropped its stale pages.
     pub(super) async fn enter(&self, handle: &Handle) -> Result<()> {
         if let Some(pages) = handle.pages_after.lock().take() {
-            self.kernel_cache.lock().set_pages(handle.file().id, pages);
+            self.kernel_inodes.of(handle.file().id).set_pages(handle.file().id, pages);
         }
         self.cluster.wait_for_lease().await?;
         handle.file().check(self.cluster.me())
@@ -278,7 +277,7 @@ impl Vfs {
         let entered = self.enter(handle).await;
         let published = if handle.writes && entered.is_ok() { self.publish_for(handle).await } else { entered };
         if handle.writes && published.is_err() {
-            self.kernel_cache.lock().set_pages(file.id, Pages::STALE);
+            self.kernel_inodes.of(file.id).set_pages(file.id, Pages::STALE);
         }
         if handle.writes {
             self.outdate_view(file.id);

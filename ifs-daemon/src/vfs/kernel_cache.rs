@@ -5,27 +5,23 @@
 //! and that waits for the time to run out. A recall leaves a file's pages alone, since dropping them would wait behind
 //! reads. They are dropped when the file is next opened or locked.
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture};
-use ifs_proto::limits::MAX_DEPTH;
 use ifs_proto::{Inode, InodeId, Leased, Name, Result};
-use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::Vfs;
-use super::open_file::{OpenFile, Pages};
+use super::kernel_inodes::{KernelInode, KnownName};
+use super::open_file::Pages;
 use crate::namespace::{Bucket, KERNEL_TTL, KernelView, Sequence};
 use crate::runtime::Job;
 use crate::runtime::clock::{Instant, sleep, timeout_at};
 
-/// A directory in which taking back a name had to wait gets no cached names for this long.
-const CONTENDED_FOR: Duration = Duration::from_secs(10);
 const STALLED_AFTER: Duration = Duration::from_millis(30);
 /// A call that changes a directory holds its lock while it waits for other nodes, whose own calls may be waiting for a
 /// name to be dropped here. Only that name's timeout ends such a circle, so names are kept this briefly in a directory
@@ -33,7 +29,6 @@ const STALLED_AFTER: Duration = Duration::from_millis(30);
 const SHARED_NAME_TTL: Duration = Duration::from_millis(100);
 /// The kernel rounds timeouts up to its timer tick.
 const SLACK: Duration = Duration::from_millis(30);
-const MAX_OTHER_NAMES: usize = 64;
 
 /// How long the kernel may keep that a read-only directory lacks a name, which was still so at `asked`.
 pub fn missing_ttl(asked: Instant) -> Duration {
@@ -52,77 +47,6 @@ pub trait Kernel: Send + Sync {
     fn drop_names(&self, names: Vec<(InodeId, Name)>) -> Job<()>;
 }
 
-/// An inode that the kernel has looked up. This is kept small, because there may be millions.
-struct KernelInode {
-    pages: Pages,
-    /// When all that is cached of it expires, and when its names do, in hundredths of a second since the start.
-    cached_until: u32,
-    named_until: u32,
-    lookups: u32,
-    /// The name that the kernel has last been given for it.
-    name: KnownName,
-}
-
-type KnownName = (InodeId, SmallVec<[u8; 16]>);
-
-#[derive(Default)]
-pub struct KernelCache {
-    known: FxHashMap<InodeId, KernelInode>,
-    /// Known inodes that can be in use without being open here: directories, FIFOs and the like.
-    special: rustc_hash::FxHashSet<InodeId>,
-    /// The earlier names of known files that have several.
-    other_names: FxHashMap<InodeId, Vec<KnownName>>,
-    pub open: FxHashMap<InodeId, (Arc<OpenFile>, u32)>,
-    contended: FxHashMap<InodeId, Instant>,
-    /// The directories that this node has changed at other nodes lately, and when.
-    pub shared: FxHashMap<InodeId, Instant>,
-    cached_until: u32,
-}
-
-impl KernelCache {
-    pub fn pages(&self, id: InodeId) -> Pages {
-        self.known.get(&id).map_or(Pages::NONE, |known| known.pages)
-    }
-
-    pub fn set_pages(&mut self, id: InodeId, pages: Pages) {
-        self.known.get_mut(&id).into_iter().for_each(|known| known.pages = pages);
-    }
-
-    pub fn note_name(&mut self, id: InodeId, dir: InodeId, name: &[u8], has_others: bool) {
-        let is_news = |known: &&mut KernelInode| !name.is_empty() && (known.name.0, &*known.name.1) != (dir, name);
-        let Some(known) = self.known.get_mut(&id).filter(is_news) else { return };
-        let earlier = std::mem::replace(&mut known.name, (dir, name.into()));
-        if (has_others || self.other_names.contains_key(&id)) && !earlier.1.is_empty() {
-            let others = self.other_names.entry(id).or_default();
-            others.extend((others.len() < MAX_OTHER_NAMES && !others.contains(&earlier)).then_some(earlier));
-        }
-    }
-
-    fn path_in<'a>(&'a self, mut dir: InodeId, name: &'a [u8]) -> Option<PathBuf> {
-        let mut names = SmallVec::<[&[u8]; 16]>::from_elem(name, 1);
-        while dir != InodeId::ROOT && names.len() <= MAX_DEPTH {
-            let (above, name) = &self.known.get(&dir)?.name;
-            names.push(name);
-            dir = *above;
-        }
-        (dir == InodeId::ROOT && !name.is_empty()).then(|| names.into_iter().rev().map(OsStr::from_bytes).collect())
-    }
-
-    /// Tells whether other nodes are likely to want the directory's names back soon.
-    pub fn is_fought_over(&self, dir: InodeId) -> bool {
-        self.contended.contains_key(&dir) || self.shared.contains_key(&dir)
-    }
-
-    pub fn shrink(&mut self) {
-        self.contended.retain(|_, since| since.elapsed() < CONTENDED_FOR);
-        self.shared.retain(|_, since| since.elapsed() < CONTENDED_FOR);
-        if self.known.capacity() > 4 * self.known.len() + 4096 {
-            self.known.shrink_to_fit();
-            self.special.shrink_to_fit();
-        }
-    }
-}
-
 /// A name that a reply gives the kernel.
 pub struct EntryReply<'a> {
     pub dir: InodeId,
@@ -134,7 +58,7 @@ pub struct EntryReply<'a> {
 impl Vfs {
     /// The path from the top of the pool by which the kernel knows this name. Another node may have moved it since.
     pub(crate) fn path_in(&self, dir: InodeId, name: &[u8]) -> Option<PathBuf> {
-        self.kernel_cache.lock().path_in(dir, name)
+        self.kernel_inodes.path_in(dir, name)
     }
 
     /// The paths by which a program may have come to the inode, the likeliest first. `None` if they are not all known.
@@ -142,11 +66,7 @@ impl Vfs {
         if id == InodeId::ROOT {
             return Some(SmallVec::from_buf([PathBuf::new()]));
         }
-        let kernel_cache = self.kernel_cache.lock();
-        let others = kernel_cache.other_names.get(&id).map_or(&[][..], Vec::as_slice);
-        let names = std::iter::once(&kernel_cache.known.get(&id)?.name).chain(others);
-        let paths: SmallVec<_> = names.filter_map(|(dir, name)| kernel_cache.path_in(*dir, name)).collect();
-        Some(paths).filter(|paths| !paths.is_empty() && others.len() < MAX_OTHER_NAMES)
+        self.kernel_inodes.paths_of(id)
     }
 
     fn instant(&self, centiseconds: u32) -> Instant {
@@ -165,20 +85,23 @@ impl Vfs {
         let expiry = |ttl: Duration| ((now + ttl + SLACK).as_millis() / 10) as u32;
         let until = expiry(ttl);
         let unchanged = |bucket| self.namespace.unchanged_since(bucket, begun);
-        let mut kernel_cache = self.kernel_cache.lock();
+        let longest = entry_reply.as_ref().map_or(ttl, |entry| match self.kernel_inodes.of(entry.dir) {
+            shard if shard.contended.contains_key(&entry.dir) => Duration::ZERO,
+            shard if shard.shared.contains_key(&entry.dir) => ttl.min(SHARED_NAME_TTL),
+            _ => ttl,
+        });
+        // This comes before the checks, so that a recall which they miss finds it.
+        self.kernel_inodes.cached_until.fetch_max(until, SeqCst);
+        let mut shard = self.kernel_inodes.of(attr.id);
         attr.ttl = if attr.leased && unchanged(Bucket::inode(attr.id)) { ttl } else { Duration::ZERO };
         if let Some(EntryReply { dir, name, leased }) = entry_reply {
             // Only lookups show that a task uses a FIFO or socket, and by which of several names it opens a file.
             let is_channel = [libc::S_IFIFO, libc::S_IFSOCK].contains(&(attr.mode & libc::S_IFMT));
             let has_view = self.buffers_writes() && attr.mode & libc::S_IFMT == libc::S_IFREG;
-            let is_watched = is_channel || has_view || kernel_cache.other_names.contains_key(&attr.id);
-            let keeps = leased
-                && !is_watched
-                && unchanged(Bucket::name(dir, name))
-                && !kernel_cache.contended.contains_key(&dir);
-            let longest = if kernel_cache.shared.contains_key(&dir) { SHARED_NAME_TTL } else { ttl };
-            attr.name_ttl = if keeps { ttl.min(longest) } else { Duration::ZERO };
-            let known = kernel_cache.known.entry(attr.id).or_insert(KernelInode {
+            let is_watched = is_channel || has_view || shard.other_names.contains_key(&attr.id);
+            let keeps = leased && !is_watched && unchanged(Bucket::name(dir, name)) && !longest.is_zero();
+            attr.name_ttl = if keeps { longest } else { Duration::ZERO };
+            let known = shard.known.entry(attr.id).or_insert(KernelInode {
                 pages: Pages::NONE,
                 cached_until: 0,
                 named_until: 0,
@@ -187,39 +110,34 @@ impl Vfs {
             });
             known.lookups = known.lookups.wrapping_add(1);
             known.named_until = known.named_until.max(if keeps { expiry(attr.name_ttl) } else { 0 });
-            kernel_cache.note_name(attr.id, dir, name, attr.links > 1 && attr.mode & libc::S_IFMT != libc::S_IFDIR);
+            shard.note_name(attr.id, dir, name, attr.links > 1 && attr.mode & libc::S_IFMT != libc::S_IFDIR);
             if attr.mode & libc::S_IFMT != libc::S_IFREG {
-                kernel_cache.special.insert(attr.id);
+                shard.special.insert(attr.id);
             }
-            self.choose_view(&mut kernel_cache, attr);
+            self.choose_view(&mut shard, attr);
         }
-        kernel_cache
-            .known
-            .get_mut(&attr.id)
-            .into_iter()
-            .for_each(|known| known.cached_until = known.cached_until.max(until));
-        kernel_cache.cached_until = kernel_cache.cached_until.max(until);
+        shard.known.get_mut(&attr.id).into_iter().for_each(|known| known.cached_until = known.cached_until.max(until));
     }
 
     pub fn forget(&self, number: InodeId, lookups: u64) {
-        let mut kernel_cache = self.kernel_cache.lock();
-        let id = self.views.as_ref().map_or(number, |views| views.lock().forget(number, lookups));
-        let Some(known) = kernel_cache.known.get_mut(&id) else { return };
+        let id = self.inode_for(number.0);
+        let mut shard = self.kernel_inodes.of(id);
+        self.views.as_ref().inspect(|views| views.lock().forget(number, lookups));
+        let Some(known) = shard.known.get_mut(&id) else { return };
         known.lookups = known.lookups.wrapping_sub(lookups as u32);
         if known.lookups == 0 {
-            kernel_cache.known.remove(&id);
-            kernel_cache.special.remove(&id);
-            kernel_cache.other_names.remove(&id);
+            shard.known.remove(&id);
+            shard.special.remove(&id);
+            shard.other_names.remove(&id);
         }
     }
 
     /// Returns when what the kernel has cached of the inode expires, if it has anything.
     fn inode_cached_until(&self, id: InodeId) -> Option<Instant> {
-        let kernel_cache = self.kernel_cache.lock();
         let until = if id == InodeId::ROOT {
-            Some(kernel_cache.cached_until)
+            Some(self.kernel_inodes.cached_until.load(SeqCst))
         } else {
-            kernel_cache.known.get(&id).map(|known| known.cached_until)
+            self.kernel_inodes.of(id).known.get(&id).map(|known| known.cached_until)
         };
         until.map(|until| self.instant(until))
     }
@@ -241,7 +159,7 @@ impl Vfs {
         let mut dropped = kernel.drop_names(names);
         let stalled = until.min(Instant::now() + STALLED_AFTER);
         if timeout_at(stalled, &mut dropped).await.is_err() && stalled < until {
-            self.kernel_cache.lock().contended.extend(dirs.into_iter().map(|dir| (dir, Instant::now())));
+            dirs.into_iter().for_each(|dir| _ = self.kernel_inodes.of(dir).contended.insert(dir, Instant::now()));
             let _ = timeout_at(until, dropped).await;
         }
     }
@@ -251,13 +169,13 @@ impl Vfs {
         if self.buffers_writes() {
             return Box::pin(self.catch_up(id)).await;
         }
-        let (pages, current) = (self.kernel_cache.lock().pages(id), Pages::of(inode.version));
+        let (pages, current) = (self.kernel_inodes.of(id).pages(id), Pages::of(inode.version));
         if ![Pages::NONE, current].contains(&pages) {
             self.drop_pages(id, 0, 0).await;
         }
         self.raise_size(id, inode);
         if pages != Pages::NONE {
-            self.kernel_cache.lock().set_pages(id, current);
+            self.kernel_inodes.of(id).set_pages(id, current);
         }
         Ok(())
     }
@@ -266,7 +184,7 @@ impl Vfs {
     /// change comes meanwhile, and would then miss bytes that were there at the open. No page of an earlier version
     /// may be in use, since the one that held the end has zeros after it.
     pub(super) fn raise_size(&self, id: InodeId, inode: &Inode) {
-        let is_new = inode.size > 0 && self.kernel_cache.lock().pages(id) != Pages::of(inode.version);
+        let is_new = inode.size > 0 && self.kernel_inodes.of(id).pages(id) != Pages::of(inode.version);
         self.kernel.get().filter(|_| is_new).into_iter().for_each(|kernel| kernel.raise_size(id, inode.size));
     }
 
@@ -284,12 +202,12 @@ impl KernelView for Vfs {
     }
 
     fn is_open_or_special(&self, inode: InodeId) -> bool {
-        let kernel_cache = self.kernel_cache.lock();
-        kernel_cache.open.contains_key(&inode) || kernel_cache.special.contains(&inode)
+        let shard = self.kernel_inodes.of(inode);
+        shard.open.contains_key(&inode) || shard.special.contains(&inode)
     }
 
     fn open_inodes(&self) -> Vec<InodeId> {
-        self.kernel_cache.lock().open.keys().copied().collect()
+        self.kernel_inodes.shards().flat_map(|shard| Vec::from_iter(shard.open.keys().copied())).collect()
     }
 
     fn invalidate<'a>(&'a self, keys: &'a [Leased]) -> BoxFuture<'a, ()> {
@@ -301,7 +219,7 @@ impl KernelView for Vfs {
                     Leased::Inode(id) => self.drop_attributes(&**kernel, *id).await,
                     Leased::Part(part) => self.drop_attributes(&**kernel, part.dir).await,
                     Leased::Entry(part, name, id) => {
-                        let trusted = self.kernel_cache.lock().known.get(id).map(|known| known.named_until);
+                        let trusted = self.kernel_inodes.of(*id).known.get(id).map(|known| known.named_until);
                         let Some(trusted) = trusted else { continue };
                         until = until.max(self.instant(trusted));
                         names.push((part.dir, name.clone()));
@@ -316,6 +234,6 @@ impl KernelView for Vfs {
     }
 
     fn cached_until(&self) -> Instant {
-        self.instant(self.kernel_cache.lock().cached_until)
+        self.instant(self.kernel_inodes.cached_until.load(SeqCst))
     }
 }

@@ -62,7 +62,7 @@ impl Vfs {
     async fn worth_describing(&self, id: InodeId, listing: &Listing) -> Option<SharedInode> {
         let is_wanted = !self.buffers_writes()
             && listing.len() as u64 <= CACHEABLE_ENTRIES
-            && !self.kernel_cache.lock().is_fought_over(id);
+            && !self.kernel_inodes.of(id).is_fought_over(id);
         let may_search = |dir: &Inode| !dir.is_unlisted() && self.access.allows(dir, SEARCH);
         if is_wanted { self.namespace.inode(id).await.ok().filter(|dir| may_search(dir)) } else { None }
     }

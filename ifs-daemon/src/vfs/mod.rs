@@ -11,6 +11,7 @@ mod data;
 mod direct;
 mod files;
 mod kernel_cache;
+mod kernel_inodes;
 mod listing;
 mod locks;
 mod names;
@@ -39,7 +40,7 @@ pub(crate) use attached::AttachedFolders;
 pub use attributes::{Attr, NOW, Space};
 pub use data::Position;
 pub use kernel_cache::Kernel;
-use kernel_cache::KernelCache;
+use kernel_inodes::KernelInodes;
 pub use listing::{Listing, OpenDirectory};
 pub use names::{Creator, Lookup};
 pub(crate) use open_file::Found;
@@ -64,7 +65,7 @@ pub struct Vfs {
     maps_direct_files: AtomicBool,
     attached: OnceLock<Weak<dyn AttachedFolders>>,
     follower: OnceLock<Weak<dyn VersionFollower>>,
-    kernel_cache: Mutex<KernelCache>,
+    kernel_inodes: KernelInodes,
     /// Closed files whose hint asks for a copy on every node.
     to_broadcast: Queue<InodeId>,
     started: Instant,
@@ -82,7 +83,7 @@ impl Vfs {
             maps_direct_files: AtomicBool::new(false),
             attached: OnceLock::new(),
             follower: OnceLock::new(),
-            kernel_cache: Mutex::default(),
+            kernel_inodes: KernelInodes::default(),
             to_broadcast: Queue::default(),
             started: Instant::now(),
         });
@@ -116,6 +117,10 @@ impl Vfs {
         self.transfer.stats.requests.add(1);
     }
 
+    pub(crate) fn lock_waits(&self) -> Duration {
+        self.kernel_inodes.waited()
+    }
+
     pub(crate) fn is_mounted(&self) -> bool {
         self.kernel.get().is_some_and(|kernel| kernel.is_mounted())
     }
@@ -123,7 +128,7 @@ impl Vfs {
     async fn maintain(self: Arc<Self>) {
         loop {
             self.cluster.runtime.tick(SHRINK_EVERY).await;
-            self.kernel_cache.lock().shrink();
+            self.kernel_inodes.shards().for_each(|mut shard| shard.shrink());
         }
     }
 

@@ -75,7 +75,7 @@ impl Vfs {
     pub(super) async fn may_change(&self, id: InodeId) -> Result<()> {
         let (dir, routing) = (self.namespace.inode(id).await?, self.cluster.routing());
         if dir.home()?.is_some_and(|home| !home.shards.is_empty() || !routing.serves(home.head.slot())) {
-            self.kernel_cache.lock().shared.insert(id, Instant::now());
+            self.kernel_inodes.of(id).shared.insert(id, Instant::now());
         }
         if self.access.is_enforced() {
             super::writable(&dir)?;
@@ -184,9 +184,9 @@ impl Vfs {
             self.permit(&*self.namespace.inode(moved.inode).await?, WRITE).await?;
         }
         let (back, moved) = self.namespace.rename(from, to, mode).await?;
-        let mut kernel_cache = self.kernel_cache.lock();
-        back.into_iter().for_each(|back| kernel_cache.note_name(back.inode, from.0, from.1, false));
-        kernel_cache.note_name(moved.inode, to.0, to.1, false);
+        back.into_iter()
+            .for_each(|back| self.kernel_inodes.of(back.inode).note_name(back.inode, from.0, from.1, false));
+        self.kernel_inodes.of(moved.inode).note_name(moved.inode, to.0, to.1, false);
         Ok((back, moved))
     }
 }

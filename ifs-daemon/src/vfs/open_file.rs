@@ -53,12 +53,12 @@ pub struct Opened {
 
 impl Drop for Opened {
     fn drop(&mut self) {
-        let mut kernel_cache = self.vfs.kernel_cache.lock();
-        let Some((_, count)) = kernel_cache.open.get_mut(&self.file.id) else { return };
+        let mut shard = self.vfs.kernel_inodes.of(self.file.id);
+        let Some((_, count)) = shard.open.get_mut(&self.file.id) else { return };
         *count -= 1;
         if *count == 0 {
-            let last = kernel_cache.open.remove(&self.file.id);
-            drop(kernel_cache);
+            let last = shard.open.remove(&self.file.id);
+            drop(shard);
             drop(last);
         }
     }

@@ -91,8 +91,9 @@ impl Vfs {
     }
 
     fn written_files(&self) -> Vec<Arc<OpenFile>> {
-        let kernel_cache = self.kernel_cache.lock();
-        kernel_cache.open.values().map(|open| open.0.clone()).filter(|file| file.writers.load(SeqCst) > 0).collect()
+        let open =
+            self.kernel_inodes.shards().flat_map(|shard| Vec::from_iter(shard.open.values().map(|it| it.0.clone())));
+        open.filter(|file| file.writers.load(SeqCst) > 0).collect()
     }
 
     /// Publishes all that has been written to this node's open files, also through shared mappings.

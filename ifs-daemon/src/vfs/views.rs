@@ -51,9 +51,8 @@ impl Views {
         self.numbers.entry(number).or_insert((id, 0)).1 += 1;
     }
 
-    /// Returns the inode that the number stood for.
-    pub fn forget(&mut self, number: InodeId, lookups: u64) -> InodeId {
-        let Some((id, count)) = self.numbers.get_mut(&number) else { return number };
+    pub fn forget(&mut self, number: InodeId, lookups: u64) {
+        let Some((id, count)) = self.numbers.get_mut(&number) else { return };
         *count = count.saturating_sub(lookups);
         let id = *id;
         if *count == 0 {
@@ -62,6 +61,5 @@ impl Views {
                 self.newest.remove(&id);
             }
         }
-        id
     }
 }

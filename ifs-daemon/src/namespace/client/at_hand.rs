@@ -31,7 +31,7 @@ impl Namespace {
 
     /// Tells whether this node has a directory's times.
     pub fn has_head(&self, home: &Home) -> bool {
-        self.cluster.routing().serves(home.head.slot()) || self.cache.lock().part(home.head).is_some()
+        self.cluster.routing().serves(home.head.slot()) || self.cache.read().part(home.head).is_some()
     }
 
     /// Caches the inodes of the directory's leased parts. A failure leaves them to be fetched when they are looked up.
@@ -44,7 +44,7 @@ impl Namespace {
                 && routing.server(entry.inode.slot()) == routing.server(home.part_for(name).slot())
         };
         if listing.iter().filter(would_come).count() > listing.len() / MISSING_SHARE {
-            let leased = home.parts().filter(|&part| self.cache.lock().part(part).is_some());
+            let leased = home.parts().filter(|&part| self.cache.read().part(part).is_some());
             let fetches = Vec::from_iter(leased.map(|part| self.ask_listing(part, true)));
             stream::iter(fetches).buffer_unordered(16).count().await;
         }

@@ -27,6 +27,7 @@ use parking_lot::Mutex;
 
 use super::owner::{LocalCache, Owner};
 use crate::cluster::Cluster;
+use crate::runtime::SharedLock;
 use crate::runtime::clock::{Instant, sleep_until};
 use crate::slots::Slots;
 pub use cache::{Bucket, Sequence};
@@ -59,7 +60,7 @@ pub struct Namespace {
     this: Weak<Self>,
     kernel_view: OnceLock<Weak<dyn KernelView>>,
     sequence: AtomicU64,
-    cache: Mutex<Cache>,
+    cache: SharedLock<Cache>,
     /// When other nodes' changes were last recalled from here. The kernel orders this node's own changes itself.
     recalled: Invalidations,
     /// The requests that may still be sent again. Owners must remember their outcomes.
@@ -76,7 +77,7 @@ impl Namespace {
             this: this.clone(),
             kernel_view: OnceLock::new(),
             sequence: AtomicU64::new(1),
-            cache: Mutex::default(),
+            cache: SharedLock::default(),
             recalled: Invalidations::default(),
             pending: Mutex::default(),
             compiled: Mutex::default(),
@@ -94,6 +95,10 @@ impl Namespace {
 
     pub fn set_kernel_view(&self, kernel_view: Weak<dyn KernelView>) {
         self.kernel_view.get_or_init(|| kernel_view);
+    }
+
+    pub fn lock_waits(&self) -> Duration {
+        self.cache.waited()
     }
 
     fn kernel_view(&self) -> Option<Arc<dyn KernelView>> {

@@ -23,7 +23,7 @@ impl Namespace {
         key: impl FnOnce(&T) -> Leased,
     ) -> Result<Option<WithLease<T>>> {
         self.cluster.wait_for_lease().await?;
-        let state = self.slots.lock();
+        let state = self.slots.read();
         if state.serves(guard.slot()) {
             if state.table.is_guarded(guard) {
                 return Ok(None);
@@ -34,7 +34,7 @@ impl Namespace {
         }
         let usable = state.routing.may_cache();
         drop(state);
-        Ok(usable.then(|| cached(&self.cache.lock())).flatten().map(|value| (value, true)))
+        Ok(usable.then(|| cached(&self.cache.read())).flatten().map(|value| (value, true)))
     }
 
     async fn read_from_owner(&self, query: Query) -> Result<(Found, Sequence)> {
@@ -63,7 +63,7 @@ impl Namespace {
             None => {
                 let inode = Box::pin(self.fresh_inode(id)).await?;
                 // A later reply may have brought a newer one, and the lease is for that.
-                let leased = self.cache.lock().inodes.get(&id).is_some_and(|kept| SharedInode::ptr_eq(kept, &inode));
+                let leased = self.cache.read().inodes.get(&id).is_some_and(|kept| SharedInode::ptr_eq(kept, &inode));
                 Ok((inode, leased))
             }
         }
@@ -80,8 +80,8 @@ impl Namespace {
             let later = inodes.range(id..).take_while(|(other, _)| other.slot() == id.slot());
             later.take(limit).map(|(id, inode)| (*id, inode.clone())).collect()
         };
-        let state = self.slots.lock();
-        if state.serves(id.slot()) { near(&state.table.inodes) } else { near(&self.cache.lock().inodes) }
+        let state = self.slots.read();
+        if state.serves(id.slot()) { near(&state.table.inodes) } else { near(&self.cache.read().inodes) }
     }
 
     /// Reads the part that has a directory's times.
@@ -128,18 +128,18 @@ impl Namespace {
         if entry.is_some() || leased && record.role == Role::Whole {
             self.read_ahead(part, name, record.entries, entry.is_some()).await?;
         }
-        Ok((entry, self.cache.lock().entry(part, name) == Some(entry)))
+        Ok((entry, self.cache.read().entry(part, name) == Some(entry)))
     }
 
     /// Notes that a name's inode had to be fetched alone, as happens when a listing is followed by a `stat` of each.
     pub async fn missed_inode(&self, dir: &Inode, name: &[u8]) -> Result<()> {
         let Some(part) = dir.home()?.map(|home| home.part_for(name)) else { return Ok(()) };
-        let Some(record) = self.cache.lock().part(part) else { return Ok(()) };
+        let Some(record) = self.cache.read().part(part) else { return Ok(()) };
         self.read_ahead(part, name, record.entries, true).await
     }
 
     pub fn is_local(&self, id: InodeId) -> bool {
-        self.cluster.routing().serves(id.slot()) || self.cache.lock().inodes.contains_key(&id)
+        self.cluster.routing().serves(id.slot()) || self.cache.read().inodes.contains_key(&id)
     }
 
     async fn read_ahead(&self, part: PartId, name: &[u8], entries: u64, with_inodes: bool) -> Result<()> {

@@ -23,6 +23,7 @@ use rustc_hash::FxHashMap;
 use tokio::sync::Notify;
 
 use crate::cluster::Cluster;
+use crate::runtime::SharedLock;
 use crate::runtime::clock::Pause;
 use crate::slots::Slots;
 use leases::Leases;
@@ -44,7 +45,7 @@ pub struct Owner {
     cluster: Arc<Cluster>,
     slots: Arc<Slots>,
     local: Weak<dyn LocalCache>,
-    leases: Mutex<Leases>,
+    leases: SharedLock<Leases>,
     /// For each sender, the serial below which its requests are refused.
     floors: Mutex<FxHashMap<NodeId, u64>>,
     /// Notified when an intent or a lock has gone, so that the requests that wait for it try again.
@@ -95,7 +96,7 @@ impl Owner {
 
     /// Tells whether a change to the record is waiting for its recalls. Call it under the table's lock.
     pub fn is_changing(&self, key: impl FnOnce() -> Leased) -> bool {
-        self.leases.lock().is_changing(key)
+        self.leases.read().is_changing(key)
     }
 
     fn in_local_use(&self, inode: InodeId) -> bool {

@@ -11,11 +11,11 @@ use ifs_proto::{
     Change, Entry, Error, Guard, InodeId, Intent, Leased, Lock, Name, NodeId, PartId, RequestId, Result, Role, SlotId,
     Step,
 };
-use parking_lot::MutexGuard;
 
 use super::leases::Leases;
 use super::recall::{Outdated, RecallSets};
 use super::{Owner, state_machine};
+use crate::runtime::LockGuard;
 use crate::runtime::clock::{Instant, timeout};
 use crate::slots::{State, Table};
 
@@ -34,7 +34,7 @@ enum Progress {
 }
 
 impl Owner {
-    pub(super) fn leases(&self, state: &State) -> MutexGuard<'_, Leases> {
+    pub(super) fn leases(&self, state: &State) -> LockGuard<'_, Leases> {
         let mut leases = self.leases.lock();
         leases.follow(&state.routing);
         leases
