@@ -262,7 +262,8 @@ rpc! {
     ListSource { dir: InodeId, after: Option<Name> } -> Vec<(Name, u32)>;
 }
 
-pub type Sum = [u8; 32];
+/// A chunk's checksum in stores and between nodes.
+pub type Sum = [u8; 16];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Fetched {

@@ -34,14 +34,14 @@ impl Tag {
         for (at, word) in [self.chunk.inode.0, self.chunk.segment.0, place, self.held.into()].into_iter().enumerate() {
             bytes[8 * at..][..8].copy_from_slice(&word.to_le_bytes());
         }
-        bytes[32..].copy_from_slice(&self.sum);
+        bytes[32..48].copy_from_slice(&self.sum);
         bytes
     }
 
     fn from_bytes(bytes: &[u8; TAG_BYTES]) -> Self {
         let word = |at: usize| u64::from_le_bytes(bytes.as_chunks().0[at]);
         let chunk = ChunkId { inode: InodeId(word(0)), segment: SegmentId(word(1)), index: (word(2) >> 32) as u32 };
-        Self { chunk, len: word(2) as u32, held: word(3) == 1, sum: bytes.as_chunks().0[1] }
+        Self { chunk, len: word(2) as u32, held: word(3) == 1, sum: bytes.as_chunks().0[2] }
     }
 }
 

@@ -1,6 +1,6 @@
 //! This node's chunks of file data, in a RAM tier and an optional SSD tier.
 //!
-//! Every read is checked against the chunk's BLAKE3 sum, here or by the node that it is sent to. A damaged chunk
+//! Every read is checked against the chunk's sum, here or by the node that it is sent to. A damaged chunk
 //! then reads as a missing one. A chunk is visible only once it has been written whole, and it is missing for a moment while its writer overwrites it in place. Only
 //! cached copies are evicted to make room.
 //!
@@ -51,8 +51,9 @@ impl Chunk {
     }
 }
 
+/// It has to find damage and not forgery, and every read and write pays for it, so it is no cryptographic hash.
 pub fn sum_of(bytes: &[u8]) -> Sum {
-    blake3::hash(bytes).into()
+    twox_hash::XxHash3_128::oneshot(bytes).to_le_bytes()
 }
 
 /// What happened to chunks without the layers above asking for it.

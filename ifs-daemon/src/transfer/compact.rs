@@ -17,6 +17,10 @@ use crate::namespace::wanted_copies;
 
 const SMALL_SEGMENTS: usize = 128;
 const SMALL_EXTENTS: usize = 1024;
+/// Extents of this size read well enough as they are, and a rewrite would take them from the nodes that wrote them. So they
+/// stay until there are this many.
+const RECORD_BYTES: u64 = 16 << 10;
+const RECORDS: usize = 1 << 16;
 const WASTED_BYTES: u64 = 4 << 20;
 
 /// Another file with the same bytes.
@@ -36,9 +40,11 @@ struct Waste {
 impl Waste {
     fn of(layout: &Layout) -> Option<Self> {
         let held = || layout.segments.iter().filter(|segment| !segment.is_source());
+        let has_records = layout.data_bytes() >= layout.extents.len() as u64 * RECORD_BYTES;
+        let enough = if has_records { RECORDS } else { SMALL_EXTENTS };
         let waste = Self {
             scattered: held().filter(|segment| segment.len < SMALL_BYTES).count() >= SMALL_SEGMENTS,
-            fragmented: layout.extents.seams() >= SMALL_EXTENTS.max(layout.extents.len() * 3 / 4),
+            fragmented: layout.extents.seams() >= enough.max(layout.extents.len() * 3 / 4),
             hollow: held().map(|segment| segment.len).sum::<u64>() > 2 * layout.data_bytes() + WASTED_BYTES,
         };
         (waste != Self::default()).then_some(waste)

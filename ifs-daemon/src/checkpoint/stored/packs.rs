@@ -32,7 +32,7 @@ pub fn is_damage(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::NotFound | ErrorKind::UnexpectedEof | ErrorKind::InvalidData)
 }
 
-fn entry_reply(path: &OsString, error: io::Error) -> io::Error {
+fn naming_file(path: &OsString, error: io::Error) -> io::Error {
     let cause = if error.kind() == ErrorKind::UnexpectedEof { "truncated".into() } else { error.to_string() };
     io::Error::new(error.kind(), format!("{path:?}: {cause}"))
 }
@@ -59,17 +59,18 @@ impl PackWriter {
                 Some(file) => file.clone(),
                 none => none.insert(Arc::new(create_file(Path::new(&*self.path))?)).clone(),
             };
-            let pieces: Vec<_> = chunks.iter().flat_map(|chunk| [&chunk.sum[..], &chunk.bytes]).collect();
+            let sums = Vec::from_iter(chunks.iter().map(|chunk| blake3::hash(&chunk.bytes)));
+let pieces: Vec<_> = chunks.iter().zip(&sums).flat_map(|(chunk, sum)| [sum.as_slice(), &chunk.bytes]).collect();
             before_change();
             file.write_all_at(&pieces.concat(), offset)
         };
-        write().map_err(|error| entry_reply(&self.path, error))
+        write().map_err(|error| naming_file(&self.path, error))
     }
 
     /// Syncs, and returns the length: 0 if nothing was written.
     pub fn seal(&self) -> io::Result<u64> {
         let (Some(file), len) = (self.file.lock().clone(), self.end.load(Relaxed)) else { return Ok(0) };
-        file.set_len(len).and_then(|()| sync(&file)).map(|()| len).map_err(|error| entry_reply(&self.path, error))
+        file.set_len(len).and_then(|()| sync(&file)).map(|()| len).map_err(|error| naming_file(&self.path, error))
     }
 }
 
@@ -87,11 +88,12 @@ impl PackReader {
             let offset = packed.offset + packed_len(u64::from(index) * CHUNK_BYTES);
             let mut stored = vec![0; SUM_BYTES + segment.chunk_len(index)];
             file.read_exact_at(&mut stored, offset)?;
-            let stored = Bytes::from(stored);
-            let chunk = Some(Chunk::new(stored.slice(SUM_BYTES..))).filter(|chunk| chunk.sum == stored[..SUM_BYTES]);
+            let mut stored = Bytes::from(stored);
+            let sum = stored.split_to(SUM_BYTES);
+let chunk = (blake3::hash(&stored) == sum[..]).then(|| Chunk::new(stored));
             let damaged = || format!("damaged: the checksum at byte {offset} does not match");
             chunk.ok_or_else(|| io::Error::new(ErrorKind::InvalidData, damaged()))
         };
-        read().map_err(|error| entry_reply(&packed.file, error))
+        read().map_err(|error| naming_file(&packed.file, error))
     }
 }
