@@ -12,18 +12,25 @@ pub trait Rpc: Serialize + DeserializeOwned + Send + Sync + 'static {
     const KIND: u32;
     /// Whether the receiver stops work when the sender gives up. Changes must run to their end.
     const CANCELLABLE: bool;
-    /// Whether it or its reply carries file data, which must not hold up other messages.
-    const BULK: bool;
+    const LANE: Lane;
 }
 
-/// Declares requests: `Name { field: Type } -> Reply;`, with `, cancellable` before the `;` where that is safe, or with
-/// `, bulk`.
+/// A request is not held up by those of other lanes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Lane {
+    /// The member list, commands and background work.
+    General,
+    /// The few kinds by which file calls read and change records.
+    Records,
+    /// File data.
+    Bulk,
+}
+
+/// Declares requests: `Name { field: Type } -> Reply;`, with `, cancellable` before the `;` where that is safe. A
+/// [`Lane`] other than the general one follows the fields, as `in Bulk`.
 #[macro_export]
 macro_rules! rpc {
-    (@flags) => { (false, false) };
-    (@flags cancellable) => { (true, false) };
-    (@flags bulk) => { (false, true) };
-    ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty),* $(,)? } -> $reply:ty $(, $flag:ident)?;)*) => {$(
+    ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty),* $(,)? } $(in $lane:ident)? -> $reply:ty $(, $flag:ident)?;)*) => {$(
         $(#[$doc])*
         #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
         pub struct $name { $(pub $field: $type),* }
@@ -31,8 +38,8 @@ macro_rules! rpc {
         impl $crate::messages::Rpc for $name {
             type Reply = $reply;
             const KIND: u32 = $crate::hash_bytes(stringify!($name).as_bytes()) as u32;
-            const CANCELLABLE: bool = $crate::rpc!(@flags $($flag)?).0;
-            const BULK: bool = $crate::rpc!(@flags $($flag)?).1;
+            const CANCELLABLE: bool = !stringify!($($flag)?).is_empty();
+            const LANE: $crate::messages::Lane = [$($crate::messages::Lane::$lane,)? $crate::messages::Lane::General][0];
         }
     )*};
 }
@@ -109,19 +116,19 @@ pub struct Renewal {
 // Slots and the namespace. A `serial` orders a node's requests, so that a release cannot undo a later lease.
 rpc! {
     /// A stretch of the sender's log, filtered for the phase that began at `since`.
-    Append { since: Epoch, batch: u64, changes: Vec<Change> } -> ();
+    Append { since: Epoch, batch: u64, changes: Vec<Change> } in Records -> ();
     /// Records for a pool that is starting.
     Load { changes: Vec<Change> } -> ();
 
-    Read { serial: u64, query: Query } -> Found, cancellable;
+    Read { serial: u64, query: Query } in Records -> Found, cancellable;
     /// Asks for a change. The sender has stopped retrying all its requests below `floor`, so their outcomes can be
     /// forgotten.
-    Transact { id: RequestId, floor: u64, action: Action } -> Found;
+    Transact { id: RequestId, floor: u64, action: Action } in Records -> Found;
     /// Asks whether the request took effect. If it has not yet, it never will.
     Resolve { id: RequestId, decider: SlotId } -> bool;
     /// Takes leases back, and is answered with those inodes that are still in use. The `unchanged` ones are taken back
     /// ahead of need.
-    Recall { changed: Vec<Leased>, unchanged: Vec<Leased> } -> Vec<InodeId>;
+    Recall { changed: Vec<Leased>, unchanged: Vec<Leased> } in Records -> Vec<InodeId>;
     Release { serial: u64, leases: Vec<Leased> } -> ();
     /// Asks for the lock that stands in the way, after waiting up to `wait_ms` for it to go.
     Blocker { inode: InodeId, wanted: Lock, wait_ms: u64 } -> Option<Lock>, cancellable;
@@ -230,17 +237,17 @@ rpc! {
     /// With a `route`, the receiver is a relay and gets the chunk that way. `known` is how many readers of the chunk's
     /// span the sender knows of; `None` keeps it out of the trees. The sender checks the bytes, so a holder does that too
     /// only if `is_doubted`.
-    Fetch { chunk: ChunkId, route: Option<Vec<NodeId>>, known: Option<u32>, is_doubted: bool } -> Fetched, bulk;
+    Fetch { chunk: ChunkId, route: Option<Vec<NodeId>>, known: Option<u32>, is_doubted: bool } in Bulk -> Fetched;
     /// Fetches a part of a chunk that the receiver holds. The reply has that part's own sum.
-    FetchPart { chunk: ChunkId, within: std::ops::Range<usize> } -> Sum, bulk;
+    FetchPart { chunk: ChunkId, within: std::ops::Range<usize> } in Bulk -> Sum;
     /// Fetches small chunks in one go. The reply has the length and sum of each that the receiver holds.
-    FetchMany { chunks: Vec<ChunkId> } -> Vec<Option<(u32, Sum)>>, bulk;
+    FetchMany { chunks: Vec<ChunkId> } in Bulk -> Vec<Option<(u32, Sum)>>;
     /// Asks a relay whether it is alive.
     Alive {} -> ();
     /// Announces a reader of the chunk's span, and is told the others.
     JoinReaders { chunk: ChunkId } -> Vec<NodeId>;
     /// Stores a chunk that is being written. Without a sum, only sets room aside for it.
-    Put { chunk: ChunkId, sum: Option<Sum>, tier: Option<Tier> } -> (), bulk;
+    Put { chunk: ChunkId, sum: Option<Sum>, tier: Option<Tier> } in Bulk -> ();
     /// Frees segments in the receiver's store. `None` stands for all of the inode's segments.
     Free { segments: Vec<(InodeId, Option<SegmentId>)> } -> ();
     /// Fetches the segment and keeps it for good.

@@ -12,6 +12,7 @@ use futures_util::future::BoxFuture;
 use ifs_daemon::runtime::JobSupervisor;
 use ifs_daemon::{Answering, Frame, Inbox, Transport};
 use ifs_proto::messages::Header;
+use ifs_proto::messages::Lane;
 use ifs_proto::{Error, Result, codec};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
@@ -167,7 +168,7 @@ impl Transport for Port {
         self.inbox.get_or_init(|| inbox);
     }
 
-    fn exchange(self: Arc<Self>, to: SocketAddr, frame: Frame, _: bool) -> BoxFuture<'static, Result<Bytes>> {
+    fn exchange(self: Arc<Self>, to: SocketAddr, frame: Frame, _: Lane) -> BoxFuture<'static, Result<Bytes>> {
         async move {
             let peer = self.network.ports.lock().get(&to.port()).cloned();
             let Some(peer) = peer.filter(|_| !self.machine.state.lock().is_dead) else {

@@ -33,7 +33,7 @@ pub struct PoolFlags {
     /// The network interface for the pool's traffic [default: the fastest that works between the nodes]
     #[arg(long, value_name = "NAME")]
     interface: Option<String>,
-    /// The UDP ports that a firewall leaves open, as 50000-50100; each node takes one [default: any]
+    /// The UDP and TCP ports that a firewall leaves open, as 50000-50100; each node takes one [default: any]
     #[arg(long, value_name = "RANGE", value_parser = values::ports)]
     ports: Option<RangeInclusive<u16>>,
     /// Copies of each file; `auto` copies the files that cost more to lose than to copy, by --mtbf

@@ -69,3 +69,15 @@ fn recording_fills_its_table() {
         "#,
     );
 }
+
+#[test]
+fn small_writes_and_threads_fill_their_tables() {
+    needs!("fuse");
+    script(
+        r#"
+        export IFS_BIN=$(command -v ifs)
+        same "$("$ROOT/benches/small-writes" 2 1 | grep -cE '^(\| [0-9.]+ ){4}\|$')" 3
+        same "$("$ROOT/benches/threads" 5 8 | grep -cE '^(\| [0-9.]+ ){6}\|$')" 1
+        "#,
+    );
+}

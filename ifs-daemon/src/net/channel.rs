@@ -95,6 +95,7 @@ pub async fn answer(
                     later.push(jobs.spawn("net.answer", async move { (number, reply.await) }));
                     continue;
                 };
+                jobs.count_finished("net.answer");
                 (number, frame)
             }
         };

@@ -96,7 +96,7 @@ impl Net {
             let frame = if cancellable { reply.await } else { self.runtime.jobs.spawn("net.answer", reply).await? };
             frame.concat().into()
         } else {
-            self.transport.clone().exchange(to, frame, R::BULK).await?
+            self.transport.clone().exchange(to, frame, R::LANE).await?
         };
         let (_, body) = self.open(reply)?;
         let (outcome, used) = codec::decode_prefix::<Result<R::Reply>>(&body)?;

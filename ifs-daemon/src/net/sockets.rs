@@ -1,6 +1,7 @@
-//! The real transport. File data goes over TCP wherever that connects, and everything else over QUIC.
+//! The real transport. What file calls wait for goes over TCP wherever that connects, and everything else over QUIC.
 //!
-//! On frames of 1,500 bytes, QUIC takes several times the processor time of TCP with TLS for the same bytes.
+//! QUIC reaches any number of peers through one socket. But it takes more processor time than TCP with TLS for a message,
+//! and several times as much for file data on frames of 1,500 bytes.
 
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
@@ -11,6 +12,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use ifs_proto::Result;
+use ifs_proto::messages::Lane;
 
 use super::busy_poll::BusyPoll;
 use super::ports::bind_both;
@@ -52,8 +54,8 @@ impl Transport for Sockets {
         self.tcp.serve(inbox);
     }
 
-    fn exchange(self: Arc<Self>, to: SocketAddr, frame: Frame, is_bulk: bool) -> BoxFuture<'static, Result<Bytes>> {
-        match is_bulk.then(|| self.tcp.channel(to)).flatten() {
+    fn exchange(self: Arc<Self>, to: SocketAddr, frame: Frame, lane: Lane) -> BoxFuture<'static, Result<Bytes>> {
+        match (lane != Lane::General).then(|| self.tcp.channel(to, lane)).flatten() {
             Some(channel) => channel.exchange(frame).boxed(),
             None => self.quic.clone().exchange(to, frame).boxed(),
         }

@@ -5,8 +5,10 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
+use ifs_proto::messages::Lane;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use rustix::net::sockopt;
@@ -25,6 +27,8 @@ use crate::runtime::clock::{sleep, timeout};
 
 /// The most connections in each direction. Each takes a descriptor, of which a site may allow only 1,024.
 const MAX_CONNECTIONS: usize = 128;
+/// One request for records in this many opens a connection, so that a peer that is seldom asked seldom gets one.
+const MISSES: u32 = 16;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A connection is given up when its peer has not acknowledged anything for this long.
 const SILENCE_MS: u32 = 10_000;
@@ -43,11 +47,15 @@ pub struct Tcp {
     listener: Mutex<Option<TcpListener>>,
     tls: Tls,
     busy_poll: Arc<BusyPoll>,
-    links: Mutex<FxHashMap<SocketAddr, Link>>,
+    links: Mutex<FxHashMap<Route, Link>>,
+    /// Counts the requests for records that have found no connection.
+    misses: AtomicU32,
     closing: CancellationToken,
 }
 
-/// The connection to one peer. It has no channel while it opens, and for a while after it has failed.
+type Route = (SocketAddr, Lane);
+
+/// The connection for one route. It has no channel while it opens, and for a while after it has failed.
 #[derive(Default)]
 struct Link {
     channel: Option<Arc<Channel>>,
@@ -63,8 +71,8 @@ impl Tcp {
         busy_poll: Arc<BusyPoll>,
     ) -> io::Result<Self> {
         let listener = listener.map(|it| it.set_nonblocking(true).and_then(|()| TcpListener::from_std(it)));
-        let (links, closing) = Default::default();
-        Ok(Self { runtime, ip, listener: Mutex::new(listener.transpose()?), tls, busy_poll, links, closing })
+        let (links, misses, closing) = Default::default();
+        Ok(Self { runtime, ip, listener: Mutex::new(listener.transpose()?), tls, busy_poll, links, misses, closing })
     }
 
     pub fn serve(self: &Arc<Self>, inbox: Inbox) {
@@ -78,15 +86,16 @@ impl Tcp {
     }
 
     /// Gives the channel to the peer if it is open, and otherwise starts opening it.
-    pub fn channel(self: &Arc<Self>, peer: SocketAddr) -> Option<Arc<Channel>> {
+    pub fn channel(self: &Arc<Self>, peer: SocketAddr, lane: Lane) -> Option<Arc<Channel>> {
         let mut links = self.links.lock();
-        if let Some(link) = links.get_mut(&peer) {
+        if let Some(link) = links.get_mut(&(peer, lane)) {
             link.was_used = true;
             return link.channel.clone();
         }
-        if links.len() < MAX_CONNECTIONS {
-            links.insert(peer, Link::default());
-            self.spawn("net.tcp_connection", self.clone().keep_link(peer));
+        let is_due = lane == Lane::Bulk || self.misses.fetch_add(1, Relaxed) % MISSES == MISSES - 1;
+        if is_due && links.len() < MAX_CONNECTIONS {
+            links.insert((peer, lane), Link::default());
+            self.spawn("net.tcp_connection", self.clone().keep_link((peer, lane)));
         }
         None
     }
@@ -95,16 +104,16 @@ impl Tcp {
         self.runtime.jobs.spawn(name, self.closing.clone().run_until_cancelled_owned(work));
     }
 
-    async fn keep_link(self: Arc<Self>, peer: SocketAddr) {
-        if let Err(error) = self.carry(peer).await {
-            tracing::info!(%peer, %error, "TCP has failed, so file data goes over QUIC for a while");
-            self.links.lock().insert(peer, Link::default());
+    async fn keep_link(self: Arc<Self>, route: Route) {
+        if let Err(error) = self.carry(route).await {
+            tracing::info!(?route, %error, "TCP has failed, so QUIC takes its place for a while");
+            self.links.lock().insert(route, Link::default());
             sleep(REST).await;
-            self.links.lock().remove(&peer);
+            self.links.lock().remove(&route);
         }
     }
 
-    async fn carry(&self, peer: SocketAddr) -> io::Result<()> {
+    async fn carry(&self, route @ (peer, _): Route) -> io::Result<()> {
         let connect = async {
             let socket = if peer.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
             socket.bind((self.ip, 0).into())?;
@@ -113,22 +122,22 @@ impl Tcp {
             connector.connect_with(name, tuned(stream)?, |tls| tls.set_buffer_limit(Some(WRITE_BYTES))).await
         };
         let (channel, work) = Channel::open(timeout(CONNECT_TIMEOUT, connect).await??, self.busy_poll.clone());
-        self.links.lock().insert(peer, Link { channel: Some(channel), was_used: true });
+        self.links.lock().insert(route, Link { channel: Some(channel), was_used: true });
         tokio::select! {
             ended = work => ended,
-            () = self.remove_when_unused(peer) => Ok(()),
+            () = self.remove_when_unused(route) => Ok(()),
         }
     }
 
-    async fn remove_when_unused(&self, peer: SocketAddr) {
+    async fn remove_when_unused(&self, route: Route) {
         loop {
             sleep(UNUSED_AFTER).await;
             let mut links = self.links.lock();
             let is_in_use = |link: &mut Link| {
                 std::mem::take(&mut link.was_used) || link.channel.iter().any(|it| Arc::strong_count(it) > 1)
             };
-            if !links.get_mut(&peer).is_some_and(is_in_use) {
-                links.remove(&peer);
+            if !links.get_mut(&route).is_some_and(is_in_use) {
+                links.remove(&route);
                 return;
             }
         }

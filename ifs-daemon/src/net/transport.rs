@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use ifs_proto::Result;
+use ifs_proto::messages::Lane;
 
 /// The header with the message, and the bulk bytes. They arrive joined.
 pub type Frame = [Bytes; 2];
@@ -24,6 +25,6 @@ pub trait Transport: Send + Sync {
     /// Starts passing requests to `inbox`.
     fn serve(self: Arc<Self>, inbox: Inbox);
     /// Sends a request, and gives its reply. After `Unreachable`, it may or may not have been handled.
-    fn exchange(self: Arc<Self>, to: SocketAddr, frame: Frame, is_bulk: bool) -> BoxFuture<'static, Result<Bytes>>;
+    fn exchange(self: Arc<Self>, to: SocketAddr, frame: Frame, lane: Lane) -> BoxFuture<'static, Result<Bytes>>;
     fn close(&self);
 }

@@ -164,6 +164,11 @@ impl JobSupervisor {
         Job(self.0.tracker.spawn_blocking_on(supervised, &self.0.tokio))
     }
 
+    /// Counts work that would have been a job of this name, had it needed to wait.
+    pub fn count_finished(&self, name: &'static str) {
+        self.0.counts.lock().entry(name).or_default().started += 1;
+    }
+
     fn register(&self, name: &'static str) -> Running {
         let mut counts = self.0.counts.lock();
         let count = counts.entry(name).or_default();

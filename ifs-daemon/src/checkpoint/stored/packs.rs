@@ -60,7 +60,8 @@ impl PackWriter {
                 none => none.insert(Arc::new(create_file(Path::new(&*self.path))?)).clone(),
             };
             let sums = Vec::from_iter(chunks.iter().map(|chunk| blake3::hash(&chunk.bytes)));
-let pieces: Vec<_> = chunks.iter().zip(&sums).flat_map(|(chunk, sum)| [sum.as_slice(), &chunk.bytes]).collect();
+            let pieces: Vec<_> =
+                chunks.iter().zip(&sums).flat_map(|(chunk, sum)| [sum.as_slice(), &chunk.bytes]).collect();
             before_change();
             file.write_all_at(&pieces.concat(), offset)
         };
@@ -90,7 +91,7 @@ impl PackReader {
             file.read_exact_at(&mut stored, offset)?;
             let mut stored = Bytes::from(stored);
             let sum = stored.split_to(SUM_BYTES);
-let chunk = (blake3::hash(&stored) == sum[..]).then(|| Chunk::new(stored));
+            let chunk = (blake3::hash(&stored) == sum[..]).then(|| Chunk::new(stored));
             let damaged = || format!("damaged: the checksum at byte {offset} does not match");
             chunk.ok_or_else(|| io::Error::new(ErrorKind::InvalidData, damaged()))
         };

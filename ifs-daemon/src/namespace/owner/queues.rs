@@ -7,8 +7,9 @@ use tokio::sync::watch;
 use crate::runtime::Queue;
 use crate::slots::State;
 
-/// A part with the first number of entries splits when several nodes are busy in it, and with the second in any case.
-const SHARED_SPLIT_ENTRIES: u64 = 2048;
+/// A part with the first number of entries splits when several nodes are busy in it, and with the second in any case. One
+/// owner fills a smaller part in under a second, and a file from before a split takes two phases to remove.
+const SHARED_SPLIT_ENTRIES: u64 = 8192;
 const SPLIT_ENTRIES: u64 = 200_000;
 
 #[derive(Default)]
