@@ -499,7 +499,7 @@ impl Filesystem for Adapter {
     fn fallocate(
         &self,
         request: &Request,
-        _: INodeNo,
+        inode: INodeNo,
         fh: FileHandle,
         offset: u64,
         len: u64,
@@ -513,7 +513,10 @@ impl Filesystem for Adapter {
             self,
             "fallocate",
             reply,
-            |fs| fs.calls.by(pid).fallocate(&*fs.file(fh)?, offset, len, mode, is_ordinary).await,
+            |fs| {
+                fs.vfs.check_view(InodeId(inode.0))?;
+                fs.calls.by(pid).fallocate(&*fs.file(fh)?, offset, len, mode, is_ordinary).await
+            },
             empty
         );
     }

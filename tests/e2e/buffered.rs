@@ -49,7 +49,24 @@ fn an_open_file_grows_and_never_shows_zeros_for_what_was_cut_off() {
         seq 100000 >large; exec 3<large
         echo short >"$other/large"
         fails 'Input/output error|Stale file handle' cat <&3
-        same "$(<large)" short; exec 3<&-
+        same "$(<large)" short
+        seq 100000 >large; exec 3<large; head -c 9 large
+        echo short >"$other/large"
+        same "$(cat large)" short; exec 3<&-
+        seq 1000 >log; exec 3>>log; : >"$other/log"; echo last >&3
+        cmp log <(echo last); exec 3>&-
+        "#,
+    );
+}
+
+#[test]
+fn an_append_follows_the_bytes_that_the_kernel_holds_back() {
+    buffered(
+        r#"
+        python3 -c 'import os
+first, second = os.open("file", os.O_WRONLY | os.O_CREAT), os.open("file", os.O_WRONLY | os.O_APPEND)
+os.write(first, b"a" * 4096), os.write(second, b"tail")'
+        same "$(wc -c <"$other/file") $(tail -c 5 "$other/file") $(tail -c 5 file)" "4100 atail atail"
         "#,
     );
 }

@@ -8,6 +8,7 @@ use ifs_proto::limits::MAX_FILE_BYTES;
 use ifs_proto::{Attributes, Body, Error, Inode, InodeId, Nanos, Result, SharedInode, Step, Update};
 
 use super::Vfs;
+use super::buffered::Resize;
 use super::open_file::{Pages, Unpublished};
 use crate::namespace::KERNEL_TTL;
 use crate::runtime::clock::sleep;
@@ -172,17 +173,13 @@ impl Vfs {
     pub(super) async fn change(&self, id: InodeId, update: Update) -> Result<SharedInode> {
         let file = self.views.as_ref().and_then(|_| self.open_file(id));
         let _turn = OptionFuture::from(file.as_ref().map(|file| file.changing.lock())).await;
-        let empties = matches!(update, Update::Attributes(Attributes { size: Some(0), .. }));
-        let appends = matches!(update, Update::Publish { append: true, .. });
+        let resize = Resize::of(&update);
         let found = self.namespace.transact(vec![Step::Update(id, update)]).await?;
         let Some((inode, earlier)) = found.inode(id).zip(found.earlier_version) else {
             return self.namespace.inode(id).await;
         };
         if inode.version != earlier {
-            self.follow_own_change(id, (!empties).then_some(earlier), inode);
-            if appends {
-                self.show_append(id, inode);
-            }
+            self.follow_own_change(id, resize, earlier, inode);
             self.transfer.compact(id, inode);
             self.follower.get().and_then(Weak::upgrade).inspect(|it| it.changed(id, earlier, inode.version));
         }

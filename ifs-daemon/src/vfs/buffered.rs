@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use ifs_proto::{Attributes, Error, Inode, InodeId, Nanos, Result, SharedInode};
+use ifs_proto::{Attributes, Error, Inode, InodeId, Nanos, Result, SharedInode, Update};
 
 use super::kernel_inodes::Shard;
 use super::open_file::{OpenFile, Pages};
@@ -23,6 +23,26 @@ const KEPT_FOR: Duration = Duration::from_secs(1);
 /// Such a descriptor depends on no view.
 pub fn only_appends(flags: i32) -> bool {
     flags & (libc::O_ACCMODE | libc::O_APPEND | libc::O_TRUNC) == libc::O_WRONLY | libc::O_APPEND
+}
+
+/// What an update does to the size that the kernel has.
+#[derive(Clone, Copy)]
+pub enum Resize {
+    To(u64),
+    AtLeast(u64),
+    By(u64),
+}
+
+impl Resize {
+    pub fn of(update: &Update) -> Self {
+        match update {
+            Update::Attributes(Attributes { size: Some(size), .. }) => Self::To(*size),
+            Update::Publish { layout, append: true, .. } => Self::By(layout.end()),
+            Update::Publish { layout, .. } => Self::AtLeast(layout.end()),
+            Update::Grow(size) => Self::AtLeast(*size),
+            _ => Self::AtLeast(0),
+        }
+    }
 }
 
 impl Vfs {
@@ -66,23 +86,23 @@ impl Vfs {
             Some(view) => view.number,
             None => {
                 let (number, missed) = (views.new_number(id), earlier.and_then(|view| view.missed));
-                views.newest.insert(id, View { number, version, size, mtime, made_from: Some(ctime), missed });
+                views.newest.insert(id, View { number, version, size, made_from: Some(ctime), missed });
                 shard.set_pages(id, Pages::NONE);
                 number
             }
         };
-        views.count_lookup(attr.number, id);
+        views.count_lookup(attr.number, id, mtime);
     }
 
     pub(super) fn is_view_behind(&self, attr: &Attr) -> bool {
         self.view(attr.id).is_some_and(|view| view.version != attr.version)
     }
 
-    /// Refuses an open through a view that has been replaced, upon which Linux looks the name up again. Call it while the
-    /// file is held open, so that the view stays.
-    pub(super) fn check_view(&self, id: InodeId, number: InodeId, flags: i32) -> Result<()> {
+    /// Refuses a call through a view that has been replaced, upon which Linux looks the name up again if it has one.
+    pub fn check_view(&self, number: InodeId) -> Result<()> {
+        let id = self.inode_for(number.0);
         let is_current = self.view(id).is_some_and(|view| view.number == number && view.made_from.is_some());
-        if !self.buffers_writes() || is_current || only_appends(flags) {
+        if !self.buffers_writes() || is_current {
             return Ok(());
         }
         Err(self.miss_view(id))
@@ -147,18 +167,29 @@ impl Vfs {
         }
     }
 
-    /// Notes a change that the kernel has asked for. `earlier` is the version before it, unless it has emptied the file.
-    pub(super) fn follow_own_change(&self, id: InodeId, earlier: Option<u64>, now: &Inode) {
-        self.edit_view(id, |view| match earlier.is_none_or(|earlier| earlier == view.version) {
-            true => (view.version, view.size) = (now.version, now.size),
-            false => view.size = view.size.min(now.size),
+    /// Notes a change that the kernel has asked for. `earlier` is the version before it.
+    pub(super) fn follow_own_change(&self, id: InodeId, resize: Resize, earlier: u64, now: &Inode) {
+        self.edit_view(id, |view| {
+            if view.version == earlier || matches!(resize, Resize::To(0)) {
+                (view.version, view.size) = (now.version, now.size);
+                return;
+            }
+            view.size = match resize {
+                Resize::To(size) => size,
+                Resize::AtLeast(size) => view.size.max(size),
+                Resize::By(bytes) => view.size + bytes,
+            }
         });
+        // An append may have come through an earlier view, and so have missed the newest.
+        if let (Resize::By(_), Some(view)) = (resize, self.view(id).filter(|view| view.version == now.version)) {
+            self.kernel.get().inspect(|kernel| kernel.raise_size(view.number, now.size));
+        }
     }
 
-    /// An append may have come through an earlier view, and so have missed the newest.
-    pub(super) fn show_append(&self, id: InodeId, now: &Inode) {
-        if let Some(view) = self.view(id).filter(|view| view.version == now.version) {
-            self.kernel.get().inspect(|kernel| kernel.raise_size(view.number, now.size));
+    /// Has the kernel send the pages that it holds back, which belong before an append.
+    pub(super) async fn before_append(&self, file: &OpenFile) {
+        if self.buffers_writes() && file.has_pages.load(SeqCst) && file.mappers.load(SeqCst) > 0 {
+            self.drop_pages(file.id, 0, 0).await;
         }
     }
 
@@ -172,6 +203,7 @@ impl Vfs {
     }
 
     fn give_up(&self, file: &OpenFile, how: &str) -> Error {
+        file.is_given_up.store(true, SeqCst);
         if file.cachers.load(SeqCst) > 0 && !file.broken.swap(true, SeqCst) {
             let path = self.paths_of(file.id).and_then(|paths| paths.into_iter().next()).unwrap_or_default();
             tracing::warn!(
@@ -179,6 +211,7 @@ impl Vfs {
                 "another node has {how} a file that is open here, which --buffer-writes does not allow"
             );
         }
+        drop(self.drop_pages(file.id, 0, 0));
         self.withdraw_view(file.id);
         Error::Fenced
     }
@@ -192,15 +225,12 @@ impl Vfs {
         ctime: Option<Nanos>,
         by_handle: bool,
     ) -> Result<Option<Attributes>> {
-        let id = self.inode_for(number.0);
-        let Some(view) = self.view(id) else { return Ok(Some(set)) };
-        if set.size.is_some() && !by_handle {
-            self.check_view(id, number, libc::O_WRONLY)?;
+        if set.size.is_some() {
+            self.check_view(number)?;
         }
-        let Some(mtime) = set.mtime else { return Ok(Some(set)) };
-        let is_earlier_view = number != view.number;
-        self.edit_view(id, |view| view.mtime = if is_earlier_view { view.mtime } else { mtime });
-        if by_handle || set.size.is_some() || set.atime.is_none() && mtime == view.mtime {
+        let (Some(views), Some(mtime)) = (&self.views, set.mtime) else { return Ok(Some(set)) };
+        let Some(earlier) = views.lock().replace_mtime(number, mtime) else { return Ok(Some(set)) };
+        if by_handle || set.size.is_some() || set.atime.is_none() && mtime == earlier {
             set.mtime = None;
         } else if ctime == Some(mtime) {
             set.mtime = Some(NOW);

@@ -112,6 +112,9 @@ impl Vfs {
         if let Position::At(offset) = asked {
             position = handle.write_position(offset, self.is_shared_end(handle, offset).await?);
         }
+        if position.offset().is_none() {
+            self.before_append(file).await;
+        }
         let mut written = self.write_once(handle, position, data, drop_privileges).await;
         if written == Err(Error::NoSpace) && !self.transfer.is_known_full() {
             written = Box::pin(self.write_when_there_is_room(handle, position, data)).await;

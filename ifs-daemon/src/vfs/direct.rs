@@ -52,17 +52,17 @@ impl Vfs {
         is_written: bool,
     ) -> Result<()> {
         let (file, len) = (handle.file(), data.len() as u64);
-        {
+        let must_drop = {
             let mut shard = self.kernel_inodes.of(file.id);
-            if file.cachers.load(SeqCst) == 0 {
-                if shard.pages(file.id) != Pages::NONE {
-                    shard.set_pages(file.id, Pages::STALE);
-                }
-                return Ok(());
+            let (has_pages, is_in_use) = (shard.pages(file.id) != Pages::NONE, file.cachers.load(SeqCst) > 0);
+            if has_pages && !is_in_use {
+                shard.set_pages(file.id, Pages::STALE);
             }
-        }
+            // A kernel that buffers writes keeps its pages at every open.
+            if self.buffers_writes() { has_pages } else { is_in_use && file.has_pages.load(SeqCst) }
+        };
         match position.offset() {
-            _ if !file.has_pages.load(SeqCst) => {}
+            _ if !must_drop => {}
             Some(offset) if is_written && file.mappers.load(SeqCst) > 0 => {
                 return Box::pin(self.write_past_mappings(handle, offset, data)).await;
             }

@@ -68,8 +68,10 @@ impl Vfs {
         *count += 1;
         let broken = file.check(me).is_err().then(|| std::mem::replace(file, fresh()));
         let opened = Opened { vfs: self.clone(), file: file.clone() };
-        if broken.is_some() {
-            self.withdraw_view(id);
+        if let Some(broken) = &broken {
+            if !broken.is_given_up.load(SeqCst) {
+                self.withdraw_view(id);
+            }
             shard.set_pages(id, Pages::STALE);
         }
         drop(shard);
@@ -79,7 +81,10 @@ impl Vfs {
     pub async fn open(self: &Arc<Self>, number: InodeId, flags: i32, drop_privileges: bool) -> Result<Handle> {
         let id = self.inode_for(number.0);
         let opened = self.hold_open(id);
-        self.check_view(id, number, flags)?;
+        // The view stays from here on, since the file is open.
+        if !only_appends(flags) {
+            self.check_view(number)?;
+        }
         let mut inode = self.namespace.inode(id).await?;
         inode.layout()?;
         if wanted(flags) & WRITE != 0 {

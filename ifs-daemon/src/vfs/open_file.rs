@@ -24,6 +24,8 @@ pub struct OpenFile {
     pub member: AtomicU32,
     /// Writes or locks were lost, so its descriptors give EIO.
     pub broken: AtomicBool,
+    /// The view through which it was opened has been withdrawn already.
+    pub is_given_up: AtomicBool,
     pub writers: AtomicU32,
     /// A job is waiting to publish its writes unasked.
     pub is_queued: AtomicBool,

@@ -13,28 +13,34 @@ use crate::runtime::clock::Instant;
 #[derive(Clone, Copy)]
 pub struct View {
     pub number: InodeId,
-    /// The version that it has all changes of, and that version's size.
+    /// The version that it has all changes of.
     pub version: u64,
+    /// The size that it has, without unpublished writes.
     pub size: u64,
-    /// The modification time that the kernel has, as far as it has told.
-    pub mtime: Nanos,
     /// The change time that it was made with. `None` says that it must be replaced, whatever else holds.
     pub made_from: Option<Nanos>,
     /// When an open of it last came too late.
     pub missed: Option<Instant>,
 }
 
+/// A number that the kernel has for a file.
+struct Number {
+    id: InodeId,
+    lookups: u64,
+    /// The modification time that the kernel has under it, as far as it has told.
+    mtime: Nanos,
+}
+
 #[derive(Default)]
 pub struct Views {
     pub newest: FxHashMap<InodeId, View>,
-    /// For each number that the kernel has for a file: the file, and the count of lookups.
-    numbers: FxHashMap<InodeId, (InodeId, u64)>,
+    numbers: FxHashMap<InodeId, Number>,
     made: u64,
 }
 
 impl Views {
     pub fn inode(&self, number: InodeId) -> InodeId {
-        self.numbers.get(&number).map_or(number, |known| known.0)
+        self.numbers.get(&number).map_or(number, |known| known.id)
     }
 
     /// Gives a number that the kernel does not have. No inode has one of the made-up ones, since no node has the id 0.
@@ -47,12 +53,17 @@ impl Views {
         InodeId::new(SlotId::wrapping(1 + (self.made >> SERIAL_BITS) as u32), NodeId(0), serial as u32)
     }
 
-    pub fn count_lookup(&mut self, number: InodeId, id: InodeId) {
-        self.numbers.entry(number).or_insert((id, 0)).1 += 1;
+    pub fn count_lookup(&mut self, number: InodeId, id: InodeId, mtime: Nanos) {
+        self.numbers.entry(number).or_insert(Number { id, lookups: 0, mtime }).lookups += 1;
+    }
+
+    /// Returns the time that the kernel had before, or `None` if the number is no file's.
+    pub fn replace_mtime(&mut self, number: InodeId, mtime: Nanos) -> Option<Nanos> {
+        self.numbers.get_mut(&number).map(|known| std::mem::replace(&mut known.mtime, mtime))
     }
 
     pub fn forget(&mut self, number: InodeId, lookups: u64) {
-        let Some((id, count)) = self.numbers.get_mut(&number) else { return };
+        let Some(Number { id, lookups: count, .. }) = self.numbers.get_mut(&number) else { return };
         *count = count.saturating_sub(lookups);
         let id = *id;
         if *count == 0 {
