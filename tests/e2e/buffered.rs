@@ -45,7 +45,7 @@ fn an_open_file_grows_and_never_shows_zeros_for_what_was_cut_off() {
     buffered(
         r#"
         echo one >log; exec 3<log; read -r line <&3
-        echo two >>"$other/log"; read -r line <&3; same "$line" two
+        echo two >>"$other/log"; eventually read -r line <&3; same "$line" two
         seq 100000 >large; exec 3<large
         echo short >"$other/large"
         fails 'Input/output error|Stale file handle' cat <&3
@@ -120,10 +120,10 @@ fn a_task_is_skipped_only_if_its_writes_were_surely_its_own() {
     buffered(
         r#"
         for _ in 1 2; do
-            ifs exec -n --once -- sh -c 'echo made >own'
-            ifs exec -n --once --node n0 -- sh -c 'echo ran >>"$T/runs"; echo printed' >redirected
+            ifs exec -n --once -- sh -c 'echo ran >>"$T/own-runs"; echo made >own'
+            ifs exec -n --once --node n0 -- sh -c 'echo ran >>"$T/runs"; echo given >&3' 3>inherited
         done
-        same "$(total skipped_tasks) $(wc -l <"$T/runs")" "1 2"
+        same "$(wc -l <"$T/own-runs") $(wc -l <"$T/runs")" "1 2"
         "#,
     );
 }

@@ -60,11 +60,13 @@ fn a_strided_reader_fetches_little_more_than_it_asks_for() {
             records write "$(mount_of n$((first % 2)))/in-turns" $first 4
         done
         records write by-one 0 1
+        # No node rewrites the records, which would fetch them too.
+        before=0
         for file in in-turns by-one; do
-            before=$(total remote_read_bytes)
             asked=$(records read "$(mount_of n2)/$file" 1 4)
             fetched=$(($(total remote_read_bytes) - before))
             echo "$file: $fetched for $asked"; ((10 * fetched < 13 * asked))
+            before=$((before + fetched))
         done
         "#,
     );

@@ -27,7 +27,8 @@ use crate::runtime::clock::{sleep, timeout};
 
 /// The most connections in each direction. Each takes a descriptor, of which a site may allow only 1,024.
 const MAX_CONNECTIONS: usize = 128;
-/// One request for records in this many opens a connection, so that a peer that is seldom asked seldom gets one.
+/// Past the first few connections, one request for records in this many opens another. So a peer that is seldom asked
+/// seldom gets one.
 const MISSES: u32 = 16;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A connection is given up when its peer has not acknowledged anything for this long.
@@ -92,7 +93,9 @@ impl Tcp {
             link.was_used = true;
             return link.channel.clone();
         }
-        let is_due = lane == Lane::Bulk || self.misses.fetch_add(1, Relaxed) % MISSES == MISSES - 1;
+        let is_due = lane == Lane::Bulk
+            || links.len() < MAX_CONNECTIONS / 8
+            || self.misses.fetch_add(1, Relaxed) % MISSES == MISSES - 1;
         if is_due && links.len() < MAX_CONNECTIONS {
             links.insert((peer, lane), Link::default());
             self.spawn("net.tcp_connection", self.clone().keep_link((peer, lane)));

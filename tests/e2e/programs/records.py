@@ -7,7 +7,7 @@ import os
 import random
 import sys
 
-RECORD_BYTES, RECORDS = 47_008, 800
+RECORD_BYTES, RECORDS = 47_008, 1200
 verb, path, first, step = sys.argv[1:]
 fd = os.open(path, os.O_RDONLY if verb == "read" else os.O_WRONLY | os.O_CREAT)
 numbers = range(int(first), RECORDS, int(step))
