@@ -46,6 +46,12 @@ impl Chunk {
         Self { sum: sum_of(&bytes), bytes }
     }
 
+    /// Takes a chunk as checkpoints store it, after its BLAKE3 sum.
+    pub fn unpacked(mut packed: Bytes) -> Option<Self> {
+        let sum = packed.split_to(blake3::OUT_LEN);
+        (blake3::hash(&packed) == sum[..]).then(|| Self::new(packed))
+    }
+
     pub fn checked(bytes: Bytes, sum: Sum) -> Result<Self> {
         Some(Self::new(bytes)).filter(|chunk| chunk.sum == sum).ok_or_else(|| Error::failed("a chunk is damaged"))
     }

@@ -98,10 +98,8 @@ fn read_pack(packed: &Packed, first: u32, lens: &[usize]) -> Result<Vec<Chunk>> 
             packed.offset.checked_add(u64::from(first) * (SUM_BYTES as u64 + CHUNK_BYTES)).ok_or(Error::Invalid)?;
         File::open(&*packed.file)?.read_exact_at(&mut bytes, offset)?;
         let mut bytes = Bytes::from(bytes);
-        let mut next = |&len| {
-            let sum = bytes.split_to(SUM_BYTES)[..].try_into().map_err(Error::failed)?;
-            Chunk::checked(bytes.split_to(len), sum)
-        };
+        let mut next =
+            |&len| Chunk::unpacked(bytes.split_to(SUM_BYTES + len)).ok_or_else(|| Error::failed("a chunk is damaged"));
         lens.iter().map(&mut next).collect()
     };
     read().map_err(|error| Error::Failed(format!("{:?}: {error}", packed.file)))

@@ -8,7 +8,6 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use bytes::Bytes;
 use ifs_proto::limits::CHUNK_BYTES;
 use ifs_proto::{Packed, Segment};
 use parking_lot::Mutex;
@@ -89,11 +88,8 @@ impl PackReader {
             let offset = packed.offset + packed_len(u64::from(index) * CHUNK_BYTES);
             let mut stored = vec![0; SUM_BYTES + segment.chunk_len(index)];
             file.read_exact_at(&mut stored, offset)?;
-            let mut stored = Bytes::from(stored);
-            let sum = stored.split_to(SUM_BYTES);
-            let chunk = (blake3::hash(&stored) == sum[..]).then(|| Chunk::new(stored));
             let damaged = || format!("damaged: the checksum at byte {offset} does not match");
-            chunk.ok_or_else(|| io::Error::new(ErrorKind::InvalidData, damaged()))
+            Chunk::unpacked(stored.into()).ok_or_else(|| io::Error::new(ErrorKind::InvalidData, damaged()))
         };
         read().map_err(|error| naming_file(&packed.file, error))
     }
