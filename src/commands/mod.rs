@@ -36,9 +36,15 @@ use anyhow::Result;
 use clap::CommandFactory;
 pub use internal::run_shim;
 
+macro_rules! example {
+    ($line:literal) => {
+        concat!("Example:\n  ", $line)
+    };
+}
+
 /// A POSIX file system over the RAM and SSD of a job's own nodes
 #[derive(clap::Parser)]
-#[command(name = "ifs", version, max_term_width = 120)]
+#[command(name = "ifs", version, max_term_width = 120, after_help = example!("ifs run --overlay . -- ./workflow.sh"))]
 pub struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -47,58 +53,85 @@ pub struct Cli {
 #[derive(clap::Subcommand)]
 enum Command {
     /// Start a pool, run a command in it, save the outputs and stop
+    #[command(after_help = example!("ifs run --overlay . --scratch work/ -- snakemake -j 64"))]
     Run(run::Args),
     /// Start a pool and print its mount point
+    #[command(after_help = example!("ifs up --local 4 --output results"))]
     Up(up::Args),
     /// Save the outputs and stop the pool
+    #[command(after_help = example!("ifs down --mount /ifs"))]
     Down(down::Args),
     /// Run one node in the foreground
+    #[command(after_help = example!("ifs daemon --pool pool --mount mnt --expect 2"))]
     Daemon(daemon::Args),
     /// Show each node's state, space and traffic
+    #[command(after_help = example!("ifs status --json"))]
     Status(status::Args),
     /// Watch the pool live
+    #[command(after_help = example!("ifs top --interval 2s"))]
     Top(top::Args),
     /// Check what this machine or the job's nodes lack, and name the cure
+    #[command(after_help = example!("ifs doctor --ports 50000-50100"))]
     Doctor(doctor::Args),
     /// Show a folder of the global file system in the pool
+    #[command(after_help = example!("ifs attach --write-back /project/results results"))]
     Attach(attach::Args),
     /// Wait until changes are safe on the global file system
+    #[command(after_help = example!("ifs flush results"))]
     Flush(flush::Args),
     /// Look at the source of attached files again
+    #[command(after_help = example!("ifs refresh data"))]
     Refresh(refresh::Args),
     /// Flush an attached folder and remove it from the pool
+    #[command(after_help = example!("ifs detach results"))]
     Detach(detach::Args),
     /// Copy files or trees to the nodes ahead of need
+    #[command(after_help = example!("ifs broadcast reference/"))]
     Broadcast(broadcast::Args),
     /// Pack files or trees into one tar
+    #[command(after_help = example!("ifs gather --output /project/parts.tar parts"))]
     Gather(gather::Args),
     /// Combine files up a tree, on the nodes that hold them
+    #[command(after_help = example!("ifs reduce --output all part.1 part.2 -- sort -m -o '{output}' '{inputs}'"))]
     Reduce(reduce::Args),
     /// Steer where a file or tree is stored
+    #[command(after_help = example!("ifs hint index replicas=2"))]
     Hint(hint::Args),
     /// Show which nodes hold the bytes of files
+    #[command(after_help = example!("ifs locate reads.fastq"))]
     Locate(locate::Args),
     /// Pick the node where a task would finish first
+    #[command(after_help = example!("ifs place reads.fastq index/"))]
     Place(place::Args),
     /// Show the nodes' forecasts, and show or change what makes a node slow
+    #[command(after_help = example!("ifs slow --json"))]
     Slow(slow::Args),
     /// Run a command on the best node for its inputs, or on the one named
+    #[command(after_help = example!("ifs exec --cores 4 -- sort -o sorted numbers"))]
     Exec(exec::Args),
     /// List the tasks that wait or run
+    #[command(after_help = example!("ifs ps --json"))]
     Ps(ps::Args),
     /// Show the tasks behind a file
+    #[command(after_help = example!("ifs why results/table.csv"))]
     Why(why::Args),
     /// Show the job so far: its tasks, space and traffic, and advice
+    #[command(after_help = example!("ifs report --html report.html"))]
     Report(report::Args),
     /// Save the whole pool to the global file system
+    #[command(after_help = example!("ifs checkpoint /project/saved"))]
     Checkpoint(checkpoint::Args),
     /// Move everything off nodes and end their daemons
+    #[command(after_help = example!("ifs drain n2 n3"))]
     Drain(drain::Args),
     /// List the files with bytes that no live node holds
+    #[command(after_help = example!("ifs lost --json"))]
     Lost(lost::Args),
     /// Print a completion script for a shell
+    #[command(after_help = example!("ifs completions bash"))]
     Completions(completions::Args),
     /// Write the man pages
+    #[command(after_help = example!("ifs manual share/man/man1"))]
     Manual(manual::Args),
     #[command(subcommand, hide = true)]
     Internal(internal::Args),
@@ -155,4 +188,14 @@ fn public_commands() -> clap::Command {
 #[test]
 fn the_arguments_are_consistent() {
     Cli::command().debug_assert();
+}
+
+#[test]
+fn every_commands_help_has_an_example_that_parses() {
+    for command in public_commands().get_subcommands() {
+        let help = command.get_after_help().unwrap_or_else(|| panic!("{command} has no example")).to_string();
+        let words = shlex::split(help.lines().last().unwrap()).unwrap();
+        assert_eq!(words[..2], ["ifs", command.get_name()]);
+        Cli::command().try_get_matches_from(words).unwrap();
+    }
 }

@@ -117,7 +117,7 @@ fn a_slurm_node_that_fails_is_named() {
 
 #[test]
 fn the_batch_scripts_in_the_docs_run() {
-    let mut scripts = ["../README.md", "in-place.md", "launching.md", "sites.md"].map(blocks).concat();
+    let mut scripts = ["../README.md", "tutorial.md", "in-place.md", "launching.md", "sites.md"].map(blocks).concat();
     scripts.retain(|block| block.contains("#SBATCH"));
     assert!(!scripts.is_empty());
     scripts.dedup();

@@ -42,6 +42,12 @@ fn history() {
 }
 
 #[test]
+fn how_to() {
+    needs!("userns", "make");
+    run_page("how-to.md", "");
+}
+
+#[test]
 fn in_place() {
     run_page("in-place.md", "");
 }
@@ -65,6 +71,25 @@ fn semantics() {
 fn tasks() {
     needs!("make");
     run_page("tasks.md", "");
+}
+
+#[test]
+fn tutorial() {
+    needs!("userns");
+    run_page("tutorial.md", "");
+}
+
+#[test]
+fn the_messages_under_troubleshooting_are_real() {
+    let page = page("troubleshooting.md");
+    let messages = page.split("## What your programs say").next().unwrap().lines();
+    let messages = Vec::from_iter(messages.filter_map(|row| row.strip_prefix("| `")?.split("` |").next()));
+    assert!(messages.len() > 10);
+    let parts = messages.iter().flat_map(|message| message.split('…')).map(str::trim).collect::<Vec<_>>().join("\n");
+    script(&format!(
+        "while read -r part; do grep -rqF -- \"$part\" \"$ROOT\"/{{src,ifs-*/src}} || same \"$part\" 'in the source'; \
+         done <<'END'\n{parts}\nEND"
+    ));
 }
 
 #[test]
