@@ -41,9 +41,13 @@ impl Kernel for Notifier {
         self.device.notify(INVALIDATE_INODE, message.as_flattened()) != Err(rustix::io::Errno::NOENT)
     }
 
-    /// Storing no bytes past the end moves the end there.
-    fn raise_size(&self, inode: InodeId, size: u64) {
-        let _ = self.fuser.store(INodeNo(inode.0), size, &[]);
+    /// Storing a byte past the end moves the end there. Its page is dropped again, since the byte may be out of date by then.
+    fn raise_size(&self, inode: InodeId, size: u64, last_byte: u8) -> Job<()> {
+        let (fuser, inode) = (self.fuser.clone(), INodeNo(inode.0));
+        self.jobs.blocking("fuse.raise_size", move || {
+            let _ = fuser.store(inode, size - 1, &[last_byte]);
+            let _ = fuser.inval_inode(inode, size as i64 - 1, 1);
+        })
     }
 
     fn drop_pages(&self, inode: InodeId, offset: u64, len: u64) -> Job<()> {

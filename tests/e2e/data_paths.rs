@@ -113,3 +113,9 @@ fn writes_and_stores_through_a_mapping_share_a_page_of_a_new_file() {
     needs!("python3");
     in_pool(2, r#"python3 "$ROOT/tests/e2e/programs/shared_page.py" file "$(mount_of n1)/file""#);
 }
+
+#[test]
+fn an_open_sees_all_that_was_closed_before_it_while_the_file_keeps_growing() {
+    needs!("python3");
+    in_pool(2, r#"python3 "$ROOT/tests/e2e/programs/growing.py" log "$(mount_of n1)/log""#);
+}

@@ -88,6 +88,7 @@ impl Vfs {
                 let (number, missed) = (views.new_number(id), earlier.and_then(|view| view.missed));
                 views.newest.insert(id, View { number, version, size, made_from: Some(ctime), missed });
                 shard.set_pages(id, Pages::NONE);
+                shard.open.get(&id).inspect(|open| _ = open.0.has_earlier_view.fetch_or(earlier.is_some(), SeqCst));
                 number
             }
         };
@@ -125,19 +126,26 @@ impl Vfs {
             return Ok(());
         }
         let opened = self.hold_open(id);
-        let file = &*opened.file;
-        let Some(inode) = self.missed_change(file).await? else { return Ok(()) };
+        let (file, _alone) = (&*opened.file, opened.file.catching_up.lock().await);
+        let resizes = file.resizes.load(SeqCst);
+        let (Some(view), Some(inode)) = (self.view(id), self.missed_change(file).await?) else { return Ok(()) };
         self.drop_pages(id, 0, 0).await;
-        let unpublished = file.unpublished.lock().await;
-        let _turn = file.changing.lock().await;
-        if self.view(id).is_none_or(|now| now.version != view.version) {
-            return Ok(());
-        }
-        if unpublished.as_ref().is_some_and(|unpublished| unpublished.has_pages) {
+        if file.unpublished.lock().await.as_ref().is_some_and(|unpublished| unpublished.has_pages) {
             return Err(self.give_up(file, "written to"));
         }
-        self.kernel.get().inspect(|kernel| kernel.raise_size(view.number, inode.size));
-        self.edit_view(id, |view| (view.version, view.size) = (inode.version, inode.size));
+        if self.raise_size(id, &inode).await.is_err() {
+            return Err(self.give_up(file, "lost or replaced the end of"));
+        }
+        let _turn = file.changing.lock().await;
+        if resizes != file.resizes.load(SeqCst) {
+            // The size may have been raised after a program here had set it.
+            return Err(self.give_up(file, "written to"));
+        }
+        self.edit_view(id, |now| {
+            if now.version == view.version {
+                (now.version, now.size) = (inode.version, now.size.max(inode.size));
+            }
+        });
         Ok(())
     }
 
@@ -169,8 +177,10 @@ impl Vfs {
 
     /// Notes a change that the kernel has asked for. `earlier` is the version before it.
     pub(super) fn follow_own_change(&self, id: InodeId, resize: Resize, earlier: u64, now: &Inode) {
+        let was_seen = !matches!(resize, Resize::By(_))
+            || self.views.as_ref().and_then(|_| self.open_file(id)).is_none_or(|it| !it.has_earlier_view.load(SeqCst));
         self.edit_view(id, |view| {
-            if view.version == earlier || matches!(resize, Resize::To(0)) {
+            if was_seen && view.version == earlier || matches!(resize, Resize::To(0)) {
                 (view.version, view.size) = (now.version, now.size);
                 return;
             }
@@ -180,10 +190,6 @@ impl Vfs {
                 Resize::By(bytes) => view.size + bytes,
             }
         });
-        // An append may have come through an earlier view, and so have missed the newest.
-        if let (Resize::By(_), Some(view)) = (resize, self.view(id).filter(|view| view.version == now.version)) {
-            self.kernel.get().inspect(|kernel| kernel.raise_size(view.number, now.size));
-        }
     }
 
     /// Has the kernel send the pages that it holds back, which belong before an append.

@@ -85,6 +85,7 @@ impl Vfs {
         if !only_appends(flags) {
             self.check_view(number)?;
         }
+        opened.file.has_earlier_view.fetch_or(self.number_of(id) != number, SeqCst);
         let mut inode = self.namespace.inode(id).await?;
         inode.layout()?;
         if wanted(flags) & WRITE != 0 {
@@ -121,7 +122,7 @@ impl Vfs {
                 Box::pin(self.catch_up(id)).await.map_err(|error| self.after_catching_up(id, error))?
             }
             (libc::O_WRONLY, _) => {}
-            (_, 0) => self.raise_size(id, &inode),
+            (_, 0) => self.confirm_size(id, &inode).await,
             _ => Box::pin(self.refresh_pages(id, &inode)).await?,
         }
         Ok(self.handle(opened, &inode, flags))
@@ -264,7 +265,7 @@ impl Vfs {
             self.namespace.slots.call(id.slot(), &Repair { inode: id }).await?;
         }
         self.sync_names().await?;
-        handle.opened.vfs.refresh_pages(id, &*self.namespace.inode(id).await?).await?;
+        handle.opened.vfs.refresh_pages(id, &self.namespace.inode(id).await?).await?;
         handle.file().check(self.cluster.me())
     }
 

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture};
-use ifs_proto::{Inode, InodeId, Leased, Name, Result};
+use ifs_proto::{Error, InodeId, Leased, Name, Result, SharedInode};
 use smallvec::SmallVec;
 
 use super::Vfs;
@@ -21,6 +21,7 @@ use super::open_file::Pages;
 use crate::namespace::{Bucket, KERNEL_TTL, KernelView, Sequence};
 use crate::runtime::Job;
 use crate::runtime::clock::{Instant, sleep, timeout_at};
+use crate::transfer::Ahead;
 
 const STALLED_AFTER: Duration = Duration::from_millis(30);
 /// A call that changes a directory holds its lock while it waits for other nodes, whose own calls may be waiting for a
@@ -41,7 +42,7 @@ pub trait Kernel: Send + Sync {
     /// Drops the inode's attributes, and returns whether the kernel had the inode.
     fn drop_attributes(&self, inode: InodeId) -> bool;
     /// Makes the size that the kernel has for the file at least this.
-    fn raise_size(&self, inode: InodeId, size: u64);
+    fn raise_size(&self, inode: InodeId, size: u64, last_byte: u8) -> Job<()>;
     /// Drops pages from `offset` on, to the end if `len` is 0. Dirty pages are written back first.
     fn drop_pages(&self, inode: InodeId, offset: u64, len: u64) -> Job<()>;
     fn drop_names(&self, names: Vec<(InodeId, Name)>) -> Job<()>;
@@ -106,6 +107,7 @@ impl Vfs {
                 cached_until: 0,
                 named_until: 0,
                 lookups: 0,
+                was_recalled: false,
                 name: KnownName::default(),
             });
             known.lookups = known.lookups.wrapping_add(1);
@@ -145,6 +147,7 @@ impl Vfs {
     /// Repeats the notification while the kernel does not know the inode, because a reply that gives it may still be on
     /// its way.
     async fn drop_attributes(&self, kernel: &dyn Kernel, id: InodeId) {
+        self.kernel_inodes.of(id).known.entry(id).and_modify(|known| known.was_recalled = true);
         while self.inode_cached_until(id).is_some_and(|until| Instant::now() < until)
             && !kernel.drop_attributes(self.number_of(id))
         {
@@ -165,7 +168,7 @@ impl Vfs {
     }
 
     /// Brings the kernel's pages of an open file up to date, if another node has changed it since they were read.
-    pub(super) async fn refresh_pages(self: &Arc<Self>, id: InodeId, inode: &Inode) -> Result<()> {
+    pub(super) async fn refresh_pages(self: &Arc<Self>, id: InodeId, inode: &SharedInode) -> Result<()> {
         if self.buffers_writes() {
             return Box::pin(self.catch_up(id)).await;
         }
@@ -173,7 +176,7 @@ impl Vfs {
         if ![Pages::NONE, current].contains(&pages) {
             self.drop_pages(id, 0, 0).await;
         }
-        self.raise_size(id, inode);
+        self.confirm_size(id, inode).await;
         if pages != Pages::NONE {
             self.kernel_inodes.of(id).set_pages(id, current);
         }
@@ -183,9 +186,20 @@ impl Vfs {
     /// A read ends at the size that the kernel has. It asks for that first, but throws the answer away if yet another
     /// change comes meanwhile, and would then miss bytes that were there at the open. No page of an earlier version
     /// may be in use, since the one that held the end has zeros after it.
-    pub(super) fn raise_size(&self, id: InodeId, inode: &Inode) {
-        let is_new = inode.size > 0 && self.kernel_inodes.of(id).pages(id) != Pages::of(inode.version);
-        self.kernel.get().filter(|_| is_new).into_iter().for_each(|kernel| kernel.raise_size(id, inode.size));
+    pub(super) async fn confirm_size(&self, id: InodeId, inode: &SharedInode) {
+        let is_doubtful = |known: &KernelInode| known.was_recalled && known.pages != Pages::of(inode.version);
+        if self.kernel_inodes.of(id).known.get(&id).is_some_and(is_doubtful) {
+            // If the last byte cannot be read, the reader will find that out.
+            let _ = Box::pin(self.raise_size(id, inode)).await;
+        }
+    }
+
+    pub(super) async fn raise_size(&self, id: InodeId, inode: &SharedInode) -> Result<()> {
+        let (Some(kernel), Some(last)) = (self.kernel.get(), inode.size.checked_sub(1)) else { return Ok(()) };
+        let mut pieces = Vec::new();
+        self.transfer.read(id, inode, last..inode.size, &Ahead::default(), &mut pieces).await?;
+        let last_byte = pieces.concat().pop().ok_or(Error::Lost)?;
+        kernel.raise_size(self.number_of(id), inode.size, last_byte).await
     }
 
     /// Starts dropping the pages at once, whether or not the caller waits for it.

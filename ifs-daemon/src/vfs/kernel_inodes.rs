@@ -36,6 +36,8 @@ pub struct KernelInode {
     pub cached_until: u32,
     pub named_until: u32,
     pub lookups: u32,
+    /// It has been told to drop the attributes, so it may not have the size that it was last given.
+    pub was_recalled: bool,
     /// The name that the kernel has last been given for it.
     pub name: KnownName,
 }

@@ -75,7 +75,7 @@ impl Vfs {
         // Another thread of the process may have closed the file during the wait.
         note_range(handle, wanted);
         acquired?;
-        handle.opened.vfs.refresh_pages(file.id, &*self.namespace.inode(file.id).await?).await
+        handle.opened.vfs.refresh_pages(file.id, &self.namespace.inode(file.id).await?).await
     }
 
     async fn acquire(

@@ -24,6 +24,10 @@ pub struct OpenFile {
     pub member: AtomicU32,
     /// Writes or locks were lost, so its descriptors give EIO.
     pub broken: AtomicBool,
+    /// Some descriptor appends through a view that is not the newest, which then does not grow with it.
+    pub has_earlier_view: AtomicBool,
+    /// This is held while its view is brought up to date.
+    pub catching_up: tokio::sync::Mutex<()>,
     /// The view through which it was opened has been withdrawn already.
     pub is_given_up: AtomicBool,
     pub writers: AtomicU32,

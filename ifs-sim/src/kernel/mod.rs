@@ -174,12 +174,12 @@ impl vfs::Kernel for Notifier {
         self.0.upgrade().zip(self.known(id)).map(|(kernel, inode)| kernel.outdate(&inode)).is_some()
     }
 
-    fn raise_size(&self, id: InodeId, size: u64) {
-        let Some((kernel, inode)) = self.0.upgrade().zip(self.known(id)) else { return };
-        if inode.cached.lock().size < size {
-            inode.cached.lock().size = size;
-            kernel.outdate(&inode);
+    fn raise_size(&self, id: InodeId, size: u64, _: u8) -> Job<()> {
+        if let Some(inode) = self.known(id) {
+            let mut cached = inode.cached.lock();
+            cached.size = cached.size.max(size);
         }
+        self.drop_pages(id, size - 1, 1)
     }
 
     fn drop_pages(&self, id: InodeId, offset: u64, len: u64) -> Job<()> {
