@@ -8,8 +8,8 @@ use ifs_proto::limits::MAX_FILE_BYTES;
 use ifs_proto::{Attributes, Body, Error, Inode, InodeId, Nanos, Result, SharedInode, Step, Update};
 
 use super::Vfs;
-use super::buffered::Resize;
 use super::open_file::{Pages, Unpublished};
+use super::views::Resize;
 use crate::namespace::KERNEL_TTL;
 use crate::runtime::clock::sleep;
 

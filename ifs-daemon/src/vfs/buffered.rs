@@ -9,11 +9,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use ifs_proto::{Attributes, Error, Inode, InodeId, Nanos, Result, SharedInode, Update};
+use ifs_proto::{Attributes, Error, Inode, InodeId, Nanos, Result, SharedInode};
 
 use super::kernel_inodes::Shard;
 use super::open_file::{OpenFile, Pages};
-use super::views::View;
+use super::views::{Resize, View};
 use super::{Attr, NOW, Vfs};
 use crate::runtime::clock::Instant;
 
@@ -23,26 +23,6 @@ const KEPT_FOR: Duration = Duration::from_secs(1);
 /// Such a descriptor depends on no view.
 pub fn only_appends(flags: i32) -> bool {
     flags & (libc::O_ACCMODE | libc::O_APPEND | libc::O_TRUNC) == libc::O_WRONLY | libc::O_APPEND
-}
-
-/// What an update does to the size that the kernel has.
-#[derive(Clone, Copy)]
-pub enum Resize {
-    To(u64),
-    AtLeast(u64),
-    By(u64),
-}
-
-impl Resize {
-    pub fn of(update: &Update) -> Self {
-        match update {
-            Update::Attributes(Attributes { size: Some(size), .. }) => Self::To(*size),
-            Update::Publish { layout, append: true, .. } => Self::By(layout.end()),
-            Update::Publish { layout, .. } => Self::AtLeast(layout.end()),
-            Update::Grow(size) => Self::AtLeast(*size),
-            _ => Self::AtLeast(0),
-        }
-    }
 }
 
 impl Vfs {

@@ -4,7 +4,7 @@
 //! a file that has changed is given to it under a new number, as if it were another. Programs still see the one inode
 //! number.
 
-use ifs_proto::{InodeId, Nanos, NodeId, SERIAL_BITS, SlotId};
+use ifs_proto::{Attributes, InodeId, Nanos, NodeId, SERIAL_BITS, SlotId, Update};
 use rustc_hash::FxHashMap;
 
 use crate::runtime::clock::Instant;
@@ -21,6 +21,26 @@ pub struct View {
     pub made_from: Option<Nanos>,
     /// When an open of it last came too late.
     pub missed: Option<Instant>,
+}
+
+/// What an update does to the size that the kernel has.
+#[derive(Clone, Copy)]
+pub enum Resize {
+    To(u64),
+    AtLeast(u64),
+    By(u64),
+}
+
+impl Resize {
+    pub fn of(update: &Update) -> Self {
+        match update {
+            Update::Attributes(Attributes { size: Some(size), .. }) => Self::To(*size),
+            Update::Publish { layout, append: true, .. } => Self::By(layout.end()),
+            Update::Publish { layout, .. } => Self::AtLeast(layout.end()),
+            Update::Grow(size) => Self::AtLeast(*size),
+            _ => Self::AtLeast(0),
+        }
+    }
 }
 
 /// A number that the kernel has for a file.

@@ -197,7 +197,7 @@ fn a_hot_directory_splits_and_loses_no_name() {
         let mut names = Vec::new();
         // A split directory does not count its subdirectories.
         let mut after_split = 0;
-        for number in 0..5000 {
+        for number in 0..20_000 {
             let name = format!("{}-{number}", node.name);
             node.symlink("target", format!("hot/{name}")).unwrap();
             match number % 10 {
