@@ -150,7 +150,9 @@ impl Transfer {
                     Some(_) if keep <= Retention::Pinned => {}
                     // Nobody is about to make this store a holder of a segment that has enough.
                     Some(segment) if !needs_repair(segment, wanted_copies(&inode, &routing), &routing) => {
-                        self.store.set_retention(chunk, Retention::Cached);
+                        if !self.store.set_retention(chunk, Retention::Cached) && self.store.contains(chunk) {
+                            self.unaccounted.push(id);
+                        }
                         self.unannounced.push(id);
                     }
                     None if !routing.view.is_live(chunk.segment.writer())
