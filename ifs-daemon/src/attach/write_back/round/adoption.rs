@@ -125,9 +125,10 @@ impl Tools {
             let still_there = Step::ExpectEntry { part, name: name.name.clone(), inode: id };
             let adopt = Update::Origin(OriginUpdate::Adopt { into, name: name.clone() });
             namespace.transact(vec![still_there, Step::Update(id, adopt)]).await?;
-            namespace.inode(id).await
+            // Another folder may have had the inode at that moment, and let go of it since.
+            Some(namespace.inode(id).await?).filter(|inode| inode.origin().is_some()).ok_or(Error::Conflict)
         });
-        let is_ours = |inode: SharedInode| match inode.attachment().is_none_or(|own| own == into.attachment) {
+        let is_ours = |inode: SharedInode| match inode.attachment() == Some(into.attachment) {
             true => Ok(inode),
             false => {
                 Err(Error::Failed(format!("its \"{}\" belongs to another attached folder", name.name.escape_ascii())))
