@@ -248,12 +248,9 @@ impl Transfer {
         let listed =
             segment.holders.iter().any(|&store| self.cluster.routing().store_of(self.cluster.me()) == Some(store));
         if outcome.is_err() && !listed {
-            for chunk in chunks {
-                if !self.store.set_retention(chunk, Retention::Cached) && self.store.contains(chunk) {
-                    // The disk has refused that too.
-                    self.unaccounted.push(id);
-                }
-            }
+            chunks.into_iter().for_each(|chunk| _ = self.store.set_retention(chunk, Retention::Cached));
+            // The disk may refuse that too, and a duplicate of the request may succeed after the owner has heard of this failure.
+            self.unaccounted.push(id);
         }
         self.unannounced.push(id);
         outcome
