@@ -20,6 +20,11 @@ pub fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
+/// Only `HOME` is asked. To search the user database, the static binary would load the modules of another glibc.
+pub fn home() -> Option<PathBuf> {
+    env::var_os("HOME").map(PathBuf::from).filter(|home| home.is_absolute())
+}
+
 /// Whether a scheduler's `name` for a host means this machine. Either may have a domain that the other lacks.
 pub fn is_own_name(name: &str) -> bool {
     let (name, own) = (name.to_ascii_lowercase(), hostname().to_ascii_lowercase());

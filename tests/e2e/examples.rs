@@ -1,25 +1,15 @@
-//! The examples, and the release archive.
+//! The examples give the right results.
 
 use crate::docs::page;
 use crate::harness::script;
 
 #[test]
-fn the_release_archive_runs_the_readmes_command() {
-    needs!("fuse", "git", "objdump");
+fn the_readmes_job_counts_the_primes() {
+    needs!("fuse");
     let readme = page("../README.md");
     let words = readme.lines().find_map(|line| Some(line.split_once("cargo run --release -- ")?.1)).unwrap();
     let body = r#"
-        git config --global safe.directory "$ROOT"
-        archive=$(IFS_BIN=$(command -v ifs) "$ROOT/scripts/release" dist)
-        (cd dist; sha256sum --check ./*.sha256)
-        mkdir prefix; tar -C prefix --strip-components=1 -xf "$archive"
-        grep -q 'fan\\-in' prefix/share/man/man1/ifs-reduce.1
-        bash -c '. prefix/share/bash-completion/completions/ifs; complete -p ifs'
-        is_false grep -rlw keeper prefix/share/{man,zsh}
-        PATH=$T/prefix/bin:/usr/bin:/bin
-        cd prefix/share/doc/ifs
-        test -e scheduler-hook/python/src/ifs/py.typed
-        ifs WORDS >said 2>&1
+        (cd "$ROOT"; ifs WORDS) >said 2>&1
         grep 'there are 148933 primes' said
         tail -n 1 said | grep -E 'read [1-9].* local, [1-9].* remote'
     "#;

@@ -55,7 +55,7 @@ impl Candidates {
     ) -> Result<()> {
         let mut parents = Vec::new();
         if !launcher.is_local() {
-            parents.extend(std::env::home_dir().filter(|home| home.is_absolute()));
+            parents.extend(machine::home());
             parents.extend(start_dir.map(PathBuf::from));
         }
         parents.insert(if host_count > 1 { parents.len() } else { 0 }, machine::user_dir()?);

@@ -22,7 +22,7 @@ pub struct RootsFiles(BTreeMap<PathBuf, Vec<u8>>);
 impl RootsFiles {
     /// Call this before the namespace is entered, while owners can still be told apart.
     pub fn read() -> Self {
-        let (mut found, home) = (Self::default(), std::env::home_dir().unwrap_or_default());
+        let (mut found, home) = (Self::default(), crate::machine::home().unwrap_or_default());
         let mut pending =
             vec![(PathBuf::from(SYSTEM_CONFIG), "/etc/ssh".into()), (home.join(".ssh/config"), home.join(".ssh"))];
         let mut seen = Vec::new();
