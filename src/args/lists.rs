@@ -1,4 +1,4 @@
-//! Reads lists as people save them: with a byte order mark, CRLF, blank lines or stray spaces.
+//! Reads lists from the command line and from files.
 
 use std::ffi::OsStr;
 use std::io::{self, Read};
@@ -6,6 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+
+use super::entries;
 
 const MAX_LIST_BYTES: u64 = 256 << 20;
 
@@ -54,18 +56,18 @@ impl ListFile {
     pub fn after(&self, mut paths: Vec<PathBuf>) -> Result<Vec<PathBuf>> {
         let Some(file) = &self.from else { return Ok(paths) };
         let bytes = read_list(file)?;
-        let path = |name| PathBuf::from(OsStr::from_bytes(name));
+        let path = |name: &[u8]| PathBuf::from(OsStr::from_bytes(name));
         if self.null {
             paths.extend(bytes.split(|&byte| byte == 0).filter(|name| !name.is_empty()).map(path));
             return Ok(paths);
         }
         ensure!(!bytes.contains(&0), "{file:?} holds NUL bytes: add -0, or save it as UTF-8");
-        // Spaces around a name are stray unless a file really has them.
-        let meant = |line| match <[u8]>::trim_ascii(line) {
-            trimmed if trimmed != line && path(line).symlink_metadata().is_err() => trimmed,
-            _ => line,
-        };
-        paths.extend(lines(&bytes).map(|(_, line)| path(meant(line))));
+        for entry in entries::split(file, &bytes).with_context(|| format!("{file:?}"))? {
+            // What stands around a name is stray unless a file really has it.
+            let is_as_written = *entry.text != *entry.line && path(entry.line).symlink_metadata().is_ok();
+            let name = if is_as_written { entry.line } else { &entry.text };
+            paths.extend((!name.is_empty()).then(|| path(name)));
+        }
         Ok(paths)
     }
 }
@@ -82,12 +84,4 @@ pub fn read_list(file: &Path) -> Result<Vec<u8>> {
     .with_context(|| format!("cannot read {file:?}"))?;
     ensure!(bytes.len() as u64 <= MAX_LIST_BYTES, "{file:?} is longer than the limit of 256 MiB");
     Ok(bytes)
-}
-
-/// Gives the lines that are not blank, numbered from 1 and without their endings.
-pub fn lines(bytes: &[u8]) -> impl Iterator<Item = (usize, &[u8])> {
-    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-    let end = if bytes.contains(&b'\n') { b'\n' } else { b'\r' };
-    let lines = bytes.split(move |&byte| byte == end).map(|line| line.strip_suffix(b"\r").unwrap_or(line));
-    (1..).zip(lines).filter(|(_, line)| !line.trim_ascii().is_empty())
 }

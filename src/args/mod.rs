@@ -1,6 +1,7 @@
 //! Arguments that several commands share, and the files that they name.
 
 mod attachments;
+mod entries;
 mod hostfile;
 pub mod hosts;
 pub mod in_place;

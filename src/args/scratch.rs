@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use ifs_proto::scratch::{self, Patterns};
 
+use super::entries::{self, Entry};
 use super::lists;
 use crate::output::Usage;
 
@@ -26,6 +27,20 @@ fn pattern(text: &str) -> Result<String, String> {
     scratch::check(pattern).map(|()| pattern.into())
 }
 
+/// Gives `None` for a comment or an empty cell.
+fn listed_pattern(entry: &Entry) -> Result<Option<String>, String> {
+    let is_plain = entry.line.trim_ascii() == &*entry.text;
+    let text = str::from_utf8(if is_plain { entry.line } else { &entry.text }).map_err(|_| "it is not UTF-8 text")?;
+    if text.is_empty() || text.trim_start().starts_with('#') {
+        return Ok(None);
+    }
+    // Taking the pattern `*,v` for a row of a table would drop every result.
+    if !is_plain && text == "*" && !entry.line.windows(3).any(|it| it == b"\"*\"") {
+        return Err("it may be one pattern or a row with the cell *; put the pattern in double quotes".into());
+    }
+    pattern(text).map(Some).map_err(|cause| format!("{:?}: {cause}", text.trim()))
+}
+
 impl ScratchFlags {
     /// The patterns for the folders that are written back to, of which there must be one if a pattern is given.
     pub fn read(&self, folders: &[&Path]) -> Result<Vec<String>> {
@@ -33,13 +48,10 @@ impl ScratchFlags {
         ensure!(!is_given || !folders.is_empty(), Usage("scratch patterns need a folder that is written back".into()));
         let mut patterns = Vec::new();
         for file in &self.scratch_from {
-            for (number, line) in lists::lines(&lists::read_list(file)?) {
-                let fault = |fault: String| Usage(format!("{file:?}, line {number}: {fault}"));
-                let text = str::from_utf8(line).ok().filter(|text| !text.contains('\0'));
-                let text = text.ok_or_else(|| fault("it is not UTF-8 text".into()))?;
-                if !text.trim_start().starts_with('#') {
-                    patterns.push(pattern(text).map_err(|cause| fault(format!("{:?}: {cause}", text.trim())))?);
-                }
+            let list = lists::read_list(file)?;
+            for entry in entries::split(file, &list).map_err(|fault| Usage(format!("{file:?}: {fault}")))? {
+                let fault = |fault: String| Usage(format!("{file:?}, line {}: {fault}", entry.number));
+                patterns.extend(listed_pattern(&entry).map_err(fault)?);
             }
         }
         patterns.extend(self.scratch.iter().cloned());
@@ -56,5 +68,28 @@ impl ScratchFlags {
         }
         Patterns::new(&patterns).map_err(Usage)?;
         Ok(patterns)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn patterns(list: &str) -> Result<Vec<String>> {
+        let file = tempfile::NamedTempFile::with_suffix(".csv")?;
+        std::fs::write(&file, list)?;
+        ScratchFlags { scratch: Vec::new(), scratch_from: vec![file.path().into()] }.read(&[Path::new("/project")])
+    }
+
+    #[test]
+    fn patterns_may_come_from_a_spreadsheet() {
+        assert_eq!(patterns("# scratch,\r\nwork/,large\r\n,\r\n\"*.{a,b}\",\r\n").unwrap(), ["work/", "*.{a,b}"]);
+        assert_eq!(patterns(" a\\  \n*,v\n").unwrap(), ["a\\ ", "*,v"]);
+    }
+
+    #[test]
+    fn no_guess_makes_everything_scratch() {
+        assert!(patterns("*,v\n*,w\n").unwrap_err().to_string().contains("line 1: it may be one pattern"));
+        assert_eq!(patterns("\"*\",\n!out/,\n").unwrap(), ["*", "!out/"]);
     }
 }

@@ -106,6 +106,8 @@ fn read_tasks(mut source: impl BufRead, tasks: &SyncSender<TaskLine>) -> Result<
         ensure!(!line.contains(&0), "line {number} holds NUL bytes: save the list as UTF-8");
         let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
         ensure!(!text.starts_with(b"["), "line {number} starts an array: give one task a line, as `jq -c '.[]'` does");
+        let example = r#"{"id": 1, "inputs": ["a"]}"#;
+        ensure!(matches!(text, [] | [b'{', ..]), "line {number} is not a JSON object such as {example}");
         for task in serde_json::Deserializer::from_slice(text).into_iter::<TaskLine>() {
             let task = task.map_err(|error| anyhow!("line {number}: {}", complaint(&error)))?;
             ensure!(task.id.is_some(), "line {number}: missing field `id`");
