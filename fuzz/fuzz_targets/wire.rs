@@ -35,6 +35,7 @@ const DECODERS: &[fn(&[u8])] = decoders![
     Fetch,
     FetchPart,
     FetchMany,
+    Alive,
     JoinReaders,
     Put,
     Free,

@@ -7,7 +7,7 @@
 // This machine and this process.
 pub mod checks;
 mod grace;
-mod json_lines;
+pub mod json_lines;
 pub mod machine;
 pub mod mounts;
 pub mod network;
@@ -24,13 +24,13 @@ pub mod pool_paths;
 pub mod saving;
 pub mod settings;
 pub mod task;
-mod task_link;
+pub mod task_link;
 mod view;
 
 // The processes that make up a pool.
 pub mod node;
 mod node_group;
-mod protocol;
+pub mod protocol;
 pub mod resident;
 pub mod supervisor;
 pub mod survey;
