@@ -25,6 +25,7 @@ use tracing::Instrument;
 use crate::busy_poll::BusyPoll;
 use crate::convert::{self, errno, file_attr, id};
 use crate::device::Device;
+use crate::replies::{attributes, empty, entry, xattr};
 use crate::shared_offset;
 
 const MAX_REQUEST_BYTES: u32 = 1 << 20;
@@ -117,26 +118,6 @@ fn send<R, T>(reply: R, value: T, done: impl FnOnce(R, T)) {
     done(reply, value);
 }
 
-fn empty(reply: ReplyEmpty, (): ()) {
-    reply.ok();
-}
-
-fn entry(reply: ReplyEntry, attr: Attr) {
-    reply.entry_with_ttls(&attr.ttl, &attr.name_ttl, &file_attr(&attr), Generation(0));
-}
-
-fn attributes(reply: ReplyAttr, attr: Attr) {
-    reply.attr(&attr.ttl, &file_attr(&attr));
-}
-
-fn xattr(room: u32) -> impl FnOnce(ReplyXattr, Vec<u8>) {
-    move |reply, value| match room {
-        0 => reply.size(value.len() as u32),
-        _ if value.len() > room as usize => reply.error(Errno::ERANGE),
-        _ => reply.data(&value),
-    }
-}
-
 fn owned(name: &OsStr) -> Name {
     name.as_bytes().into()
 }
@@ -184,7 +165,7 @@ impl Filesystem for Adapter {
             | InitFlags::FUSE_FLOCK_LOCKS
             | InitFlags::FUSE_ATOMIC_O_TRUNC
             | InitFlags::FUSE_PARALLEL_DIROPS
-| InitFlags::FUSE_DO_READDIRPLUS
+            | InitFlags::FUSE_DO_READDIRPLUS
             // A directory's default access control list takes the place of the umask.
             | InitFlags::FUSE_DONT_MASK;
         needed.set(InitFlags::FUSE_WRITEBACK_CACHE, self.shared.vfs.buffers_writes());

@@ -8,6 +8,7 @@ mod device;
 pub mod fusermount;
 mod mount;
 mod notify;
+mod replies;
 pub mod shared_offset;
 
 pub use mount::Mounted;

@@ -9,6 +9,7 @@ use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use rustix::net::sockopt::{ip_mtu, ipv6_mtu};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
+use super::timeouts::{KEEP_ALIVE, SILENCE_MS};
 use super::tls::{SERVER_NAME, Tls};
 
 /// quinn sends ten packets at a time, and a batch over 64 KiB loses segmentation offload.
@@ -17,7 +18,6 @@ const MAX_PACKET_BYTES: u16 = 6500;
 const MIN_PACKET_BYTES: u16 = 1200;
 /// A packet that only acknowledges costs as much as a message, so one is sent for this many and one more.
 const PACKETS_UNACKNOWLEDGED: u32 = 9;
-const IDLE_TIMEOUT_MS: u32 = 10_000;
 /// The kernel grants less where the site allows less.
 const SOCKET_BUFFER_BYTES: usize = 8 << 20;
 
@@ -76,8 +76,8 @@ fn transport(peer: SocketAddr) -> Arc<quinn::TransportConfig> {
         .ack_frequency_config(Some(acknowledging))
         .mtu_discovery_config(Some(discovery))
         .initial_rtt(Duration::from_millis(10))
-        .max_idle_timeout(Some(quinn::VarInt::from_u32(IDLE_TIMEOUT_MS).into()))
-        .keep_alive_interval(Some(Duration::from_secs(3)))
+        .max_idle_timeout(Some(quinn::VarInt::from_u32(SILENCE_MS).into()))
+        .keep_alive_interval(Some(KEEP_ALIVE))
         .max_concurrent_bidi_streams(512u32.into())
         .max_concurrent_uni_streams(0u32.into())
         .stream_receive_window((8u32 << 20).into())

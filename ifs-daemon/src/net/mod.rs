@@ -10,6 +10,7 @@ mod ports;
 mod quic;
 mod sockets;
 mod tcp;
+mod timeouts;
 mod tls;
 mod transport;
 

@@ -3,7 +3,6 @@
 use std::net::{SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
 
 use bytes::Bytes;
 use ifs_proto::limits::MAX_MESSAGE_BYTES;
@@ -14,13 +13,12 @@ use rustc_hash::FxHashMap;
 
 use super::busy_poll::BusyPoll;
 use super::endpoint::Endpoint;
+use super::timeouts::{CONNECT_TIMEOUT, UNUSED_AFTER};
 use super::tls::Tls;
 use super::transport::{Answering, Frame, Inbox};
 use crate::runtime::Runtime;
 use crate::runtime::clock::{sleep, timeout};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-const UNUSED_AFTER: Duration = Duration::from_secs(15);
 /// TLS alerts travel as QUIC errors from 0x100 up; this one says that no protocol is shared.
 const WRONG_PROTOCOL: u64 = 0x100 + 120;
 

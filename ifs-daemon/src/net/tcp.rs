@@ -20,6 +20,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::busy_poll::BusyPoll;
 use super::channel::{self, Channel};
+use super::timeouts::{CONNECT_TIMEOUT, KEEP_ALIVE, SILENCE_MS, UNUSED_AFTER};
 use super::tls::{SERVER_NAME, Tls};
 use super::transport::Inbox;
 use crate::runtime::Runtime;
@@ -30,11 +31,6 @@ const MAX_CONNECTIONS: usize = 128;
 /// Past the first few connections, one request for records in this many opens another. So a peer that is seldom asked
 /// seldom gets one.
 const MISSES: u32 = 16;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-/// A connection is given up when its peer has not acknowledged anything for this long.
-const SILENCE_MS: u32 = 10_000;
-const KEEP_ALIVE: Duration = Duration::from_secs(3);
-const UNUSED_AFTER: Duration = Duration::from_secs(15);
 /// After a failure, the peer is left to QUIC for this long.
 const REST: Duration = Duration::from_secs(120);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);

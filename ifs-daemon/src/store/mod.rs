@@ -1,8 +1,8 @@
 //! This node's chunks of file data, in a RAM tier and an optional SSD tier.
 //!
-//! Every read is checked against the chunk's sum, here or by the node that it is sent to. A damaged chunk
-//! then reads as a missing one. A chunk is visible only once it has been written whole, and it is missing for a moment while its writer overwrites it in place. Only
-//! cached copies are evicted to make room.
+//! Every read is checked against the chunk's sum, here or by the node that it is sent to. A damaged chunk then reads as a
+//! missing one. A chunk is visible only once it has been written whole, and it is missing for a moment while its writer
+//! overwrites it in place. Only cached copies are evicted to make room.
 //!
 //! Worker threads take the cell map's lock, so once the store is open, no I/O happens under that lock.
 
@@ -34,6 +34,9 @@ use cell_map::{CellMap, CellRef, TierUsage};
 use cells::{Cells, Tag};
 use folder::{Folder, Label};
 
+/// In a checkpoint, each chunk comes after a sum of this length.
+pub const PACKED_SUM_BYTES: usize = blake3::OUT_LEN;
+
 /// A chunk's bytes, known to match the sum.
 #[derive(Clone)]
 pub struct Chunk {
@@ -48,7 +51,7 @@ impl Chunk {
 
     /// Takes a chunk as checkpoints store it, after its BLAKE3 sum.
     pub fn unpacked(mut packed: Bytes) -> Option<Self> {
-        let sum = packed.split_to(blake3::OUT_LEN);
+        let sum = packed.split_to(PACKED_SUM_BYTES);
         (blake3::hash(&packed) == sum[..]).then(|| Self::new(packed))
     }
 

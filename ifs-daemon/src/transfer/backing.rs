@@ -13,11 +13,10 @@ use ifs_proto::limits::CHUNK_BYTES;
 use ifs_proto::{Backing, ChunkId, Error, InodeId, Packed, Result, Segment, SharedInode};
 
 use super::Transfer;
-use crate::store::Chunk;
+use crate::store::{Chunk, PACKED_SUM_BYTES};
 
 /// Parallel file systems want large reads.
 const BLOCK_CHUNKS: u32 = 8;
-const SUM_BYTES: usize = 32;
 
 /// The layer above, which knows where the files of attached folders are.
 pub trait SourceFiles: Send + Sync {
@@ -93,13 +92,16 @@ impl Transfer {
 /// Reads and checks consecutive chunks of a packed segment, from `first` on.
 fn read_pack(packed: &Packed, first: u32, lens: &[usize]) -> Result<Vec<Chunk>> {
     let read = || -> Result<_> {
-        let mut bytes = vec![0; lens.iter().map(|len| SUM_BYTES + len).sum()];
-        let offset =
-            packed.offset.checked_add(u64::from(first) * (SUM_BYTES as u64 + CHUNK_BYTES)).ok_or(Error::Invalid)?;
+        let mut bytes = vec![0; lens.iter().map(|len| PACKED_SUM_BYTES + len).sum()];
+        let offset = packed
+            .offset
+            .checked_add(u64::from(first) * (PACKED_SUM_BYTES as u64 + CHUNK_BYTES))
+            .ok_or(Error::Invalid)?;
         File::open(&*packed.file)?.read_exact_at(&mut bytes, offset)?;
         let mut bytes = Bytes::from(bytes);
-        let mut next =
-            |&len| Chunk::unpacked(bytes.split_to(SUM_BYTES + len)).ok_or_else(|| Error::failed("a chunk is damaged"));
+        let mut next = |&len| {
+            Chunk::unpacked(bytes.split_to(PACKED_SUM_BYTES + len)).ok_or_else(|| Error::failed("a chunk is damaged"))
+        };
         lens.iter().map(&mut next).collect()
     };
     read().map_err(|error| Error::Failed(format!("{:?}: {error}", packed.file)))

@@ -36,7 +36,8 @@ pub fn missing_ttl(asked: Instant) -> Duration {
     KERNEL_TTL.saturating_sub(asked.elapsed() + 2 * SLACK)
 }
 
-/// Notifications to the kernel, which name a file by [`super::Attr::number`]. Dropping pages or names begins at once, and may take long.
+/// Notifications to the kernel, which name a file by [`super::Attr::number`]. Dropping pages or names begins at
+/// once, and may take long.
 pub trait Kernel: Send + Sync {
     fn is_mounted(&self) -> bool;
     /// Drops the inode's attributes, and returns whether the kernel had the inode.

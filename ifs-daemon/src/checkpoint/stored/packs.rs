@@ -15,15 +15,14 @@ use parking_lot::Mutex;
 use super::before_change;
 use super::folder::{create_file, sync};
 use super::manifest::open_file;
-use crate::store::Chunk;
+use crate::store::{Chunk, PACKED_SUM_BYTES};
 
-const SUM_BYTES: usize = 32;
 // Segments of format version 1 are cut at this size, and the pool reads them in place.
 const _: () = assert!(CHUNK_BYTES == 128 << 10);
 
 /// The room that a segment of this length takes in a pack.
 pub fn packed_len(len: u64) -> u64 {
-    len + len.div_ceil(CHUNK_BYTES) * SUM_BYTES as u64
+    len + len.div_ceil(CHUNK_BYTES) * PACKED_SUM_BYTES as u64
 }
 
 /// Whether a failure to read a pack means that the bytes are gone, and not just out of reach.
@@ -86,7 +85,7 @@ impl PackReader {
                 other => &other.insert((packed.file.clone(), open_file(Path::new(&*packed.file))?)).1,
             };
             let offset = packed.offset + packed_len(u64::from(index) * CHUNK_BYTES);
-            let mut stored = vec![0; SUM_BYTES + segment.chunk_len(index)];
+            let mut stored = vec![0; PACKED_SUM_BYTES + segment.chunk_len(index)];
             file.read_exact_at(&mut stored, offset)?;
             let damaged = || format!("damaged: the checksum at byte {offset} does not match");
             Chunk::unpacked(stored.into()).ok_or_else(|| io::Error::new(ErrorKind::InvalidData, damaged()))

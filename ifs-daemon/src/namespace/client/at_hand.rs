@@ -4,7 +4,6 @@ use futures_util::{StreamExt, stream};
 use ifs_proto::{Entry, Error, Guard, Home, Inode, InodeId, Leased, Name, SharedInode};
 
 use super::Namespace;
-use super::cache::Cache;
 use crate::slots::Table;
 
 /// A directory's inodes are fetched together once more than one in this many is missing.
@@ -13,9 +12,7 @@ const MISSING_SHARE: usize = 64;
 impl Namespace {
     /// Gives the inode if this node has it under a lease.
     pub async fn inode_at_hand(&self, id: InodeId) -> Option<SharedInode> {
-        let own = |table: &Table| table.inodes.get(&id).cloned().ok_or(Error::Stale);
-        let cached = |cache: &Cache| cache.inodes.get(&id).cloned();
-        let (inode, leased) = self.read_locally(Guard::Inode(id), own, cached, |_| Leased::Inode(id)).await.ok()??;
+        let (inode, leased) = self.local_inode(id).await.ok()??;
         leased.then_some(inode)
     }
 

@@ -54,11 +54,7 @@ impl Namespace {
     }
 
     pub async fn inode_and_lease(&self, id: InodeId) -> Result<WithLease<SharedInode>> {
-        let own = |table: &Table| table.inodes.get(&id).cloned().ok_or(Error::Stale);
-        match self
-            .read_locally(Guard::Inode(id), own, |cache| cache.inodes.get(&id).cloned(), |_| Leased::Inode(id))
-            .await?
-        {
+        match self.local_inode(id).await? {
             Some(found) => Ok(found),
             None => {
                 let inode = Box::pin(self.fresh_inode(id)).await?;
@@ -67,6 +63,12 @@ impl Namespace {
                 Ok((inode, leased))
             }
         }
+    }
+
+    /// Gives `None` if another node would have to be asked.
+    pub(super) async fn local_inode(&self, id: InodeId) -> Result<Option<WithLease<SharedInode>>> {
+        let own = |table: &Table| table.inodes.get(&id).cloned().ok_or(Error::Stale);
+        self.read_locally(Guard::Inode(id), own, |cache| cache.inodes.get(&id).cloned(), |_| Leased::Inode(id)).await
     }
 
     /// Reads the inode from its owner even if it is cached, as a reader must whose cached extents led nowhere.
