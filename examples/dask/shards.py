@@ -20,9 +20,10 @@ def sort(path: str) -> str:
 
 
 def start_worker(pool: ifs.Pool, node: ifs.Node, scheduler: str) -> subprocess.Popen[bytes]:
-    worker = [sys.executable, "-m", "distributed.cli.dask_worker", scheduler, "--no-nanny", "--no-dashboard"]
+    worker = [sys.executable, "-m", "dask", "worker", scheduler, "--no-nanny", "--no-dashboard"]
     place = ["--name", node.name, "--host", node.address, "--dashboard-address", f"{node.address}:0"]
-    return subprocess.Popen([*pool.exec_prefix(node.name), *worker, *place], stderr=subprocess.DEVNULL)
+    size = ["--nthreads", str(node.cores)]
+    return subprocess.Popen([*pool.exec_prefix(node.name), *worker, *place, *size], stderr=subprocess.DEVNULL)
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ def sort(inputs: list[File], outputs: list[File]) -> str:
 
 
 def main() -> None:
-    with parsl.load(Config(executors=ifs.parsl.executors(max_workers_per_node=2))):
+    with parsl.load(Config(executors=ifs.parsl.executors())):
         shards = [shuffle(outputs=[File(f"shard{n}")]).outputs[0] for n in range(8)]
         results = [sort(inputs=[shard], outputs=[File(f"{shard.filename}.sorted")]).outputs[0] for shard in shards]
         paths = sorted(file.result().filepath for file in shards + results)

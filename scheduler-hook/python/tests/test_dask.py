@@ -1,15 +1,20 @@
+import dataclasses
 import logging
 import os
+import runpy
 import shutil
+import time
 
 import dask
 import pytest
-from conftest import documented, write
-from distributed import Client, SpecCluster, Worker, get_worker
+from conftest import ROOT, documented, write
+from distributed import Client, Event, SpecCluster, Status, Worker, get_worker
 from distributed import Scheduler as DaskScheduler
 
 import ifs
 import ifs.dask
+
+pytestmark = pytest.mark.engine
 
 
 @pytest.fixture
@@ -65,3 +70,49 @@ def test_the_manuals_lines(client, pool):
     names = {"client": client, "align": where, "written": None}
     exec(documented("ifs.dask"), names)
     assert names["aligned"].result() == "n1-0"
+
+
+def test_only_a_requirement_or_its_own_pin_keeps_a_running_task_from_thieves(client, pool):
+    client.register_plugin(ifs.dask.Placer())
+    write(pool, "n2", "big")
+    go = Event()
+    with ifs.dask.reads("big", seconds=0.001):
+        soft = client.submit(go.wait, 60, key="soft")
+        own = client.submit(go.wait, 60, key="own", workers="n1-0")
+    with ifs.dask.reads("big", seconds=0.001, require="cores=1"):
+        hard = client.submit(go.wait, 60, key="hard")
+    deadline = time.monotonic() + 30
+    while sum(map(len, client.processing().values())) < 3:
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    tasks = client.cluster.scheduler.tasks
+    bound = {key for key, task in tasks.items() if task.worker_restrictions and not task.loose_restrictions}
+    assert (tasks["soft"].processing_on.name, bound) == ("n2-0", {"own", "hard"})
+    go.set()
+    assert all(client.gather([soft, own, hard]))
+
+
+def test_a_task_passes_over_a_paused_worker(client, pool):
+    client.register_plugin(ifs.dask.Placer())
+    write(pool, "n2", "big")
+    scheduler = client.cluster.scheduler
+    (holder,) = (worker for worker in scheduler.workers.values() if worker.name == "n2-0")
+    client.run_on_scheduler(
+        lambda dask_scheduler, worker: dask_scheduler.handle_worker_status_change("paused", worker, "test"),
+        worker=holder.address,
+    )
+    assert holder.status == Status.paused
+    with ifs.dask.reads("big", seconds=0.001):
+        assert client.submit(where).result(30) != "n2-0"
+
+
+def test_the_examples_worker_has_a_thread_for_each_core_of_its_node(client, pool):
+    start_worker = runpy.run_path(ROOT / "examples/dask/shards.py")["start_worker"]
+    node = dataclasses.replace(pool.nodes()[1], cores=os.cpu_count() + 1)
+    with start_worker(pool, node, client.scheduler.address) as process:
+        try:
+            client.wait_for_workers(5, timeout=60)
+            threads = {worker.name: worker.nthreads for worker in client.cluster.scheduler.workers.values()}
+        finally:
+            process.terminate()
+    assert threads[node.name] == node.cores

@@ -1,7 +1,9 @@
 """The blocks of docs/scheduling.md, as they stand. The first is run by tests/e2e, and Dask's by test_dask.py."""
 
 import os
+import re
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -19,15 +21,24 @@ outputs: {said: stdout}
 """
 
 
-def test_the_wheel_answers_in_a_clean_environment(pool, tmp_path):
-    (tmp_path / "scheduler-hook").symlink_to(ROOT / "scheduler-hook")
-    shell(f"{sys.executable} -m venv --without-pip venv", tmp_path)
+def test_the_wheel_answers_in_a_clean_environment_that_is_not_activated(pool, tmp_path):
     python = tmp_path / "venv/bin/python"
-    shell(documented("pip wheel"), tmp_path, PIP_PYTHON=python)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
+    subprocess.run(["uv", "pip", "install", "--quiet", "--python", python, ROOT / "scheduler-hook/python"], check=True)
     assert list(tmp_path.glob("venv/lib/*/site-packages/ifs/py.typed"))
+    # This is where the wheel of a release puts it.
+    (tmp_path / "venv/bin/ifs").symlink_to(shutil.which("ifs"))
     write(pool, "n2", "reads.fastq", 1 << 20)
-    held, node = shell('"$PYTHON" -c "$BLOCK"', ".", PYTHON=python, BLOCK=documented("ifs.Pool")).splitlines()
-    assert (held, node) == ("{'n2': 1048576}", "n2")
+    said = shell('PATH=/nowhere "$PYTHON" -c "$BLOCK"', ".", PYTHON=python, BLOCK=documented("ifs.Pool"))
+    assert said.splitlines() == ["{'n2': 1048576}", "n2"]
+
+
+def test_the_version_ranges_are_those_that_the_package_declares():
+    manual = (ROOT / "docs/scheduling.md").read_text()
+    stated = re.findall(r"^\| `(\w+)` \| \D*([\d.]+) and later(?:, below (\d+))? \|$", manual, re.MULTILINE)
+    project = (ROOT / "scheduler-hook/python/pyproject.toml").read_text()
+    declared = re.findall(r'^(\w+) = \["\S+>=([\d.]+)(?:,<(\d+))?"\]$', project, re.MULTILINE)
+    assert sorted(stated) == sorted(declared) and len(declared) == 4
 
 
 def test_snakemake(tmp_path):
@@ -44,6 +55,7 @@ def test_parsl(tmp_path):
     assert shell(script, tmp_path) == "1 reads.fastq\n"
 
 
+@pytest.mark.engine
 def test_cwl(tmp_path):
     shutil.copy(ROOT / "examples/cwl/mpi.yml", tmp_path)
     (tmp_path / "step.cwl").write_text(STEP)

@@ -1,5 +1,6 @@
 import collections
 import os
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -70,3 +71,12 @@ def test_failures_name_their_cause_and_an_adapter_warns_once(tmp_path):
         advisor = Advisor(broken, warnings.append)
         assert [advisor.place([]), advisor.place([])] == [None, None]
         assert len(warnings) == 1 and cause in warnings[0]
+
+
+def test_the_binary_is_the_one_given_or_on_path_or_among_the_interpreters_scripts(tmp_path, monkeypatch):
+    (tmp_path / "ifs").symlink_to("/bin/true")
+    monkeypatch.setattr(sysconfig, "get_path", {"scripts": str(tmp_path)}.get)
+    assert ifs.Pool().exec_prefix("n0")[0] == "ifs"
+    monkeypatch.setenv("PATH", "/nowhere")
+    assert ifs.Pool().exec_prefix("n0")[0] == str(tmp_path / "ifs")
+    assert ifs.Pool(command="./ifs").exec_prefix("n0")[0] == "./ifs"

@@ -14,7 +14,7 @@ import sys
 from typing import NoReturn
 
 from ifs._advice import Advisor
-from ifs._pool import Node, Pool
+from ifs._pool import Node, Pool, program
 
 
 def _positive(text: str) -> int:
@@ -62,7 +62,7 @@ def main() -> NoReturn:
             chosen = itertools.cycle(node.name for node in best[: args.nodes])
             words = _layout(pool, nodes, collections.Counter(itertools.islice(chosen, args.ranks)), command)
             # MPI then starts its helpers as tasks of the pool, with no step or login.
-            prefix = [pool._command, "internal", "mpi", "--"]
+            prefix = [program(), "internal", "mpi", "--"]
     argv = [*prefix, *args.mpirun, *words]
     try:
         os.execvp(argv[0], argv)

@@ -1,6 +1,8 @@
 """The questions that a pool answers, and the types of the answers."""
 
 import os
+import shutil
+import sysconfig
 import uuid
 import weakref
 from collections.abc import Iterable, Mapping
@@ -66,17 +68,23 @@ def words(given: Iterable[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
 
 
+def program(name: str = "ifs") -> str:
+    """The wheel puts `ifs` among its environment's scripts, which are on PATH only if that is activated."""
+    return name if shutil.which(name) else shutil.which(name, path=sysconfig.get_path("scripts")) or name
+
+
 class Pool:
     """One lasting connection to a pool, which threads may share. Any question can raise `IfsError`.
 
     Without `mount`, the pool is that of `IFS_MOUNT`, then of the current directory, then `/ifs`.
-    `command` is the `ifs` binary, and `timeout` the seconds to wait for an answer.
+    `command` is the `ifs` binary, which is looked for on PATH and then among this interpreter's scripts.
+    `timeout` is the seconds to wait for an answer.
     """
 
     def __init__(self, mount: AnyPath | None = None, *, command: str = "ifs", timeout: float = 30.0) -> None:
-        self._command = command
+        self._command = program(command)
         self._flags = [] if mount is None else ["--mount", *absolute([mount])]
-        self._connection = Connection([command, "queries", *self._flags], timeout)
+        self._connection = Connection([self._command, "queries", *self._flags], timeout)
         weakref.finalize(self, self._connection.close)
 
     def locate(self, paths: Iterable[AnyPath]) -> list[Location]:
@@ -107,8 +115,8 @@ class Pool:
 
     def finish(self, placement: Placement) -> None:
         """Frees the cores of a task that was placed with `until_finished`."""
-        if placement._key:
-            self._connection.ask({"finish": placement._key})
+        if key := placement._key:  # noqa: SLF001 - The field is hidden from callers, and is the pool's own.
+            self._connection.ask({"finish": key})
 
     def rank(
         self,
@@ -126,9 +134,10 @@ class Pool:
         """The pool's members, in the order of joining."""
         return [Node(**_known(Node, node)) for node in self._connection.ask({"nodes": None})]
 
-    def exec_prefix(self, node: str) -> list[str]:
-        """The words to put before a command so that it runs on `node`."""
-        return [self._command, "exec", *self._flags, f"--node={node}", "--"]
+    def exec_prefix(self, node: str, *, cores: int = 0) -> list[str]:
+        """The words to put before a command so that it runs on `node`, once it can hold `cores` of the node's."""
+        held = [f"--cores={cores}"] if cores else []
+        return [self._command, "exec", *self._flags, f"--node={node}", *held, "--"]
 
     def close(self) -> None:
         self._connection.close()

@@ -14,11 +14,11 @@ from typing import Any
 
 from dask.base import annotate
 from dask.typing import Key
-from distributed import Scheduler, SchedulerPlugin
+from distributed import Scheduler, SchedulerPlugin, Status
 from distributed.scheduler import TaskState, WorkerState
 
 from ifs._advice import Advisor
-from ifs._pool import AnyPath, Node, Placement, Pool, absolute, words
+from ifs._pool import AnyPath, Placement, Pool, absolute, words
 
 __all__ = ["Placer", "reads"]
 
@@ -48,25 +48,20 @@ class Placer(SchedulerPlugin):
         self._scheduler = scheduler
         self._advisor = Advisor(Pool(self._mount, timeout=_TIMEOUT_SECONDS))
         self._placed: dict[Key, Placement] = {}
-        self._members: list[Node] | None = None
-        self._workers: dict[str, set[str]] = {}
 
     async def close(self) -> None:
         self._advisor.pool.close()
 
-    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
-        self._members = None
-
-    def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
-        self._members = None
-
     def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
         # Plugins hear of a transition before the scheduler acts on what follows from it.
         task = self._scheduler.tasks.get(key)
-        if finish not in ("processing", "queued", "no-worker") and key in self._placed:
-            self._advisor.finish(self._placed.pop(key))
-            if task:
-                task.worker_restrictions, task.loose_restrictions = None, False
+        if key in self._placed:
+            is_over = finish not in ("processing", "queued", "no-worker")
+            if is_over:
+                self._advisor.finish(self._placed.pop(key))
+            # Once the task has its worker, others may steal it. But a thief would not know what the task requires.
+            if task and (is_over or not (task.annotations or {})["ifs"]["require"]):
+                self._scheduler.set_restrictions({key: set()})
         if task and finish == "waiting":
             self._place_if_ready(task)
         elif task and finish == "memory":
@@ -80,7 +75,7 @@ class Placer(SchedulerPlugin):
             return
         workers = self._workers_by_node()
         if not workers:
-            self._advisor.give_up("no Dask worker has the name or the address of a node")
+            self._advisor.give_up("no running Dask worker has the name or the address of a node")
             return
         average = task.prefix.duration_average
         seconds = declared["seconds"] or (average if average > 0 else None)
@@ -88,19 +83,17 @@ class Placer(SchedulerPlugin):
         if placement:
             self._placed[task.key] = placement
             self._scheduler.set_restrictions({task.key: workers[placement.node]})
-            # A thief would not know what the task requires.
-            task.loose_restrictions = not declared["require"]
 
     def _workers_by_node(self) -> dict[str, set[str]]:
+        """It is made anew for each task, since a pin to a worker that has just paused or left would strand the task."""
         members = self._advisor.members()
-        if members is not self._members:
-            self._members, self._workers = members, {}
-            names = {node.name for node in members}
-            by_address = {node.address: node.name for node in members}
-            for worker in self._scheduler.workers.values():
-                if node := _named_after(worker, names) or by_address.get(worker.host):
-                    self._workers.setdefault(node, set()).add(worker.address)
-        return self._workers
+        names = {node.name for node in members}
+        by_address = {node.address: node.name for node in members}
+        workers: dict[str, set[str]] = {}
+        for worker in self._scheduler.workers.values():
+            if worker.status == Status.running and (node := _named_after(worker, names) or by_address.get(worker.host)):
+                workers.setdefault(node, set()).add(worker.address)
+        return workers
 
 
 def _named_after(worker: WorkerState, nodes: set[str]) -> str | None:

@@ -7,16 +7,18 @@ parsl.load(Config(executors=ifs.parsl.executors()))
 def project(inputs, outputs): ...
 """
 
-import copy
+import contextlib
 import functools
+import inspect
+import math
+import os
 import shlex
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
 import parsl
-from parsl.app.app import AppBase
-from parsl.app.python import PythonApp
+from parsl.app.app import AppBase, join_app
 from parsl.data_provider.files import File
 from parsl.dataflow.futures import AppFuture
 from parsl.executors import HighThroughputExecutor
@@ -37,16 +39,26 @@ def _advisor(pool: Pool | None) -> Advisor:
 def executors(pool: Pool | None = None, **options: Any) -> list[HighThroughputExecutor]:
     """One executor for each live node, labelled with its name. `options` go to every `HighThroughputExecutor`.
 
-    Without a pool there is one executor, on this machine.
+    Each has as many workers as fit the job's cores there, at `cores_per_worker` each, and at most
+    `max_workers_per_node`. Without a pool there is one executor, on this machine.
     """
     advisor = _advisor(pool)
     nodes = [node for node in advisor.members() if node.state in ("up", "slow")]
     options.setdefault("address", next((node.address for node in advisor.members() if node.here), "127.0.0.1"))
-    launchers = {node.name: WrappedLauncher(shlex.join(advisor.pool.exec_prefix(node.name))) for node in nodes}
     return [
-        HighThroughputExecutor(label=name, provider=LocalProvider(launcher=launcher), **options)
-        for name, launcher in launchers.items()
-    ] or [HighThroughputExecutor(**options)]
+        HighThroughputExecutor(
+            label=node.name,
+            provider=LocalProvider(launcher=WrappedLauncher(shlex.join(advisor.pool.exec_prefix(node.name)))),
+            **_sized(options, node.cores),
+        )
+        for node in nodes
+    ] or [HighThroughputExecutor(**_sized(options, len(os.sched_getaffinity(0))))]
+
+
+def _sized(options: dict[str, Any], cores: int) -> dict[str, Any]:
+    """Parsl alone would count all cores of the machine, also those of other jobs."""
+    workers = max(1, math.floor(cores / options.get("cores_per_worker", 1)))
+    return options | {"max_workers_per_node": min(workers, options.get("max_workers_per_node") or workers)}
 
 
 def placed(
@@ -55,22 +67,42 @@ def placed(
     """Makes a Python or Bash app run where its files are: all in `inputs=`, and every other `File` argument."""
     require = words(require)
 
+    @functools.cache
+    def pinned(label: str) -> AppBase:
+        # An app's executors are fixed when it is made, so each node gets an app of its own.
+        return type(app)(
+            app.func,
+            data_flow_kernel=app.data_flow_kernel,
+            executors=[label],
+            cache=app.cache,
+            ignore_for_cache=app.ignore_for_cache,
+        )
+
     def choose(*args: Any, **kwargs: Any) -> Future[Any]:
         advisor = _advisor(pool)
-        files: list[File | str] = [value for value in (*args, *kwargs.values()) if isinstance(value, File)]
-        files += [value for value in kwargs.get("inputs", ()) if isinstance(value, File | str)]
-        paths = [file if isinstance(file, str) else file.path for file in files]
-        labels = (app.data_flow_kernel or parsl.dfk()).executors if app.executors == "all" else app.executors
-        placement = advisor.place(paths, seconds=seconds, require=require, among=list(labels))
-        pinned = copy.copy(app)
-        if placement:
-            pinned.executors = [placement.node]
-        future: AppFuture = pinned(*args, **kwargs)
+        loaded = (app.data_flow_kernel or parsl.dfk()).config.executors
+        labels = [executor.label for executor in loaded] if app.executors == "all" else app.executors
+        placement = advisor.place(_paths(args, kwargs), seconds=seconds, require=require, among=labels)
+        future = (pinned(placement.node) if placement else app)(*args, **kwargs)
         future.add_done_callback(lambda _: advisor.finish(placement))
         return future
 
     choose.__name__ = f"place_{app.func.__name__}"
-    join = PythonApp(choose, data_flow_kernel=app.data_flow_kernel, executors=["_parsl_internal"], join=True)
-    # So that `inputs` and `outputs` given as defaults count too.
-    join.kwargs = {name: app.kwargs[name] for name in ("inputs", "outputs") if name in app.kwargs}
-    return join
+    # The join app must see `inputs` and `outputs` also where they are defaults, to wait for and to offer those files.
+    defaults = {
+        name: parameter.default
+        for name, parameter in inspect.signature(app.func).parameters.items()
+        if name in ("inputs", "outputs") and parameter.default is not parameter.empty
+    }
+    return functools.partial(join_app(choose, data_flow_kernel=app.data_flow_kernel), **defaults)
+
+
+def _paths(args: Iterable[Any], kwargs: dict[str, Any]) -> list[str]:
+    files: list[File | str] = [value for value in (*args, *kwargs.values()) if isinstance(value, File)]
+    files += [value for value in kwargs.get("inputs", ()) if isinstance(value, File | str)]
+    paths = []
+    for file in files:
+        # A remote file has no path until it is staged.
+        with contextlib.suppress(ValueError):
+            paths.append(os.fspath(file))
+    return paths

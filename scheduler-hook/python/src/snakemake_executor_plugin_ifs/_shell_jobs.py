@@ -1,72 +1,124 @@
-"""Runs jobs that are one shell command as Snakemake's local executor does, but with a shell on another node.
+"""Gives jobs that are one shell command to the executor plugin `local`, with a `shell_exec` that leads to their node.
 
-A job script starts Snakemake anew, which takes about a second. This way a job costs one `ifs exec`.
+A job script starts Snakemake anew, which takes about a second. This way a job costs one `ifs exec`, and it is still
+Snakemake that prepares the outputs and applies conda, modules and `shell.prefix`.
 """
 
-import shlex
-import shutil
+import dataclasses
+import tempfile
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from snakemake.executors.local import Executor as LocalExecutor
-from snakemake.shell import shell
+from snakemake_interface_executor_plugins.executors.base import AbstractExecutor, SubmittedJobInfo
+from snakemake_interface_executor_plugins.jobs import JobExecutorInterface, SingleJobExecutorInterface
+from snakemake_interface_executor_plugins.logging import LoggerExecutorInterface
+from snakemake_interface_executor_plugins.registry import ExecutorPluginRegistry
+from snakemake_interface_executor_plugins.registry.plugin import Plugin
+from snakemake_interface_executor_plugins.settings import DeploymentMethod
+from snakemake_interface_executor_plugins.workflow import WorkflowExecutorInterface
 
-# Each running job has a thread, which is started only when it is needed.
-_MAX_JOBS = 10_000
-
-
-def fits(job: Any) -> bool:
-    """The other jobs do work in Snakemake's own process, or would look for this shell inside a container.
-
-    Scripts and wrappers are left out because Snakemake writes `shell_exec` into their Python source without quotes.
-    """
-    if job.is_group() or not job.is_shell:
-        return False
-    return not (job.is_shadow or job.benchmark is not None or job.container_img_url)
+from snakemake_executor_plugin_ifs._stand_ins import StandIns
+from snakemake_executor_plugin_ifs._undocumented import plain_shell
 
 
-class ShellJobs(LocalExecutor):
-    def __init__(self, workflow: Any, logger: Any, on_end: Callable[[Any, bool], None]) -> None:
-        super().__init__(workflow, logger)
-        self.pool = ThreadPoolExecutor(_MAX_JOBS)
-        self._on_end = on_end
-        self._running: set[int] = set()
-        self._shells: dict[tuple[str, ...], str] = {}
+class _Resources(dict[str, int | str]):
+    """Commands name a resource as `{resources.mem_mb}`."""
 
-    def run_behind(self, prefix: list[str], job: Any, folder: Path) -> None:
-        """`folder` takes the stand-ins for the shell."""
-        # For a remote executor Snakemake leaves `tmpdir` to the job script, and so the params that use it.
-        resources = job.rule.expand_resources(job.wildcards_dict, job.input, job.attempt)
-        real = resources.get("shell_exec") or shell.get_executable() or "/bin/sh"
-        stand_in = {"shell_exec": self._stand_in((*prefix, real), folder)}
-        job._resources, job._params = type(resources)(fromdict=dict(resources.items()) | stand_in), None
-        self._running.add(job.jobid)
-        self.run_job(job)
+    def __getattr__(self, name: str) -> int | str:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
 
-    def _stand_in(self, words: tuple[str, ...], folder: Path) -> str:
-        if words not in self._shells:
-            # Snakemake tells the kind of shell by its name. Other shells than bash drop the functions of `module`.
-            script = folder / f"shell-{len(self._shells)}" / Path(words[-1]).name
-            script.parent.mkdir()
-            script.write_text(f'#!{shutil.which("bash") or "/bin/sh"}\nexec {shlex.join(words)} "$@" </dev/null\n')
-            script.chmod(0o700)
-            self._shells[words] = str(script)
-        return self._shells[words]
 
-    def report_job_success(self, job_info: Any) -> None:
-        self._end(job_info.job, True)
-        super().report_job_success(job_info)
+class _JobView:
+    """A job with other resources. The job itself stays as Snakemake made it, also for a retry."""
 
-    def report_job_error(self, job_info: Any, *args: Any, **kwargs: Any) -> None:
-        self._end(job_info.job, False)
-        super().report_job_error(job_info, *args, **kwargs)
+    def __init__(self, job: JobExecutorInterface, **resources: str) -> None:
+        self.job = job
+        self.resources = _Resources(job.resources.items(), **resources)
 
-    def _end(self, job: Any, has_succeeded: bool) -> None:
-        self._running.discard(job.jobid)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.job, name)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.job
+
+    def __hash__(self) -> int:
+        return hash(self.job)
+
+
+class _Reporter(AbstractExecutor):
+    """Goes before an executor's class, so that Snakemake hears of the job and not of its view."""
+
+    on_end: Callable[["_Reporter", JobExecutorInterface, bool], None]
+
+    def report_job_submission(self, job_info: SubmittedJobInfo) -> None:
+        super().report_job_submission(_unwrapped(job_info))
+
+    def report_job_success(self, job_info: SubmittedJobInfo) -> None:
+        self.on_end(self, _unwrapped(job_info).job, True)
+        super().report_job_success(_unwrapped(job_info))
+
+    def report_job_error(self, job_info: SubmittedJobInfo, msg: str | None = None, **kwargs: Any) -> None:
+        self.on_end(self, _unwrapped(job_info).job, False)
+        super().report_job_error(_unwrapped(job_info), msg, **kwargs)
+
+
+def _unwrapped(info: SubmittedJobInfo) -> SubmittedJobInfo:
+    return dataclasses.replace(info, job=cast(_JobView, info.job).job)
+
+
+class ShellJobs:
+    """`folder` takes the stand-ins for the shell, and `on_end` is told whether each job has succeeded."""
+
+    def __init__(
+        self,
+        workflow: WorkflowExecutorInterface,
+        logger: LoggerExecutorInterface,
+        folder: Path,
+        on_end: Callable[[JobExecutorInterface, bool], None],
+    ) -> None:
+        self._workflow, self._logger, self._on_end = workflow, logger, on_end
+        self._stand_ins = StandIns(folder)
+        local = cast(Plugin, ExecutorPluginRegistry().get_plugin("local"))
+        self._kind = type("Executor", (_Reporter, cast(type, local.executor)), {})
+        # A local executor runs only as many jobs at once as suit one machine, so each gets one at a time.
+        self._executors: list[_Reporter] = []
+        self._idle: list[_Reporter] = []
+
+    def shell_of(self, job: JobExecutorInterface) -> str | None:
+        """None for the jobs that need a job script."""
+        if not isinstance(job, SingleJobExecutorInterface) or job.benchmark is not None:
+            return None
+        # Snakemake would look for the stand-in inside the container.
+        if DeploymentMethod.APPTAINER in self._workflow.deployment_settings.deployment_method:
+            return None
+        if not (shell := plain_shell(job)):
+            return None
+        # Until a job script evaluates `tmpdir`, the params that use it hold its placeholder.
+        if str(job.resources["tmpdir"]) in job.format_wildcards("{params}"):
+            return None
+        return str(job.resources.get("shell_exec") or shell)
+
+    def run(self, job: JobExecutorInterface, prefix: list[str], shell: str) -> None:
+        view = _JobView(job, shell_exec=self._stand_ins.script(*prefix, shell), tmpdir=tempfile.gettempdir())
+        executor = self._idle.pop() if self._idle else self._new_executor()
+        executor.run_job(cast(JobExecutorInterface, view))
+
+    def _new_executor(self) -> _Reporter:
+        executor: _Reporter = self._kind(self._workflow, self._logger)
+        executor.on_end = self._end
+        self._executors.append(executor)
+        return executor
+
+    def _end(self, executor: _Reporter, job: JobExecutorInterface, has_succeeded: bool) -> None:
+        self._idle.append(executor)
         self._on_end(job, has_succeeded)
 
     def terminate(self) -> None:
-        for jobid in list(self._running):
-            shell.terminate(jobid)
+        self._stand_ins.terminate()
+
+    def shutdown(self) -> None:
+        for executor in self._executors:
+            executor.shutdown()  # type: ignore[no-untyped-call]
