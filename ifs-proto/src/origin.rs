@@ -149,6 +149,8 @@ pub struct Edits {
     pub ranges: Vec<Range<u64>>,
     /// Something was done other than appending with `O_APPEND`.
     pub overwrites: bool,
+    /// How much of the file's end has been appended since then. Checkpoints do not keep this.
+    pub appended_bytes: u64,
     /// A save that left no record may have made some of these edits already.
     pub in_doubt: bool,
 }
@@ -184,14 +186,19 @@ impl Edits {
 
     pub fn truncate(&mut self, size: u64) {
         self.cut = Some(self.cut.map_or(size, |cut| cut.min(size)));
-        self.overwrites = true;
+        self.overwrite();
     }
 
-    pub fn merge(&mut self, other: Self) {
-        self.cut = self.cut.into_iter().chain(other.cut).min();
-        self.overwrites |= other.overwrites;
-        self.in_doubt |= other.in_doubt;
-        self.add(other.ranges);
+    pub fn overwrite(&mut self) {
+        (self.overwrites, self.appended_bytes) = (true, 0);
+    }
+
+    pub fn merge(&mut self, earlier: Self) {
+        self.cut = self.cut.into_iter().chain(earlier.cut).min();
+        self.appended_bytes += if self.overwrites { 0 } else { earlier.appended_bytes };
+        self.overwrites |= earlier.overwrites;
+        self.in_doubt |= earlier.in_doubt;
+        self.add(earlier.ranges);
     }
 }
 

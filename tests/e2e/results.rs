@@ -68,6 +68,45 @@ fn jobs_that_append_to_one_file_keep_all_lines() {
 }
 
 #[test]
+fn jobs_that_each_begin_a_shared_table_keep_all_rows() {
+    needs!("fuse");
+    script(
+        r#"
+        mkdir out
+        job() {
+            ifs run --mount "$T/m$1" --write-back-delay 1h --output out -- bash -euc 'cd out
+                echo heading | tee table whole >renamed.tmp; touch log; echo "heading $0" >unlike
+                echo "row $0" | tee -a table log unlike >>renamed.tmp; mv renamed.tmp renamed
+                touch "$T/ready$0"; until test -e "$T/go$0"; do sleep 0.05; done
+                ifs flush; echo "last $0" >>table' "$1"
+        }
+        job 1 & first=$!; eventually test -e ready1
+        job 2 & second=$!; eventually test -e ready2
+        touch go1; wait $first; touch go2; wait $second
+        same "$(xargs <out/table)" "heading row 1 last 1 row 2 last 2"
+        same "$(xargs <out/log) / $(cat out/whole)" "row 1 row 2 / heading"
+        # These replace what is there, so one job's version stays whole.
+        same "$(wc -l <out/unlike) $(wc -l <out/renamed)" "2 2"
+        "#,
+    );
+}
+
+#[test]
+fn a_log_that_never_rests_is_saved_with_what_it_speaks_of() {
+    needs!("fuse");
+    script(
+        r#"
+        mkdir out; up --local 2 --write-back-delay 500ms --output out
+        (for ((n = 0; n < 9999; n++)); do echo >m/out/$n; echo $n >>m/out/log; sleep 0.2; [ ! -e stop ] || break; done) &
+        eventually test -s out/log
+        test -e "out/$(tail -n 1 out/log)"
+        touch stop; wait $!; ifs down
+        same "$(cat out/log)" "$(seq 0 "$(tail -n 1 out/log)")"
+        "#,
+    );
+}
+
+#[test]
 fn the_cost_of_a_save_follows_the_change() {
     needs!("fuse");
     script(

@@ -121,7 +121,7 @@ fn everything(dir: &Path, version: u32) -> Vec<Change> {
     let (edits, changed) = match version {
         1 => (Edits::everything(), Changed::ALL),
         _ => (
-            Edits { cut: Some(1), ranges: vec![0..3, 5..7], overwrites: true, in_doubt: true },
+            Edits { cut: Some(1), ranges: vec![0..3, 5..7], overwrites: true, appended_bytes: 0, in_doubt: true },
             Changed { mode: true, times: true, ..Changed::default() },
         ),
     };

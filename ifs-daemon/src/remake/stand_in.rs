@@ -58,7 +58,7 @@ fn like(model: &Inode, body: Body) -> Template {
     let inode = Inode::new(model.mode & !(libc::S_ISUID | libc::S_ISGID) | rights, uid, gid, body, model.ctime);
     let size = if inode.layout().is_ok() { model.size } else { inode.size };
     let inode = Inode { size, atime: model.atime, mtime: model.mtime, ..inode };
-    Template { inode, umask: 0, writer: None, appends: false }
+    Template { inode, umask: 0, writer: None, keeps_bytes: false }
 }
 
 fn plain(kind: u32, body: Body) -> Template {

@@ -138,7 +138,7 @@ impl Vfs {
         let mut template = self.template(creator, Body::File(Layout::default()));
         if flags & libc::O_ACCMODE != libc::O_RDONLY {
             template.writer = Some(self.cluster.me());
-            template.appends = flags & (libc::O_APPEND | libc::O_TRUNC | libc::O_EXCL) == libc::O_APPEND;
+            template.keeps_bytes = flags & (libc::O_TRUNC | libc::O_EXCL) == 0;
         }
         self.cluster
             .retry(|| async {

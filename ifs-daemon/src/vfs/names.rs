@@ -103,7 +103,7 @@ impl Vfs {
 
     pub(super) fn template(&self, creator: Creator, body: Body) -> Template {
         let inode = Inode::new(creator.mode, creator.uid, creator.gid, body, self.cluster.net.clock.now());
-        Template { inode, umask: creator.umask, writer: None, appends: false }
+        Template { inode, umask: creator.umask, writer: None, keeps_bytes: false }
     }
 
     pub(super) async fn make<T>(

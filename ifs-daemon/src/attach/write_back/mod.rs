@@ -9,6 +9,7 @@ mod attributes;
 mod collect;
 mod copy;
 mod records;
+mod restless;
 mod round;
 mod save;
 mod target;
@@ -37,6 +38,7 @@ use crate::transfer::Transfer;
 use crate::vfs::Vfs;
 use collect::Collector;
 pub use records::update_all;
+use restless::Restless;
 pub use round::Scope;
 use round::{Report, Round, Tools};
 use writer::{InterruptWrites, Writer};
@@ -74,6 +76,7 @@ struct Folder {
     turn: Arc<tokio::sync::Mutex<Option<Instant>>>,
     /// How many flushes with a time limit are waiting.
     hurries: AtomicU32,
+    restless: Mutex<Restless>,
     /// For the next flush to pass on.
     notes: Mutex<Vec<Unsaved>>,
     /// The links into the pool that have been saved, each with a sum of what stands for it on the target.
@@ -223,7 +226,7 @@ impl WriteBack {
                 }
                 let mut turn = Turn { root, folder, not_before };
                 self.cluster.runtime.jobs.spawn("attach.round", async move {
-                    let report = this.round(&turn, Scope::Rested, &BTreeSet::new()).await;
+                    let report = this.round_unasked(&turn).await;
                     let pause = report.as_ref().ok().and_then(|report| this.pause_after(report, begun.elapsed()));
                     *turn.not_before = pause.map(|pause| Instant::now() + pause);
                     let failure = report.map(|report| report.failed.into_values().next());
@@ -233,6 +236,12 @@ impl WriteBack {
                 });
             }
         }
+    }
+
+    async fn round_unasked(&self, turn: &Turn) -> Result<Report> {
+        let report = self.round(turn, Scope::Rested, &BTreeSet::new()).await?;
+        let is_overdue = turn.folder.restless.lock().is_overdue(&report.resting, self.tools.delay.max(MIN_LINGER));
+        if is_overdue { self.round(turn, Scope::Still, &BTreeSet::new()).await } else { Ok(report) }
     }
 
     fn linger(&self) -> Duration {

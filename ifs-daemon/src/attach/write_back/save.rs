@@ -8,11 +8,15 @@ use std::sync::Arc;
 use ifs_proto::{Attachment, Body, Changed, Edits, Error, Inode, InodeId, Origin, Place, Result, SharedInode, Stamp};
 use rustix::process::geteuid;
 
+use super::append::begins_with;
 use super::attributes::Setter;
 use super::target::{self, Claim, Expected, Likeness, Rival};
 use super::writer::{Job, LARGE_BYTES, Method, WRITE_BYTES, Writer, Written};
 use crate::attach::global::{GlobalPath, Info, Xattrs, read_xattrs};
 use crate::attach::links::SavedForm;
+
+/// The most that a file may begin with, before its appended lines, and still be joined with another job's.
+const MAX_HEADING_BYTES: u64 = 64 << 10;
 
 /// What a round knows of a directory on the target.
 #[derive(Clone)]
@@ -220,11 +224,26 @@ impl Writer {
         Ok(Outcome::Saved { written, rival, reloads })
     }
 
-    async fn add_to(&self, save: &Save) -> Result<Outcome> {
-        let written = self.append(save.id, &save.inode, &save.path()).await?;
+    async fn add_to(&self, save: &Save, heading: u64) -> Result<Outcome> {
+        let written = self.append(save.id, &save.inode, &save.path(), heading).await?;
         let is_other_file = save.origin()?.saved.stamp.is_none_or(|stamp| stamp.inode != written.stamp.inode);
         let reloads = is_other_file || written.stamp.size != save.inode.size;
         Ok(Outcome::Saved { written, rival: Rival::None, reloads })
+    }
+
+    /// Gives the lines that a new file began with, if all else has been appended. Jobs that share a table each write its
+    /// heading if they find none, and they cannot see each other's.
+    async fn heading(&self, save: &Save) -> Result<Option<Vec<u8>>> {
+        let edits = save.edits()?;
+        let len = save.inode.size.saturating_sub(edits.appended_bytes);
+        match (save.origin()?.saved.stamp, edits.overwrites) {
+            (None, false) => Ok(Some(Vec::new())),
+            (None, true) if edits.appended_bytes > 0 && (1..=MAX_HEADING_BYTES).contains(&len) => {
+                let heading = self.transfer.read_version(save.id, &save.inode, 0..len).await?;
+                Ok(Some(heading).filter(|heading| heading.ends_with(b"\n")))
+            }
+            _ => Ok(None),
+        }
     }
 
     pub async fn discard(&self, save: &Save) -> Result<()> {
@@ -238,19 +257,21 @@ impl Writer {
         match prepared {
             Prepared::Finished(outcome) => Ok(outcome),
             Prepared::Edit { found, rival } => self.edit(save, found, rival).await,
-            Prepared::Append => self.add_to(save).await,
+            Prepared::Append => self.add_to(save, 0).await,
             Prepared::Attributes => self.global.run(save.attachment, move || set_attributes(&moved)).await,
             Prepared::Staged { written, replaces, rival } => {
                 let found = replaces.map(|stamp| Expected { stamp: Some(stamp), is_dir: false, next_mtime: None });
+                let heading = if found.or(occupant).is_none() { self.heading(save).await? } else { None };
+                let heading_bytes = heading.as_ref().map_or(0, |heading| heading.len() as u64);
                 let publish = move || {
-                    let published = publish(&moved, found.or(occupant));
+                    let published = publish(&moved, found.or(occupant), heading.as_deref());
                     if !matches!(published, Ok(Some(Rival::None | Rival::Older))) {
                         let _ = target::remove_copy(&moved.temporary());
                     }
                     published
                 };
                 match self.global.run(save.attachment, publish).await? {
-                    None => self.add_to(save).await,
+                    None => self.add_to(save, heading_bytes).await,
                     Some(Rival::Newer) => Ok(Outcome::Newer { is_same_file: false }),
                     Some(Rival::Older) => Ok(Outcome::Saved { written, rival: Rival::Older, reloads: false }),
                     Some(Rival::None) => Ok(Outcome::Saved { written, rival, reloads: false }),
@@ -260,13 +281,18 @@ impl Writer {
     }
 }
 
-/// Gives the staged file its name, unless a newer one has that. `None` if it should be appended to the one that is there.
-fn publish(save: &Save, replaces: Option<Expected>) -> Result<Option<Rival>> {
-    let (temporary, path, saved) = (save.temporary(), save.path(), &save.origin()?.saved);
-    if replaces.is_none() && saved.stamp.is_none() && !save.edits()?.overwrites {
+/// Gives the staged file its name, unless a newer one has that. `None` if it should be appended to the one that is there,
+/// which has the same heading.
+fn publish(save: &Save, replaces: Option<Expected>, heading: Option<&[u8]>) -> Result<Option<Rival>> {
+    let (temporary, path) = (save.temporary(), save.path());
+    let mut is_free = save.directory.is_new && replaces.is_none();
+    if let Some(heading) = heading {
         match target::link(&temporary, &path) {
             Ok(()) => return target::remove_file(&temporary).map(|()| Some(Rival::None)),
-            Err(Error::Os(libc::EEXIST)) if save.knows_all => return Ok(None),
+            Err(Error::Os(libc::EEXIST)) if save.knows_all && (heading.is_empty() || begins_with(&path, heading)?) => {
+                return Ok(None);
+            }
+            Err(Error::Os(libc::EEXIST)) => is_free = false,
             // Not every file system has hard links.
             Err(_) => {}
         }
@@ -274,7 +300,6 @@ fn publish(save: &Save, replaces: Option<Expected>) -> Result<Option<Rival>> {
     if save.form.is_some() && is_own_copy(&path, replaces)? {
         target::remove_copy(&path)?;
     }
-    let is_free = save.directory.is_new && replaces.is_none();
     let rival = if is_free { Rival::None } else { save.claim(replaces).rival_at(&path)? };
     if rival != Rival::Newer {
         target::rename(&temporary, &path)?;

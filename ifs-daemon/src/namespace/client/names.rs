@@ -25,8 +25,8 @@ pub struct Template {
     pub umask: u32,
     /// The node that opens it for writing.
     pub writer: Option<NodeId>,
-    /// Whether that open would have added to a file of this name, had there been one.
-    pub appends: bool,
+    /// Whether that open would have left the bytes of a file of this name, had there been one.
+    pub keeps_bytes: bool,
 }
 
 /// A name in a directory that may be changed.
@@ -139,7 +139,7 @@ impl Namespace {
                 let (id, mut inode) = (self.slots.new_number(part.slot()), inherit(template, &at_name.dir));
                 let new = self.new_name(&at_name, Entry { inode: id, kind: inode.mode & libc::S_IFMT }).await?;
                 if let Some(Destination { attachment, is_scratch, .. }) = new.into {
-                    let edits = Edits { overwrites: !template.appends, ..Edits::default() };
+                    let edits = Edits { overwrites: !template.keeps_bytes, ..Edits::default() };
                     let mut origin =
                         Origin { attachment, edits, writers: Vec::from_iter(template.writer), ..Origin::default() };
                     *(if is_scratch { &mut origin.scratch_names } else { &mut origin.names }) =

@@ -17,12 +17,15 @@ pub fn note_change(inode: &mut Inode, update: &Update) {
         Update::Publish { layout, append, .. } => {
             let shift = if *append { size } else { 0 };
             edits.add(layout.data_ranges().map(|range| range.start + shift..range.end + shift));
-            edits.overwrites |= !append;
+            match append {
+                true => edits.appended_bytes += layout.end(),
+                false => edits.overwrite(),
+            }
         }
-        Update::Grow(_) => edits.overwrites = true,
+        Update::Grow(_) => edits.overwrite(),
         Update::Punch(hole) => {
             edits.add([hole.clone()]);
-            edits.overwrites = true;
+            edits.overwrite();
         }
         Update::Attributes(set) => {
             set.size.into_iter().for_each(|size| edits.truncate(size));
@@ -35,7 +38,7 @@ pub fn note_change(inode: &mut Inode, update: &Update) {
             changed.mode |= **name == *acl::ACCESS;
         }
         Update::Relink { from, to: Some(to), .. } if saved.names.is_empty() => {
-            edits.overwrites = true;
+            edits.overwrite();
             // The target will make it in a directory other than the one from which it has inherited.
             if from.as_ref().is_none_or(|from| from.dir != to.dir) {
                 *changed = Changed::ALL;
@@ -68,7 +71,8 @@ fn follow_directory(inode: &mut Inode, into: Destination, name: &Place, now: Nan
     let has_crossed = adopt(inode, into, name);
     let Some(origin) = inode.origin_mut().filter(|_| has_crossed) else { return };
     if !into.is_scratch && origin.saved.names.is_empty() {
-        (origin.edits.overwrites, origin.changed) = (true, Changed::ALL);
+        origin.edits.overwrite();
+        origin.changed = Changed::ALL;
     } else if into.is_scratch && origin.saved.names.binary_search(name).is_ok() {
         // Its removal from the target takes its turn by this time, after the files that were closed before.
         inode.ctime = now.max(inode.ctime + 1);

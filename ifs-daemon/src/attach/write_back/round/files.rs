@@ -11,6 +11,7 @@ use super::commit::Ready;
 use super::{Item, Round, Scope, Tools};
 use crate::attach::links::SavedForm;
 use crate::attach::write_back::records::update_all;
+use crate::attach::write_back::restless::Resting;
 use crate::attach::write_back::save::{Directory, Save, Work};
 use crate::attach::write_back::target;
 use crate::attach::write_back::writer::LARGE_BYTES;
@@ -50,11 +51,14 @@ impl Round<'_> {
             // What a link leads to may not be finished before the job says so.
             let is_copy = matches!(form, Ok(Some(SavedForm::Copy(_) | SavedForm::Dangling)));
             let waits = match self.scope {
-                Scope::Rested => is_open || is_copy || !is_settled,
+                Scope::Rested | Scope::Still => is_open || is_copy || !is_settled,
                 Scope::Closed => is_open || is_copy,
                 Scope::ForRoom => is_copy,
                 Scope::All => false,
             };
+            if self.scope == Scope::Rested && !is_settled && !is_copy {
+                self.report.resting.push(Resting { id, is_open });
+            }
             if waits && needs_bytes && !is_open && !is_copy {
                 self.hold_removals(id);
             }
@@ -99,7 +103,7 @@ impl Round<'_> {
         let last_in_directory: BTreeSet<_> = last_in_directory.into_values().collect();
         let (sender, mut receiver) = mpsc::channel(AHEAD);
         let jobs = &self.tools.namespace.cluster.runtime.jobs;
-        jobs.spawn("attach.begin_saves", begin_all(self.tools.clone(), saves, self.scope == Scope::Rested, sender));
+        jobs.spawn("attach.begin_saves", begin_all(self.tools.clone(), saves, self.scope.is_background(), sender));
         let prepared = stream::poll_fn(|context| receiver.poll_recv(context)).buffered(AHEAD);
         let mut batches = prepared.filter_map(|ready| std::future::ready(ready.ok())).ready_chunks(AHEAD);
         while let Some(batch) = batches.next().await {

@@ -26,6 +26,7 @@ use serde::{Deserialize, Serialize};
 
 use super::collect::{Collected, Collector};
 use super::records::update_all;
+use super::restless::Resting;
 use super::target::Expected;
 use super::writer::Writer;
 use crate::attach::global::{Global, GlobalPath};
@@ -41,10 +42,19 @@ const AT_ONCE: usize = 64;
 pub enum Scope {
     /// What is closed and has been at rest for a while.
     Rested,
+    /// What is closed and does not change while the round looks at it.
+    Still,
     Closed,
     /// Open files too, to make room in the pool. A new one gets a hidden name until it is closed.
     ForRoom,
     All,
+}
+
+impl Scope {
+    /// Whether what changes during the round is left for later, since it may depend on changes that the round has not seen.
+    fn is_background(self) -> bool {
+        matches!(self, Self::Rested | Self::Still)
+    }
 }
 
 /// The layers that a round works through.
@@ -68,6 +78,8 @@ pub struct Report {
     pub again: Vec<InodeId>,
     /// When the first of the inodes that it has left to rest was last changed.
     pub resting_since: Option<Nanos>,
+    /// The files among them.
+    pub resting: Vec<Resting>,
     /// The links into the pool that it has saved, each with a sum of what stands for it on the target.
     pub links: Vec<(InodeId, u64)>,
     pub saved_files: u64,

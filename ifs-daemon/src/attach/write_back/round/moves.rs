@@ -6,8 +6,10 @@ use super::Round;
 use crate::attach::source::Arrival;
 use crate::attach::write_back::target::{self, Claim, Likeness, Rival};
 
-pub const NEWER_STAYS: &str = "it was changed there after this job wrote it, so the newer file stays";
-pub const OLDER_REPLACED: &str = "it had been changed there from outside, before this job wrote over it";
+pub const NEWER_STAYS: &str =
+    "it was changed there after this job wrote it, so the newer file stays and this job's is dropped";
+pub const OLDER_REPLACED: &str =
+    "it had been changed there from outside, before this job wrote over it; that version is gone";
 
 /// What came of renaming an item on the target.
 #[derive(Clone, Copy, PartialEq)]

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use ifs_proto::{Error, InodeId};
 
 use super::adoption::is_unadopted;
-use super::{Item, Round, Scope};
+use super::{Item, Round};
 
 impl Item {
     /// Whether the target has it, and must keep it where it is until all below it has been set right.
@@ -20,7 +20,7 @@ impl Round<'_> {
     /// Call it once the files have been chosen. `failures` are those of adoption.
     pub(super) async fn choose_the_rest(&mut self, mut failures: BTreeMap<InodeId, Error>) {
         for id in self.chosen(|item| item.inode.is_dir() || item.names.is_empty()) {
-            let (item, rests) = (&self.items[&id], self.scope == Scope::Rested && !self.is_settled(id));
+            let (item, rests) = (&self.items[&id], self.scope.is_background() && !self.is_settled(id));
             let waits = rests || item.is_held_up();
             if is_unadopted(&item.inode) {
                 // It may hide files that are to be saved.
