@@ -28,6 +28,14 @@ pub fn is_in_batch_job() -> bool {
     JOB_VARIABLES.into_iter().any(|name| variable(name).is_some())
 }
 
+/// In a task of a job array, gives the variable that numbers it, and its value.
+pub fn array_index() -> Option<(&'static str, String)> {
+    let names = ["SLURM_ARRAY_TASK_ID", "PBS_ARRAY_INDEX", "PBS_ARRAYID", "LSB_JOBINDEX", "SGE_TASK_ID"];
+    // Outside an array, LSF gives 0 and Grid Engine gives `undefined`.
+    let is_index = |(name, value): &(_, String)| value != "undefined" && (*name, &**value) != ("LSB_JOBINDEX", "0");
+    names.into_iter().filter_map(|name| Some((name, variable(name)?))).find(is_index)
+}
+
 /// Names the program that has started this same command as several tasks of the job, if one has.
 pub fn started_several_times_by() -> Option<&'static str> {
     slurm::is_one_of_several_tasks().then_some("srun").or(flux::is_one_of_several_tasks().then_some("flux run"))

@@ -60,6 +60,10 @@ fn check(attachment: &Attachment, settings: &Settings) -> Result<()> {
     if folder == Path::new("/") || ["/proc", "/sys"].iter().any(|system| folder.starts_with(system)) {
         return refuse("would cover the system itself; name the project's folder");
     }
+    // A script that starts itself again under `ifs run` would otherwise do so without end.
+    if attachment.write_back && Mount::all()?.iter().any(|mount| mount.has_binds() && mount.shows(folder)) {
+        return refuse("is in a pool already; inside `ifs run`, start the command without it");
+    }
     let own = [
         (Some(settings.ram_dir()), "holds the pool's RAM tier; name a folder below it, or give --ram another"),
         (settings.ssd.as_deref(), "holds the pool's SSD tier; give --ssd a folder outside it"),

@@ -40,6 +40,7 @@ pub mod doctor;
 pub mod entry;
 pub mod exec;
 pub mod in_place;
+pub mod pitfalls;
 pub mod pool;
 pub mod release_idle;
 pub mod remote_pool;

@@ -44,6 +44,7 @@ pub fn run(launch: Launch, command: Vec<OsString>, Options { force, report, rele
     let least_nodes = launch.settings.replicas.most().to_string();
     let (checkpoint, run_id) = (launch.settings.checkpoint.clone(), Variable::unique_value());
     let has_binds = !launch.settings.binds.is_empty();
+    let drops_scratch = checkpoint.is_none() && launch.attachments.iter().any(|it| !it.scratch.is_empty());
     let has_steps = launcher::of(&launch.launcher).job_marker().is_some();
     let pool = Pool::start(launch, Some(run_id.clone()))?;
     let mut run = Run { pool, signals: signals::for_child()?, terminated: None, report };
@@ -71,6 +72,12 @@ pub fn run(launch: Launch, command: Vec<OsString>, Options { force, report, rele
         1
     });
     releasing.into_iter().for_each(|mut releasing| releasing.kill());
+    if drops_scratch && (!matches!(status, 0 | 126 | 127) || run.terminated.is_some()) {
+        terminal::note(
+            "the command has not finished, and without --checkpoint the next job will lack its scratch; \
+             remove any marks of steps whose files were scratch",
+        );
+    }
     Ok(if run.stop(force)? { status } else { 1 })
 }
 

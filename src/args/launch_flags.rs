@@ -43,6 +43,7 @@ impl LaunchFlags {
         attachments::set_scratch(&mut attachments, &self.scratch)?;
         let mut launch = Launch { launcher, hosts, attachments, settings: self.pool.into() };
         ifs_launch::in_place::arrange(&mut launch.attachments, &mut launch.settings)?;
+        ifs_launch::pitfalls::warn(&launch.attachments, &launch.settings);
         Ok(launch)
     }
 }

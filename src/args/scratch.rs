@@ -45,7 +45,10 @@ impl ScratchFlags {
     /// The patterns for the folders that are written back to, of which there must be one if a pattern is given.
     pub fn read(&self, folders: &[&Path]) -> Result<Vec<String>> {
         let is_given = !self.scratch.is_empty() || !self.scratch_from.is_empty();
-        ensure!(!is_given || !folders.is_empty(), Usage("scratch patterns need a folder that is written back".into()));
+        ensure!(
+            !is_given || !folders.is_empty(),
+            Usage("scratch patterns need a folder that is written back, as by --overlay or --output".into())
+        );
         let mut patterns = Vec::new();
         for file in &self.scratch_from {
             let list = lists::read_list(file)?;

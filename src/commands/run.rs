@@ -1,5 +1,6 @@
 //! `ifs run` starts a pool, runs a command in it, saves the outputs and stops.
 
+use std::env;
 use std::ffi::OsString;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -11,6 +12,7 @@ use ifs_launch::settings::AbsolutePath;
 use crate::args::in_place::InPlaceFlags;
 use crate::args::launch_flags::LaunchFlags;
 use crate::args::values;
+use crate::output;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,5 +36,12 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let options = Options { force: args.force, report: args.report, release_idle: args.release_idle };
-    Ok(ifs_launch::run::run(args.launch.read(&args.in_place)?, args.command, options)?.into())
+    // If the first `--` lies within the command, a stray word before it has been taken for the program.
+    let dashes = |words: &[OsString]| words.iter().filter(|word| *word == "--").count();
+    let begins_early = dashes(&args.command) > 0 && dashes(&args.command) == dashes(&Vec::from_iter(env::args_os()));
+    let status = ifs_launch::run::run(args.launch.read(&args.in_place)?, args.command, options)?;
+    if begins_early && matches!(status, 126 | 127) {
+        output::note("a flag takes one value: repeat the flag for more, and put a pattern with * in quotes");
+    }
+    Ok(status.into())
 }

@@ -117,7 +117,8 @@ fn a_slurm_node_that_fails_is_named() {
 
 #[test]
 fn the_batch_scripts_in_the_docs_run() {
-    let mut scripts = ["../README.md", "tutorial.md", "in-place.md", "launching.md", "sites.md"].map(blocks).concat();
+    let mut scripts =
+        ["../README.md", "tutorial.md", "how-to.md", "in-place.md", "launching.md", "sites.md"].map(blocks).concat();
     scripts.retain(|block| block.contains("#SBATCH"));
     assert!(!scripts.is_empty());
     scripts.dedup();
@@ -126,7 +127,8 @@ fn the_batch_scripts_in_the_docs_run() {
         mkdir -p data my-project ~/envs/bio results tools; ln -s ../results my-project/; PATH=$T/tools:$PATH
         printf '#!/bin/sh\nls data && touch results/done\n' >workflow.sh
         printf '#!/bin/sh\ntest "$(stat -f -c %%t .)" = 65735546 && touch results/done\n' >tools/snakemake
-        chmod +x tools/snakemake
+        cp tools/snakemake tools/analyse
+        chmod +x tools/*
     "#;
     on_slurm(&format!("{prepare}\n{}", scripts.iter().map(submit).collect::<String>()));
 }

@@ -28,6 +28,7 @@ mod moving;
 mod networks;
 mod once;
 mod page;
+mod pitfalls;
 mod place;
 mod posix;
 mod prelude;

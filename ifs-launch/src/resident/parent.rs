@@ -3,6 +3,7 @@
 //! It leads the task's session and adopts its orphans, so it can find every process of the task. Those that outlive the
 //! task run on, as a child's would, until the pool ends.
 
+use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
@@ -330,6 +331,15 @@ fn spawn(setup: &LauncherSetup, start: &Start, descriptors: &mut Descriptors) ->
         Err(error) if error.kind() != ErrorKind::WouldBlock && !Path::new(&start.invocation.cwd).join(".").is_dir() => {
             bail!("cannot enter the directory {:?}", start.invocation.cwd)
         }
+        Err(error) if is_shell_function(program, start) => {
+            Err(error).with_context(|| format!("{program:?} is a function of bash, so start it with `bash -c`"))
+        }
         Err(error) => Err(error).with_context(|| format!("cannot run {program:?}")),
     }
+}
+
+/// Whether the caller's bash has passed on a function of this name, with `export -f`.
+fn is_shell_function(name: &OsStr, start: &Start) -> bool {
+    let variable = format!("BASH_FUNC_{}%%", name.display());
+    start.env.iter().any(|(name, _)| *name == *variable)
 }
