@@ -122,3 +122,4 @@ class ShellJobs:
     def shutdown(self) -> None:
         for executor in self._executors:
             executor.shutdown()  # type: ignore[no-untyped-call]
+        self._stand_ins.close()

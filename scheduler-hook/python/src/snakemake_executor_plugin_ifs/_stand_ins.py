@@ -5,14 +5,17 @@ import os
 import shlex
 import shutil
 import signal
+import tempfile
 from pathlib import Path
 
 
 class StandIns:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._pids = folder / "shell-pids"
-        self._cancelled = folder / "cancelled"
+        # Every job touches these, which is quicker outside the pool. The scripts cannot go there: it may be `noexec`.
+        self._marks = tempfile.TemporaryDirectory(prefix="ifs-snakemake.")
+        self._pids = Path(self._marks.name, "pids")
+        self._cancelled = Path(self._marks.name, "cancelled")
         self._scripts: dict[tuple[str, ...], str] = {}
 
     def script(self, *words: str) -> str:
@@ -34,10 +37,17 @@ class StandIns:
 
     def terminate(self) -> None:
         """Ends the scripts that run, and lets no other start its command."""
-        self._cancelled.touch()
+        try:
+            self._cancelled.touch()
+        except FileNotFoundError:
+            # Snakemake also cancels when it is interrupted after the shutdown.
+            return
         self._pids.touch()
         for pid in map(int, self._pids.read_text().split()):
             with contextlib.suppress(ChildProcessError, ProcessLookupError):
                 # This fails unless the number still belongs to a child, and leaves its status for Snakemake.
                 os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
                 os.kill(pid, signal.SIGTERM)
+
+    def close(self) -> None:
+        self._marks.cleanup()
