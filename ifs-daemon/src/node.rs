@@ -88,7 +88,7 @@ impl Node {
             (records << 32) ^ watched.stats.served_requests.get()
         });
         let history = History::start(&config, transfer.clone(), vfs.clone());
-        let monitor = Monitor::start(&transfer.cluster, &transfer.stats, config.slow);
+        let monitor = Monitor::start(&transfer.cluster, &transfer.stats, config.slow, config.tasks.cores);
         let tasks = Tasks::start(&config, transfer.clone(), monitor, history.clone());
         let attachments = Attachments::start(&config, transfer.clone(), vfs.clone());
         let checkpoints = Checkpoints::start(transfer.clone(), history.clone());

@@ -28,7 +28,8 @@ pub fn warn(attachments: &[Attachment], settings: &Settings) {
     }
     targets.filter_map(old_scratch).for_each(|path| {
         note(format_args!(
-            "{} is scratch but exists already, so every job will find it as it is now; remove it if it is left from an earlier run",
+            "{} is scratch but exists already, and every job will find it as it is now; if an earlier run left it, \
+             remove it, or later results may come from its old files",
             text(&path)
         ));
     });

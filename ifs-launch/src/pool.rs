@@ -83,7 +83,11 @@ impl Pool {
         };
         if let Some(dir) = &restored {
             let which = generation.map(|number| format!(", generation {number}")).unwrap_or_default();
-            terminal::note(format_args!("resumed from the checkpoint in {}{which}", dir.display()));
+            let held = ifs_daemon::checkpoint::generations(dir).unwrap_or_default();
+            let age = held.iter().find(|it| generation.is_none_or(|number| number == it.number));
+            let age = age.and_then(|it| it.saved_at.elapsed().ok()).map(|age| Duration::from_secs(age.as_secs()));
+            let age = age.map(|age| format!(", saved {} ago", humantime::format_duration(age))).unwrap_or_default();
+            terminal::note(format_args!("resumed from the checkpoint in {}{which}{age}", dir.display()));
         }
         let (alive, ended) = mpsc::channel();
         let gone = Arc::<Mutex<HashMap<_, _>>>::default();

@@ -75,6 +75,8 @@ pub enum Update {
     Publish {
         layout: Layout,
         append: bool,
+        /// The writers may have shared an offset, and not asked for `O_APPEND`.
+        shares_offset: bool,
         written: Nanos,
     },
     Grow(u64),

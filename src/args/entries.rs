@@ -9,8 +9,6 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use csv::{ByteRecord, ReaderBuilder, Trim};
 
-const SEPARATORS: [u8; 3] = *b",;\t";
-
 pub struct Entry<'a> {
     /// Counts from 1.
     pub number: usize,
@@ -18,20 +16,23 @@ pub struct Entry<'a> {
     pub line: &'a [u8],
     /// Its cell, without quotes or spaces around it. An empty one stands for a blank line.
     pub text: Cow<'a, [u8]>,
+    /// The file is named as a table, and this line has cells that the others lack.
+    pub is_ragged: bool,
 }
 
 struct Table {
-    rows: Vec<ByteRecord>,
+    cells: Vec<ByteRecord>,
     /// The first one that is not empty, which holds the list.
     column: usize,
     has_notes: bool,
 }
 
 impl Table {
-    fn of(rows: Vec<ByteRecord>) -> Option<Self> {
-        let width = rows.first().map(ByteRecord::len).filter(|&width| width > 1)?;
-        let mut filled = (0..width).filter(|&column| rows.iter().any(|row| !row[column].is_empty()));
-        Some(Self { column: filled.next().unwrap_or(0), has_notes: filled.next().is_some(), rows })
+    fn of(rows: &[&mut Entry], separator: u8) -> Option<Self> {
+        let cells = rows.iter().all(|row| row.line.contains(&separator)).then(|| cells(rows, separator))??;
+        let width = cells.first().map(ByteRecord::len).filter(|&width| width > 1)?;
+        let mut filled = (0..width).filter(|&column| cells.iter().any(|row| !row[column].is_empty()));
+        Some(Self { column: filled.next().unwrap_or(0), has_notes: filled.next().is_some(), cells })
     }
 }
 
@@ -39,24 +40,31 @@ impl Table {
 pub fn split<'a>(file: &Path, bytes: &'a [u8]) -> Result<Vec<Entry<'a>>> {
     ensure!(!bytes.contains(&0), "it holds NUL bytes: save it as UTF-8 text or CSV");
     let mut entries = lines(bytes);
-    if entries.first().is_some_and(|first| matches!(first.line, [b's', b'e', b'p', b'=', _])) {
-        entries.remove(0);
+    let is_named = |extension| file.extension().is_some_and(|it| it.eq_ignore_ascii_case(extension));
+    let is_table = is_named("csv") || is_named("tsv");
+    let mut separators = match entries.first().map(|first| first.line) {
+        Some(&[b's', b'e', b'p', b'=', separator]) => (entries.remove(0), vec![separator]).1,
+        _ if is_named("tsv") => vec![b'\t'],
+        _ => b",;\t".into(),
+    };
+    // A comment that was typed in has no cells.
+    let is_comment = |entry: &Entry| entry.text.starts_with(b"#");
+    let first = entries.iter().find(|entry| !is_comment(entry)).map_or(&[][..], |entry| entry.line);
+    separators.sort_by_key(|separator| first.iter().position(|byte| byte == separator));
+    for &separator in &separators {
+        let rows = Vec::from_iter(entries.iter_mut().filter(|it| !is_comment(it) || it.line.contains(&separator)));
+        let Some(table) = Table::of(&rows, separator).filter(|table| is_table || !table.has_notes) else { continue };
+        ensure!(rows.len() > 1 || !table.has_notes, "it is one row of several cells: give one entry a line");
+        rows.into_iter().zip(table.cells).for_each(|(entry, cells)| entry.text = cells[table.column].to_vec().into());
+        return Ok(entries);
     }
-    let is_table = file.extension().is_some_and(|it| it.eq_ignore_ascii_case("csv") || it.eq_ignore_ascii_case("tsv"));
-    let table = SEPARATORS
-        .into_iter()
-        .filter(|separator| entries.iter().all(|entry| entry.line.contains(separator)))
-        .filter_map(|separator| Table::of(rows(entries.iter().map(|entry| entry.line), separator)?))
-        .find(|table| is_table || !table.has_notes);
-    if let Some(Table { rows, column, has_notes }) = table {
-        ensure!(rows.len() > 1 || !has_notes, "it is one row of several cells: give one entry a line");
-        entries.iter_mut().zip(rows).for_each(|(entry, row)| entry.text = row[column].to_vec().into());
-    } else {
-        let quoted = Vec::from_iter(entries.iter_mut().filter(|entry| matches!(*entry.text, [b'"', .., b'"'])));
-        // No line holds a NUL, so with that as the separator each is one cell.
-        let rows = rows(quoted.iter().map(|entry| entry.line), 0).unwrap_or_default();
-        quoted.into_iter().zip(rows).for_each(|(entry, row)| entry.text = row[0].to_vec().into());
+    let (quoted, bare): (Vec<_>, Vec<_>) = entries.iter_mut().partition(|it| matches!(*it.text, [b'"', .., b'"']));
+    for entry in bare {
+        entry.is_ragged = is_table && separators.iter().any(|separator| entry.text.contains(separator));
     }
+    // No line holds a NUL, so with that as the separator each is one cell.
+    let cells = cells(&quoted, 0).unwrap_or_default();
+    quoted.into_iter().zip(cells).for_each(|(entry, cells)| entry.text = cells[0].to_vec().into());
     Ok(entries)
 }
 
@@ -64,14 +72,16 @@ fn lines(bytes: &[u8]) -> Vec<Entry<'_>> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     let end = if bytes.contains(&b'\n') { b'\n' } else { b'\r' };
     let lines = bytes.split(|&byte| byte == end).map(|line| line.strip_suffix(b"\r").unwrap_or(line));
-    let entries = (1..).zip(lines).map(|(number, line)| Entry { number, line, text: line.trim_ascii().into() });
+    let entries =
+        (1..).zip(lines).map(|(number, line)| Entry { number, line, text: line.trim_ascii().into(), is_ragged: false });
     entries.filter(|entry| !entry.text.is_empty()).collect()
 }
 
 /// Gives `None` unless each line is one row, and all have the same number of cells.
-fn rows<'a>(lines: impl Iterator<Item = &'a [u8]>, separator: u8) -> Option<Vec<ByteRecord>> {
+fn cells(rows: &[&mut Entry], separator: u8) -> Option<Vec<ByteRecord>> {
     // A quote counts only at the very start of a cell.
-    let lines = Vec::from_iter(lines.map(|line| &line[line.iter().take_while(|&&byte| byte == b' ').count()..]));
+    let lines =
+        Vec::from_iter(rows.iter().map(|row| &row.line[row.line.iter().take_while(|&&byte| byte == b' ').count()..]));
     let text = lines.join(&b'\n');
     let reader = ReaderBuilder::new().has_headers(false).delimiter(separator).trim(Trim::All).from_reader(&*text);
     reader.into_byte_records().collect::<Result<Vec<_>, _>>().ok().filter(|rows| rows.len() == lines.len())
@@ -99,7 +109,8 @@ mod tests {
             ("second column", ",a b\n,\"c,d\"\n"),
             ("semicolons", "sep=;\r\na b;\r\nc,d;\r\n"),
             ("notes.CSV", "a b,first\n\"c,d\",\n"),
-            ("notes.tsv", "a b\tfirst\n\tnone\nc,d\tsecond\n"),
+            ("notes.tsv", "a b\tfirst, or not\n\tnone, yet\nc,d\tsecond\n"),
+            ("semicolons.csv", "a b;first, or not\nc,d;second\n"),
         ] {
             assert_eq!(texts(name, list).unwrap(), "a b|c,d", "{name}");
         }

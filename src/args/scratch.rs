@@ -34,6 +34,9 @@ fn listed_pattern(entry: &Entry) -> Result<Option<String>, String> {
     if text.is_empty() || text.trim_start().starts_with('#') {
         return Ok(None);
     }
+    if entry.is_ragged {
+        return Err("it has more cells than other lines; if it is one pattern, put it in double quotes".into());
+    }
     // Taking the pattern `*,v` for a row of a table would drop every result.
     if !is_plain && text == "*" && !entry.line.windows(3).any(|it| it == b"\"*\"") {
         return Err("it may be one pattern or a row with the cell *; put the pattern in double quotes".into());
@@ -87,7 +90,9 @@ mod tests {
     #[test]
     fn patterns_may_come_from_a_spreadsheet() {
         assert_eq!(patterns("# scratch,\r\nwork/,large\r\n,\r\n\"*.{a,b}\",\r\n").unwrap(), ["work/", "*.{a,b}"]);
-        assert_eq!(patterns(" a\\  \n*,v\n").unwrap(), ["a\\ ", "*,v"]);
+        assert_eq!(patterns(" a\\  \n\"*,v\"\n").unwrap(), ["a\\ ", "*,v"]);
+        assert_eq!(patterns("# scratch\n*.tmp,small\nwork/,large\n").unwrap(), ["*.tmp", "work/"]);
+        assert!(patterns("work/\n*.tmp,small\n").unwrap_err().to_string().contains("line 2: it has more cells"));
     }
 
     #[test]

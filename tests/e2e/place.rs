@@ -65,6 +65,18 @@ fn commands_in_a_burst_see_each_other() {
 }
 
 #[test]
+fn a_node_has_the_cores_that_slurm_gave_the_job() {
+    needs!("fuse");
+    crate::harness::script(
+        r#"
+        export SLURMD_NODENAME=n SLURM_CPUS_ON_NODE=777
+        run --local 1 -- ifs place --require cores=777
+        exits 1 run --local 1 -- ifs place --require cores=778; says 'too few cores'
+        "#,
+    );
+}
+
+#[test]
 fn a_stream_is_answered_as_it_arrives_and_sees_new_files() {
     with_big_files(
         3,

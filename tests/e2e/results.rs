@@ -69,24 +69,43 @@ fn jobs_that_append_to_one_file_keep_all_lines() {
 
 #[test]
 fn jobs_that_each_begin_a_shared_table_keep_all_rows() {
-    needs!("fuse");
+    needs!("fuse", "flock");
     script(
         r#"
         mkdir out
         job() {
-            ifs run --mount "$T/m$1" --write-back-delay 1h --output out -- bash -euc 'cd out
+            ifs run --mount "$T/m$1" --local 2 --write-back-delay 1h --output out -- bash -euc 'cd out
                 echo heading | tee table whole >renamed.tmp; touch log; echo "heading $0" >unlike
                 echo "row $0" | tee -a table log unlike >>renamed.tmp; mv renamed.tmp renamed
+                flock locked sh -c "echo row $0 >>locked"
+                { echo heading; ifs exec --node n1 -- echo row; } >redirected
                 touch "$T/ready$0"; until test -e "$T/go$0"; do sleep 0.05; done
-                ifs flush; echo "last $0" >>table' "$1"
+                ifs flush; echo "last $0" >>table' "$1" 2>"said$1"
         }
         job 1 & first=$!; eventually test -e ready1
         job 2 & second=$!; eventually test -e ready2
         touch go1; wait $first; touch go2; wait $second
         same "$(xargs <out/table)" "heading row 1 last 1 row 2 last 2"
-        same "$(xargs <out/log) / $(cat out/whole)" "row 1 row 2 / heading"
+        grep 'out/table: .*rows of both' said2
+        same "$(xargs <out/log) / $(xargs <out/locked) / $(cat out/whole)" "row 1 row 2 / row 1 row 2 / heading"
         # These replace what is there, so one job's version stays whole.
-        same "$(wc -l <out/unlike) $(wc -l <out/renamed)" "2 2"
+        same "$(wc -l <out/unlike) $(wc -l <out/renamed) $(wc -l <out/redirected)" "2 2 2"
+        "#,
+    );
+}
+
+#[test]
+fn a_new_file_joins_only_whole_lines_of_a_regular_file() {
+    needs!("fuse");
+    script(
+        r#"
+        mkdir out; up --write-back-delay 1h --output out; ls m/out
+        printf 'heading\ntheirs\n' >out/table; printf 'heading\nunended' >out/cut; ln -s nowhere out/link; mkfifo out/pipe
+        sleep 0.1
+        echo heading | tee m/out/table >m/out/cut; echo mine >>m/out/cut; touch m/out/link m/out/pipe
+        ifs flush; echo mine >>m/out/table; ifs down
+        same "$(xargs <out/table) / $(xargs <out/cut)" "heading theirs mine / heading mine"
+        same "$(stat -c %F out/link out/pipe | uniq) $(ls -A out | xargs)" "regular empty file cut link pipe table"
         "#,
     );
 }

@@ -122,7 +122,7 @@ END
     same "$(cd results/tiles; echo ?.fits)" "0.fits 1.fits"
     tail -n 1 job.log | grep 'saved .* and checkpoint generation'
     rm pause; submit --wait
-    grep 'resumed from the checkpoint' job.log
+    grep 'resumed from the checkpoint.*, saved .*s ago' job.log
     same "$(xargs <ledger)" "0 1 2 2 3"
     same "$(stat -c %u results/mosaic.fits)" 65534
     diff -r plain/results results

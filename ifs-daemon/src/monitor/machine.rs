@@ -15,7 +15,7 @@ const SATURATED: f64 = 0.9;
 pub struct Machine {
     /// This is equal for daemons on the same cores of the same kernel.
     pub id: u64,
-    pub cores: u32,
+    cores: u32,
     cpus: CpuSet,
     before: CpuTimes,
 }

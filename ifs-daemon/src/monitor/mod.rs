@@ -33,12 +33,12 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    pub fn start(cluster: &Arc<Cluster>, stats: &Arc<Stats>, rule: SlowRule) -> Arc<Self> {
+    pub fn start(cluster: &Arc<Cluster>, stats: &Arc<Stats>, rule: SlowRule, job_cores: u32) -> Arc<Self> {
         let machine = Machine::new();
         let monitor = Arc::new(Self {
             bookings: Bookings::default(),
             slow_detector: SlowDetector::start(cluster, stats, rule),
-            load: Mutex::new(NodeLoad { machine: machine.id, cores: machine.cores, ..NodeLoad::default() }),
+            load: Mutex::new(NodeLoad { machine: machine.id, cores: job_cores, ..NodeLoad::default() }),
         });
         let runtime = &cluster.runtime;
         if !runtime.is_simulated() {

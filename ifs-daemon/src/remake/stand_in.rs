@@ -235,7 +235,12 @@ impl StandIn {
                 }
             }
             // A write of this age leaves the file's time as it is.
-            let publish = Update::Publish { layout: buffer.finish().await?, append: false, written: Nanos::MIN };
+            let publish = Update::Publish {
+                layout: buffer.finish().await?,
+                append: false,
+                shares_offset: false,
+                written: Nanos::MIN,
+            };
             self.remake.namespace.update(id, publish).await?;
         }
         self.hollow.lock().remove(&id);

@@ -111,6 +111,9 @@ impl Vfs {
         let data = &*data;
         if let Position::At(offset) = asked {
             position = handle.write_position(offset, self.is_shared_end(handle, offset).await?);
+            if position.offset().is_none() {
+                file.shares_offset.store(true, SeqCst);
+            }
         }
         if position.offset().is_none() {
             self.before_append(file).await;

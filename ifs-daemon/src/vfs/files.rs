@@ -138,8 +138,8 @@ impl Vfs {
         let mut template = self.template(creator, Body::File(Layout::default()));
         if flags & libc::O_ACCMODE != libc::O_RDONLY {
             template.writer = Some(self.cluster.me());
-            template.keeps_bytes = flags & (libc::O_TRUNC | libc::O_EXCL) == 0;
         }
+        template.keeps_bytes = flags & (libc::O_TRUNC | libc::O_EXCL) == 0;
         self.cluster
             .retry(|| async {
                 match self.make(dir, name, &template, |id| self.hold_open(id)).await {

@@ -24,6 +24,8 @@ pub struct OpenFile {
     pub member: AtomicU32,
     /// Writes or locks were lost, so its descriptors give EIO.
     pub broken: AtomicBool,
+    /// Some write has been appended only because its descriptor shares an offset with other nodes.
+    pub shares_offset: AtomicBool,
     /// Some descriptor appends through a view that is not the newest, which then does not grow with it.
     pub has_earlier_view: AtomicBool,
     /// This is held while its view is brought up to date.

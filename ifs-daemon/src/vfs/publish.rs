@@ -34,10 +34,13 @@ impl Vfs {
         let _finished = slot.take();
         if !layout.extents.is_empty() {
             let segments = layout.segments.clone();
-            self.change(file.id, Update::Publish { layout, append, written }).await.inspect_err(|error| {
-                file.broken.store(true, SeqCst);
-                self.transfer.free_if_refused(file.id, &segments, error);
-            })?;
+            let shares_offset = file.shares_offset.load(SeqCst);
+            self.change(file.id, Update::Publish { layout, append, shares_offset, written }).await.inspect_err(
+                |error| {
+                    file.broken.store(true, SeqCst);
+                    self.transfer.free_if_refused(file.id, &segments, error);
+                },
+            )?;
             if has_pages {
                 // Another node's change may have come just before this one.
                 self.check_sole_writer(file).await?;

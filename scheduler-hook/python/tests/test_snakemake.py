@@ -239,6 +239,21 @@ rule whole_node:
     assert len({node for n in range(12) for node in words(f"{n}.out")}) == 4
 
 
+def test_a_pipe_runs_on_a_node_with_fewer_cores_than_its_rules_ask_for(pool):
+    succeed(f"""
+rule read:
+    input: "stream"
+    output: "out"
+    threads: {pool.nodes()[0].cores}
+    shell: "cat {{input}} >{{output}}"
+rule write:
+    output: pipe("stream")
+    threads: {pool.nodes()[0].cores}
+    shell: "echo through >{{output}}"
+""")
+    assert words("out") == ["through"]
+
+
 def test_jobs_without_threads_all_run_at_once(pool):
     succeed("""
 rule all:

@@ -27,18 +27,6 @@ fn already_appended(ours: &[u8], tail: &[u8]) -> usize {
     done
 }
 
-/// Whether the file at `path` is a regular one that begins with these bytes.
-pub fn begins_with(path: &GlobalPath, heading: &[u8]) -> Result<bool> {
-    let len = heading.len() as u64;
-    let may_hold = path.look()?.is_some_and(|found| found.kind() == libc::S_IFREG && found.stamp.size >= len);
-    Ok(may_hold && read_at(path, 0, len)? == heading)
-}
-
-fn read_at(path: &GlobalPath, offset: u64, len: u64) -> Result<Vec<u8>> {
-    let (file, mut bytes) = (File::from(path.open(OFlags::RDONLY, 0)?), vec![0; len as usize]);
-    call(|| file.read_exact_at(&mut bytes, offset)).map(|()| bytes)
-}
-
 impl Writer {
     /// Appends what the inode has past its saved size or, if it has never been saved, past a heading of this length.
     pub async fn append(&self, id: InodeId, inode: &SharedInode, path: &GlobalPath, heading: u64) -> Result<Written> {
@@ -121,7 +109,11 @@ impl Writer {
 
     async fn read_target(&self, attachment: Attachment, path: &GlobalPath, offset: u64, len: u64) -> Result<Vec<u8>> {
         let path = path.clone();
-        self.global.run(attachment, move || read_at(&path, offset, len)).await
+        let read = move || {
+            let (file, mut bytes) = (File::from(path.open(OFlags::RDONLY, 0)?), vec![0; len as usize]);
+            call(|| file.read_exact_at(&mut bytes, offset)).map(|()| bytes)
+        };
+        self.global.run(attachment, read).await
     }
 }
 

@@ -8,6 +8,7 @@ mod append;
 mod attributes;
 mod collect;
 mod copy;
+mod join;
 mod records;
 mod restless;
 mod round;

@@ -8,15 +8,12 @@ use std::sync::Arc;
 use ifs_proto::{Attachment, Body, Changed, Edits, Error, Inode, InodeId, Origin, Place, Result, SharedInode, Stamp};
 use rustix::process::geteuid;
 
-use super::append::begins_with;
 use super::attributes::Setter;
+use super::join::{self, JOINED};
 use super::target::{self, Claim, Expected, Likeness, Rival};
 use super::writer::{Job, LARGE_BYTES, Method, WRITE_BYTES, Writer, Written};
 use crate::attach::global::{GlobalPath, Info, Xattrs, read_xattrs};
 use crate::attach::links::SavedForm;
-
-/// The most that a file may begin with, before its appended lines, and still be joined with another job's.
-const MAX_HEADING_BYTES: u64 = 64 << 10;
 
 /// What a round knows of a directory on the target.
 #[derive(Clone)]
@@ -38,6 +35,7 @@ pub enum Work {
     Attributes,
 }
 
+#[derive(Clone)]
 pub struct Save {
     pub id: InodeId,
     /// As it was when the save was put on record.
@@ -224,26 +222,12 @@ impl Writer {
         Ok(Outcome::Saved { written, rival, reloads })
     }
 
-    async fn add_to(&self, save: &Save, heading: u64) -> Result<Outcome> {
-        let written = self.append(save.id, &save.inode, &save.path(), heading).await?;
+    async fn add_to(&self, save: &Save, heading_bytes: u64) -> Result<Outcome> {
+        let mut written = self.append(save.id, &save.inode, &save.path(), heading_bytes).await?;
+        written.notes.extend((heading_bytes > 0).then(|| JOINED.into()));
         let is_other_file = save.origin()?.saved.stamp.is_none_or(|stamp| stamp.inode != written.stamp.inode);
         let reloads = is_other_file || written.stamp.size != save.inode.size;
         Ok(Outcome::Saved { written, rival: Rival::None, reloads })
-    }
-
-    /// Gives the lines that a new file began with, if all else has been appended. Jobs that share a table each write its
-    /// heading if they find none, and they cannot see each other's.
-    async fn heading(&self, save: &Save) -> Result<Option<Vec<u8>>> {
-        let edits = save.edits()?;
-        let len = save.inode.size.saturating_sub(edits.appended_bytes);
-        match (save.origin()?.saved.stamp, edits.overwrites) {
-            (None, false) => Ok(Some(Vec::new())),
-            (None, true) if edits.appended_bytes > 0 && (1..=MAX_HEADING_BYTES).contains(&len) => {
-                let heading = self.transfer.read_version(save.id, &save.inode, 0..len).await?;
-                Ok(Some(heading).filter(|heading| heading.ends_with(b"\n")))
-            }
-            _ => Ok(None),
-        }
     }
 
     pub async fn discard(&self, save: &Save) -> Result<()> {
@@ -261,17 +245,10 @@ impl Writer {
             Prepared::Attributes => self.global.run(save.attachment, move || set_attributes(&moved)).await,
             Prepared::Staged { written, replaces, rival } => {
                 let found = replaces.map(|stamp| Expected { stamp: Some(stamp), is_dir: false, next_mtime: None });
-                let heading = if found.or(occupant).is_none() { self.heading(save).await? } else { None };
-                let heading_bytes = heading.as_ref().map_or(0, |heading| heading.len() as u64);
-                let publish = move || {
-                    let published = publish(&moved, found.or(occupant), heading.as_deref());
-                    if !matches!(published, Ok(Some(Rival::None | Rival::Older))) {
-                        let _ = target::remove_copy(&moved.temporary());
-                    }
-                    published
-                };
-                match self.global.run(save.attachment, publish).await? {
-                    None => self.add_to(save, heading_bytes).await,
+                let replaces = found.or(occupant);
+                let heading_bytes = join::heading_bytes(&save.inode).filter(|_| replaces.is_none());
+                match self.publish_or_join(save, replaces, heading_bytes).await? {
+                    None => self.add_to(save, heading_bytes.unwrap_or(0)).await,
                     Some(Rival::Newer) => Ok(Outcome::Newer { is_same_file: false }),
                     Some(Rival::Older) => Ok(Outcome::Saved { written, rival: Rival::Older, reloads: false }),
                     Some(Rival::None) => Ok(Outcome::Saved { written, rival, reloads: false }),
@@ -279,20 +256,53 @@ impl Writer {
             }
         }
     }
+
+    /// Gives `None` if the file is to be appended to the one that has its name.
+    async fn publish_or_join(
+        &self,
+        save: &Arc<Save>,
+        replaces: Option<Expected>,
+        heading_bytes: Option<u64>,
+    ) -> Result<Option<Rival>> {
+        let published = self.publish(save, replaces, heading_bytes).await?;
+        let (None, Some(len)) = (published, heading_bytes) else { return Ok(published) };
+        let can_join = self.can_join(save.attachment, save.id, &save.inode, save.path(), len).await;
+        if can_join == Ok(false) {
+            let directory = Directory { is_new: false, ..save.directory.clone() };
+            return self.publish(&Arc::new(Save { directory, ..Save::clone(save) }), replaces, None).await;
+        }
+        // What is left of it is replaced at the next attempt.
+        let _ = self.discard(save).await;
+        can_join.map(|_| None)
+    }
+
+    async fn publish(
+        &self,
+        save: &Arc<Save>,
+        replaces: Option<Expected>,
+        heading: Option<u64>,
+    ) -> Result<Option<Rival>> {
+        let moved = save.clone();
+        let publish = move || {
+            let published = publish(&moved, replaces, heading);
+            if matches!(published, Err(_) | Ok(Some(Rival::Newer))) {
+                let _ = target::remove_copy(&moved.temporary());
+            }
+            published
+        };
+        self.global.run(save.attachment, publish).await
+    }
 }
 
-/// Gives the staged file its name, unless a newer one has that. `None` if it should be appended to the one that is there,
-/// which has the same heading.
-fn publish(save: &Save, replaces: Option<Expected>, heading: Option<&[u8]>) -> Result<Option<Rival>> {
+/// Gives the staged file its name, unless a newer one has that. If it has a heading of this length, and another file is
+/// there that it may have to join, it stays staged and the answer is `None`.
+fn publish(save: &Save, replaces: Option<Expected>, heading_bytes: Option<u64>) -> Result<Option<Rival>> {
     let (temporary, path) = (save.temporary(), save.path());
-    let mut is_free = save.directory.is_new && replaces.is_none();
-    if let Some(heading) = heading {
+    // Unlike a rename, a link fails if another job has been quicker.
+    if heading_bytes.is_some_and(|len| len == 0 || len < save.inode.size) {
         match target::link(&temporary, &path) {
             Ok(()) => return target::remove_file(&temporary).map(|()| Some(Rival::None)),
-            Err(Error::Os(libc::EEXIST)) if save.knows_all && (heading.is_empty() || begins_with(&path, heading)?) => {
-                return Ok(None);
-            }
-            Err(Error::Os(libc::EEXIST)) => is_free = false,
+            Err(Error::Os(libc::EEXIST)) => return if save.knows_all { Ok(None) } else { Err(Error::Conflict) },
             // Not every file system has hard links.
             Err(_) => {}
         }
@@ -300,7 +310,12 @@ fn publish(save: &Save, replaces: Option<Expected>, heading: Option<&[u8]>) -> R
     if save.form.is_some() && is_own_copy(&path, replaces)? {
         target::remove_copy(&path)?;
     }
+    let is_free = save.directory.is_new && replaces.is_none();
     let rival = if is_free { Rival::None } else { save.claim(replaces).rival_at(&path)? };
+    // A newer file stays in any case, which is all that joining would do with nothing to add.
+    if heading_bytes.is_some_and(|len| rival == Rival::Older || rival == Rival::Newer && len < save.inode.size) {
+        return Ok(None);
+    }
     if rival != Rival::Newer {
         target::rename(&temporary, &path)?;
     }

@@ -14,10 +14,11 @@ pub fn note_change(inode: &mut Inode, update: &Update) {
     let (size, mode) = (inode.size, inode.mode);
     let Some(Origin { edits, changed, saved, .. }) = inode.origin_mut() else { return };
     match update {
-        Update::Publish { layout, append, .. } => {
+        Update::Publish { layout, append, shares_offset, .. } => {
             let shift = if *append { size } else { 0 };
             edits.add(layout.data_ranges().map(|range| range.start + shift..range.end + shift));
             match append {
+                true if *shares_offset => edits.appended_bytes = 0,
                 true => edits.appended_bytes += layout.end(),
                 false => edits.overwrite(),
             }

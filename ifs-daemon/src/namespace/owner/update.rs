@@ -28,7 +28,7 @@ pub fn apply(inode: &mut Inode, update: &Update, now: Nanos) -> Result<()> {
             expect(home == from)?;
             home.clone_from(to);
         }
-        Update::Publish { layout, append, written } => {
+        Update::Publish { layout, append, written, .. } => {
             let shift = if *append { inode.size } else { 0 };
             set_data(inode, inode.layout()?.overlay(layout, shift), inode.size.max(layout.end() + shift), *written)?;
         }
