@@ -10,6 +10,7 @@ use std::sync::Arc;
 use either::Either::{Left, Right};
 use imbl::OrdMap;
 use imbl::ordmap::DiffItem;
+use serde::de::Error as _;
 use serde::ser::SerializeSeq;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -313,6 +314,11 @@ impl Serialize for Extents {
 
 impl<'de> Deserialize<'de> for Extents {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        Vec::deserialize(input).map(Self::unchanged)
+        let extents = Vec::<Extent>::deserialize(input)?;
+        let fits = |it: &Extent| it.len > 0 && it.offset.max(it.at).checked_add(it.len).is_some();
+        match extents.iter().all(fits) && extents.is_sorted_by(|first, second| first.end() <= second.offset) {
+            true => Ok(Self::unchanged(extents)),
+            false => Err(D::Error::custom("extents are empty, too long or out of order")),
+        }
     }
 }

@@ -14,6 +14,17 @@ fn the_comparison_fills_its_table() {
 }
 
 #[test]
+fn two_builds_fill_their_table() {
+    needs!("fuse");
+    script(
+        r#"
+        "$ROOT/benches/builds" ifs ifs 1 5 >table
+        same "$(grep -cE '^\| [^|]+( \| [0-9.]+){3} \|$' table)" 5
+        "#,
+    );
+}
+
+#[test]
 fn growth_fills_its_table() {
     needs!("fuse", "python3");
     script(

@@ -157,7 +157,7 @@ impl End {
     pub fn status(self) -> u8 {
         match self {
             Self::Exited(status) => status,
-            Self::Killed(signal) => 128 + signal as u8,
+            Self::Killed(signal) => 128 | signal as u8,
             Self::Lost => LOST,
         }
     }

@@ -50,7 +50,7 @@ impl Streams {
             let (mut credit, mut buffer) = (credit as isize, vec![0; CHUNK_BYTES]);
             loop {
                 match if credit > 0 { grants.try_recv() } else { grants.recv().map_err(Into::into) } {
-                    Ok(bytes) => credit += bytes as isize,
+                    Ok(bytes) => credit = credit.saturating_add_unsigned(bytes),
                     Err(TryRecvError::Disconnected) => return,
                     Err(TryRecvError::Empty) => {
                         let Some(count) = read(&mut buffer) else { return link.send(&Frame::End { stream }) };

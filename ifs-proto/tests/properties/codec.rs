@@ -105,3 +105,15 @@ fn intents_nested_without_end_are_refused() {
     let opening = &one[..one.len() - 3];
     assert!(decode::<Vec<Change>>(&opening.repeat(100_000)).is_err());
 }
+
+#[test]
+fn extents_that_no_file_can_have_are_refused() {
+    let decoded = |list: &[(u64, u64)]| {
+        let extents = list.iter().map(|&(offset, len)| Extent { offset, len, segment: SegmentId(1), at: 0 });
+        decode::<Extents>(&encode(&Vec::from_iter(extents)).unwrap())
+    };
+    assert_eq!(decoded(&[(0, 1), (1, 2)]).unwrap().len(), 2);
+    for wrong in [&[(0, 0)][..], &[(u64::MAX, 1)], &[(0, 2), (1, 1)], &[(5, 1), (0, 1)]] {
+        assert!(decoded(wrong).is_err(), "{wrong:?}");
+    }
+}
