@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -240,7 +241,7 @@ rule whole_node:
 
 
 def test_a_pipe_runs_on_a_node_with_fewer_cores_than_its_rules_ask_for(pool):
-    succeed(f"""
+    rules = f"""
 rule read:
     input: "stream"
     output: "out"
@@ -250,7 +251,9 @@ rule write:
     output: pipe("stream")
     threads: {pool.nodes()[0].cores}
     shell: "echo through >{{output}}"
-""")
+"""
+    # The oldest Snakemake would refuse the group itself, by the cores of its own machine.
+    succeed(rules, *(["--cores=9999"] if version("snakemake").startswith("9.0.") else []))
     assert words("out") == ["through"]
 
 

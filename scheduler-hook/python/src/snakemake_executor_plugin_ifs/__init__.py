@@ -20,6 +20,7 @@ from snakemake_interface_executor_plugins.settings import CommonSettings, Execut
 from ifs import Placement, Pool
 from ifs._advice import Advisor  # noqa: PLC2701 - Both packages are one distribution.
 from snakemake_executor_plugin_ifs._shell_jobs import ShellJobs
+from snakemake_executor_plugin_ifs._undocumented import has_pipe
 
 # Snakemake finds the plugin by this module's name. Nothing here is for importing.
 __all__: list[str] = []
@@ -56,6 +57,8 @@ class Executor(RemoteExecutor):
         self._shell_jobs = ShellJobs(self.workflow, self.logger, Path(self.tmpdir), self._finish)
         # The limit for the job whose script is being written, if its node is too small for it.
         self._max_threads: int | None = None
+        # The cores that it is then told it has, if it cannot run on fewer.
+        self._needed_cores: int | None = None
 
     def run_job(self, job: JobExecutorInterface) -> None:
         placement = self._place(job)
@@ -69,6 +72,7 @@ class Executor(RemoteExecutor):
         prefix = self._advisor.pool.exec_prefix(node, cores=held) if placement else []
         # Params and resources can depend on the threads, so only a job script can lower them.
         self._max_threads = cores if 0 < cores < job.threads else None
+        self._needed_cores = job.threads if self._max_threads and has_pipe(job) else None
         if self.is_default_jobscript and not self._max_threads and (shell := self._shell_jobs.shell_of(job)):
             self._shell_jobs.run(job, prefix, shell)
             return
@@ -92,6 +96,11 @@ class Executor(RemoteExecutor):
             cores=job.threads,
             require=str(job.resources.get("ifs_require") or "").split(),
         )
+
+    @property
+    def cores(self) -> int | str:
+        given: int | str = super().cores
+        return self._needed_cores or given
 
     def additional_general_args(self) -> str:
         return f"--max-threads {self._max_threads}" if self._max_threads else ""

@@ -1,7 +1,7 @@
-"""The one question that Snakemake's interface for plugins leaves open: is this job just a command for a shell?
+"""The two questions about a job that Snakemake's interface for plugins leaves open.
 
-Nothing else in the package goes beyond that interface. This module only reads, and no answer means the job script,
-which is right for every job.
+Nothing else in the package goes beyond that interface. This module only reads, and no answer means a plain job
+script, as any executor would write.
 """
 
 import tempfile
@@ -20,3 +20,8 @@ def plain_shell(job: Any) -> str | None:
         return (shell.get_executable() or "/bin/sh") if resources.get("tmpdir") == tempfile.gettempdir() else None
     except (AttributeError, ImportError, TypeError):
         return None
+
+
+def has_pipe(job: Any) -> bool:
+    """Whether it is a group whose members must all run at once."""
+    return any(getattr(it, "is_pipe", False) or getattr(it, "is_service", False) for it in getattr(job, "jobs", ()))
