@@ -32,9 +32,39 @@ impl Device {
         self.send(code, 0, body)
     }
 
-    fn send(&self, code: i32, request: u64, body: &[u8]) -> rustix::io::Result<()> {
-        let (len, code) = (((HEADER_BYTES + body.len()) as u32).to_ne_bytes(), code.to_ne_bytes());
-        let device = self.0.get().ok_or(rustix::io::Errno::NODEV)?;
-        rustix::io::writev(device, &[&len[..], &code, &request.to_ne_bytes(), body].map(IoSlice::new)).map(drop)
+    /// Sends a whole message, whose failure tells nothing.
+    pub fn write(&self, message: &[u8]) {
+        let _ = self.0.get().map(|device| rustix::io::write(device, message));
     }
+
+    fn send(&self, code: i32, request: u64, body: &[u8]) -> rustix::io::Result<()> {
+        let device = self.0.get().ok_or(rustix::io::Errno::NODEV)?;
+        rustix::io::writev(device, &[&header(code, request, body.len())[..], body].map(IoSlice::new)).map(drop)
+    }
+}
+
+fn header(code: i32, request: u64, body_bytes: usize) -> [u8; HEADER_BYTES] {
+    let mut header = [0; HEADER_BYTES];
+    header[..4].copy_from_slice(&((HEADER_BYTES + body_bytes) as u32).to_ne_bytes());
+    header[4..8].copy_from_slice(&code.to_ne_bytes());
+    header[8..].copy_from_slice(&request.to_ne_bytes());
+    header
+}
+
+/// Builds a notification from the parts of its body.
+pub fn notification(code: i32, parts: &[&[u8]]) -> Vec<u8> {
+    let body = parts.concat();
+    [&header(code, 0, body.len())[..], &body].concat()
+}
+
+/// Builds the reply that fails a request. Both have the request's id in the same place.
+pub fn refusal(request: &[u8], errno: i32) -> [u8; HEADER_BYTES] {
+    let mut reply = header(-errno, 0, 0);
+    reply[8..].copy_from_slice(&request[8..HEADER_BYTES]);
+    reply
+}
+
+/// Splits messages that follow each other, since the kernel takes one in each write.
+pub fn each_message(mut messages: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || messages.split_off(..u32::from_ne_bytes(*messages.first_chunk()?) as usize))
 }

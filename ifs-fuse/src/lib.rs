@@ -8,6 +8,7 @@ mod device;
 pub mod fusermount;
 mod mount;
 mod notify;
+pub mod relay;
 mod replies;
 pub mod shared_offset;
 

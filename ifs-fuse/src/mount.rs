@@ -16,6 +16,7 @@ use crate::adapter::Adapter;
 use crate::device::Device;
 use crate::fusermount;
 use crate::notify::Notifier;
+use crate::relay::Relay;
 
 /// Unmounts when dropped.
 pub struct Mounted {
@@ -79,7 +80,8 @@ impl Mount for Mounted {
         let session = session
             .map_err(|error| anyhow!("cannot mount at {point:?}: {}; run `ifs doctor`", error.to_string().trim()))?;
         device.set(session.as_fd().try_clone_to_owned()?);
-        let kernel = Arc::new(Notifier::new(session.notifier(), device, socket.into(), node.runtime.jobs.clone()));
+        let relay = Relay::start(session.as_fd()).context("cannot start the relay to the kernel")?;
+        let kernel = Arc::new(Notifier::new(relay, device, socket.into(), node.runtime.jobs.clone()));
         node.vfs.set_kernel(kernel.clone());
         let (ended, receiver) = oneshot::channel();
         std::thread::Builder::new().name("fuse".into()).spawn(move || ended.send(session.run()))?;

@@ -1,31 +1,42 @@
 //! Notifications to the kernel.
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use fuser::INodeNo;
 use ifs_daemon::runtime::{Job, JobSupervisor};
 use ifs_daemon::vfs::Kernel;
 use ifs_proto::{InodeId, Name};
 
-use crate::device::Device;
+use crate::device::{Device, notification};
+use crate::relay::Relay;
 
-/// `FUSE_NOTIFY_INVAL_INODE` in `linux/fuse.h`.
+/// The codes of `fuse_notify_code` in `linux/fuse.h`.
 const INVALIDATE_INODE: i32 = 2;
+const INVALIDATE_ENTRY: i32 = 3;
+const STORE: i32 = 4;
+/// Stands for a field of flags or padding.
+const UNUSED: [u8; 4] = [0; 4];
 
 pub struct Notifier {
-    fuser: fuser::Notifier,
+    relay: Arc<Relay>,
     device: Arc<Device>,
     socket: PathBuf,
     jobs: JobSupervisor,
 }
 
 impl Notifier {
-    pub fn new(fuser: fuser::Notifier, device: Arc<Device>, socket: PathBuf, jobs: JobSupervisor) -> Self {
-        Self { fuser, device, socket, jobs }
+    pub fn new(relay: Relay, device: Arc<Device>, socket: PathBuf, jobs: JobSupervisor) -> Self {
+        Self { relay: Arc::new(relay), device, socket, jobs }
     }
+
+    fn relay(&self, job: &'static str, messages: Vec<u8>) -> Job<()> {
+        let (relay, device) = (self.relay.clone(), self.device.clone());
+        self.jobs.blocking(job, move || relay.notify(&device, &messages))
+    }
+}
+
+fn invalidate_pages(inode: InodeId, offset: u64, len: u64) -> Vec<u8> {
+    notification(INVALIDATE_INODE, &[[inode.0, offset, len].map(u64::to_ne_bytes).as_flattened()])
 }
 
 // A notification fails only if the kernel has nothing to drop, or the mount is gone.
@@ -34,7 +45,7 @@ impl Kernel for Notifier {
         ifs_client::Mount::all().is_ok_and(|mounts| mounts.iter().any(|mount| mount.socket() == self.socket))
     }
 
-    /// The message is built here, since fuser does not pass on whether the kernel had the inode.
+    /// This waits for no lock, so it needs no relay.
     fn drop_attributes(&self, inode: InodeId) -> bool {
         // A negative offset leaves the pages alone.
         let message = [inode.0, -1i64 as u64, 0].map(u64::to_ne_bytes);
@@ -43,23 +54,20 @@ impl Kernel for Notifier {
 
     /// Storing a byte past the end moves the end there. Its page is dropped again, since the byte may be out of date by then.
     fn raise_size(&self, inode: InodeId, size: u64, last_byte: u8) -> Job<()> {
-        let (fuser, inode) = (self.fuser.clone(), INodeNo(inode.0));
-        self.jobs.blocking("fuse.raise_size", move || {
-            let _ = fuser.store(inode, size - 1, &[last_byte]);
-            let _ = fuser.inval_inode(inode, size as i64 - 1, 1);
-        })
+        let place = [inode.0, size - 1].map(u64::to_ne_bytes);
+        let store = notification(STORE, &[place.as_flattened(), &1u32.to_ne_bytes(), &UNUSED, &[last_byte]]);
+        self.relay("fuse.raise_size", [store, invalidate_pages(inode, size - 1, 1)].concat())
     }
 
     fn drop_pages(&self, inode: InodeId, offset: u64, len: u64) -> Job<()> {
-        let fuser = self.fuser.clone();
-        self.jobs
-            .blocking("fuse.drop_pages", move || _ = fuser.inval_inode(INodeNo(inode.0), offset as i64, len as i64))
+        self.relay("fuse.drop_pages", invalidate_pages(inode, offset, len))
     }
 
     fn drop_names(&self, names: Vec<(InodeId, Name)>) -> Job<()> {
-        let fuser = self.fuser.clone();
-        let drop_name =
-            move |(dir, name): (InodeId, Name)| _ = fuser.inval_entry(INodeNo(dir.0), OsStr::from_bytes(&name));
-        self.jobs.blocking("fuse.drop_names", move || names.into_iter().for_each(drop_name))
+        let message = |(dir, name): (InodeId, Name)| {
+            let length = (name.len() as u32).to_ne_bytes();
+            notification(INVALIDATE_ENTRY, &[&dir.0.to_ne_bytes(), &length, &UNUSED, &name, &[0]])
+        };
+        self.relay("fuse.drop_names", names.into_iter().flat_map(message).collect())
     }
 }

@@ -33,6 +33,8 @@ pub enum Args {
     Userns,
     /// Prints which other processes' mounts this one sees
     MountScope,
+    /// Passes a daemon's notifications to the kernel
+    Relay,
     /// A node's resident launcher
     Launcher {
         #[arg(allow_hyphen_values = true)]
@@ -74,6 +76,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Args::Enter { entry, command } => return Ok(entry::enter(&entry, &command)?.into()),
         Args::Mpi { command } => return Ok(entry::start_mpi(&command)?.into()),
         Args::ReleaseIdle { idle_ms, least_nodes } => release_idle::run(Duration::from_millis(idle_ms), least_nodes)?,
+        Args::Relay => ifs_launch::node::run_relay()?,
         Args::Userns => userns::create()?,
         Args::MountScope => output::line(format_args!("{MOUNT_SCOPE_LABEL}{}", machine::mount_scope()))?,
     }

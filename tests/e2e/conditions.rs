@@ -1,6 +1,6 @@
 //! The contract on machines, networks and file systems that are set up badly or misbehave.
 
-use crate::harness::isolated;
+use crate::harness::{isolated, script};
 
 /// `start NAME [FLAG...]` starts one of the daemons `a`, `b` and `c`. At the end none may have been taken for dead.
 fn with_three_daemons(body: &str) {
@@ -238,6 +238,32 @@ fn a_disk_that_hangs_does_not_cost_its_node_the_lease() {
         echo fine >c/other; same "$(cat b/other) $(ifs status --names | xargs)" "fine a b c"
         kill -CONT $server
         wait $reader
+        "#,
+    );
+}
+
+/// The lookup holds its directory's lock, for which a second call and then the notification of a removal wait.
+#[test]
+fn a_daemon_that_is_killed_while_it_notifies_the_kernel_leaves_no_call_hanging() {
+    needs!("fuse");
+    script(
+        r#"
+        POOL=$T/server-pool start_daemon server; server=$!; eventually mounted "$T/server"
+        trap 'kill -CONT $server; kill $server' EXIT
+        mkdir server/out
+        start_daemon a --expect 2; a=$!; start_daemon b --expect 2; b=$!
+        eventually mounted "$T/a"; eventually mounted "$T/b"
+        ifs attach --mount b --write-back server/out b/out; touch b/out/name; ifs flush --mount b
+        kill -STOP $server
+        stat a/out/name
+        stat a/out/unknown & first=$!; sleep 0.2
+        mkdir a/out/next & second=$!; sleep 0.2
+        rm b/out/name & sleep 1.5
+        kill -KILL $a
+        eventually ended $first; eventually ended $second
+        eventually test ! -e "/proc/$a/task"
+        kill -KILL $b; wait $b || true
+        ifs down --force --mount a; ifs down --force --mount b
         "#,
     );
 }
