@@ -87,6 +87,7 @@ impl Relay {
 }
 
 /// Is the relay, until the daemon has gone. Its input is the daemon's socket, and its output the kernel's connection.
+#[expect(clippy::unused_io_amount, reason = "the kernel gives and takes whole messages")]
 pub fn run() -> io::Result<()> {
     rustix::thread::set_name(c"ifs-relay")?;
     let connection = Arc::new(File::from(io::stdout().as_fd().try_clone_to_owned()?));
