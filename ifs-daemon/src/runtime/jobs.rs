@@ -134,6 +134,11 @@ impl JobSupervisor {
 
     /// Polls `work` once on the calling thread, and makes it a job only if it has to wait. That saves waking a worker.
     pub fn run_or_spawn(&self, name: &'static str, work: impl Future<Output = ()> + Send + 'static) {
+        // Tokio's timers end soon after the jobs have stopped, and to poll one then is a panic. Stopping waits for the token.
+        let _token = self.0.tracker.token();
+        if self.0.stopping.is_cancelled() {
+            return;
+        }
         let (mut work, _timers) = (Box::pin(work), self.0.tokio.enter());
         if work.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
             self.spawn(name, work);
@@ -244,6 +249,20 @@ mod tests {
         assert_eq!(jobs.spawn("late", async {}).await, Err(Error::Unreachable));
         assert_eq!(jobs.blocking("late", || ()).await, Err(Error::Unreachable));
         assert_eq!(jobs.panicked(), None);
+    }
+
+    #[test]
+    fn a_request_that_comes_after_shutdown_touches_no_timer() {
+        let tokio = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+        let jobs = tokio.block_on(async { JobSupervisor::new(None) });
+        assert_eq!(tokio.block_on(jobs.stop(LONG)), [""; 0]);
+        drop(tokio);
+        let (reply, answered) = mpsc::channel();
+        jobs.run_or_spawn("late", async move {
+            tokio::time::sleep(LONG).await;
+            reply.send(()).unwrap();
+        });
+        assert_eq!(answered.try_recv(), Err(mpsc::TryRecvError::Disconnected));
     }
 
     #[tokio::test]
