@@ -25,21 +25,13 @@ impl Device {
 
     /// Answers a request. The kernel ignores the answer that fuser sends afterwards, which only has to be sent too.
     pub fn reply(&self, request: RequestId, body: &[u8]) {
-        let _ = self.send(0, request.0, body);
+        let parts = [&header(0, request.0, body.len())[..], body];
+        let _ = self.0.get().map(|device| rustix::io::writev(device, &parts.map(IoSlice::new)));
     }
 
-    pub fn notify(&self, code: i32, body: &[u8]) -> rustix::io::Result<()> {
-        self.send(code, 0, body)
-    }
-
-    /// Sends a whole message, whose failure tells nothing.
-    pub fn write(&self, message: &[u8]) {
-        let _ = self.0.get().map(|device| rustix::io::write(device, message));
-    }
-
-    fn send(&self, code: i32, request: u64, body: &[u8]) -> rustix::io::Result<()> {
-        let device = self.0.get().ok_or(rustix::io::Errno::NODEV)?;
-        rustix::io::writev(device, &[&header(code, request, body.len())[..], body].map(IoSlice::new)).map(drop)
+    /// Sends one whole message.
+    pub fn write(&self, message: &[u8]) -> rustix::io::Result<usize> {
+        rustix::io::write(self.0.get().ok_or(rustix::io::Errno::NODEV)?, message)
     }
 }
 

@@ -48,8 +48,7 @@ impl Kernel for Notifier {
     /// This waits for no lock, so it needs no relay.
     fn drop_attributes(&self, inode: InodeId) -> bool {
         // A negative offset leaves the pages alone.
-        let message = [inode.0, -1i64 as u64, 0].map(u64::to_ne_bytes);
-        self.device.notify(INVALIDATE_INODE, message.as_flattened()) != Err(rustix::io::Errno::NOENT)
+        self.device.write(&invalidate_pages(inode, (-1i64).cast_unsigned(), 0)) != Err(rustix::io::Errno::NOENT)
     }
 
     /// Storing a byte past the end moves the end there. Its page is dropped again, since the byte may be out of date by then.

@@ -8,8 +8,7 @@
 //! the later ones until its last notification is through.
 
 use std::fs::File;
-use std::io::{self, IoSlice, IoSliceMut, Read, Write};
-use std::mem::MaybeUninit;
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -17,12 +16,10 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
+use ifs_daemon::runtime::{receive_with_descriptors, send_with_descriptors};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::OFlags;
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
-};
 
 use crate::device::{self, Device};
 
@@ -30,7 +27,8 @@ use crate::device::{self, Device};
 const COMMAND: [&str; 2] = ["internal", "relay"];
 /// `FUSE_DEV_IOC_CLONE` in `linux/fuse.h`.
 const CLONE: libc::Ioctl = libc::_IOR::<u32>(229, 0);
-const MAX_IDLE_LINES: usize = 4;
+/// This many lines stay open. More are opened while notifications wait.
+const LASTING_LINES: usize = 4;
 /// The kernel gives no request to a buffer that is too small for the largest.
 const REQUEST_BYTES: usize = 2 << 20;
 const POLL: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
@@ -54,36 +52,34 @@ impl Relay {
         let mut relay = Command::new("/proc/self/exe");
         relay.arg0("ifs-relay").args(COMMAND).current_dir("/").process_group(0);
         relay.stdin(OwnedFd::from(theirs)).stdout(clone).stderr(Stdio::null()).spawn()?;
-        Ok(Self { control, idle_lines: Mutex::default() })
+        let lines = (0..LASTING_LINES).map(|_| open_line(&control)).collect::<io::Result<_>>()?;
+        Ok(Self { control, idle_lines: Mutex::new(lines) })
     }
 
     /// Returns when the kernel has taken all the messages. If the relay has been killed, they go to `device`.
     pub fn notify(&self, device: &Device, messages: &[u8]) {
         if self.send(messages).is_err() {
-            device::each_message(messages).for_each(|message| device.write(message));
+            device::each_message(messages).for_each(|message| _ = device.write(message));
         }
     }
 
     fn send(&self, messages: &[u8]) -> io::Result<()> {
         let idle = self.idle_lines.lock().pop();
-        let mut line = idle.map_or_else(|| self.open_line(), Ok)?;
+        let mut line = idle.map_or_else(|| open_line(&self.control), Ok)?;
         line.write_all(&[&messages.len().to_ne_bytes(), messages].concat())?;
         line.read_exact(&mut [0])?;
         let mut idle = self.idle_lines.lock();
-        if idle.len() < MAX_IDLE_LINES {
+        if idle.len() < LASTING_LINES {
             idle.push(line);
         }
         Ok(())
     }
+}
 
-    fn open_line(&self) -> io::Result<UnixStream> {
-        let (line, theirs) = UnixStream::pair()?;
-        let (mut space, passed) = ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [theirs.as_fd()]);
-        let mut rights = SendAncillaryBuffer::new(&mut space);
-        rights.push(SendAncillaryMessage::ScmRights(&passed));
-        rustix::net::sendmsg(&self.control, &[IoSlice::new(&[0])], &mut rights, SendFlags::NOSIGNAL)?;
-        Ok(line)
-    }
+fn open_line(control: &UnixStream) -> io::Result<UnixStream> {
+    let (line, theirs) = UnixStream::pair()?;
+    send_with_descriptors(control, &[0], &[theirs.as_fd()])?;
+    Ok(line)
 }
 
 /// Is the relay, until the daemon has gone. Its input is the daemon's socket, and its output the kernel's connection.
@@ -109,13 +105,7 @@ pub fn run() -> io::Result<()> {
 }
 
 fn next_line() -> Option<UnixStream> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut rights = RecvAncillaryBuffer::new(&mut space);
-    let receive =
-        || rustix::net::recvmsg(io::stdin(), &mut [IoSliceMut::new(&mut [0])], &mut rights, RecvFlags::empty());
-    rustix::io::retry_on_intr(receive).ok()?;
-    let RecvAncillaryMessage::ScmRights(mut passed) = rights.drain().next()? else { return None };
-    passed.next().map(UnixStream::from)
+    receive_with_descriptors(io::stdin(), &mut [0]).ok()?.1.pop().map(UnixStream::from)
 }
 
 fn serve(mut line: UnixStream, mut connection: &File) -> io::Result<()> {

@@ -16,8 +16,8 @@ pub struct Gauge {
 
 pub const GAUGES: [Gauge; 3] = [
     Gauge { name: "Memory, MiB", read: memory_mib, noise: 32.0 },
-    // A daemon opens its TCP connections, and up to four lines to its relay, only when it first needs them.
-    Gauge { name: "Descriptors", read: descriptors, noise: 10.0 },
+    // A daemon opens its TCP connections only when it first needs them.
+    Gauge { name: "Descriptors", read: descriptors, noise: 6.0 },
     Gauge { name: "Store, MiB", read: store_mib, noise: 24.0 },
 ];
 

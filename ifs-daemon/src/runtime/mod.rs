@@ -8,6 +8,7 @@
 mod awake;
 pub mod busy_poll;
 pub mod clock;
+mod descriptors;
 mod disk;
 mod heap;
 mod jobs;
@@ -26,6 +27,7 @@ use parking_lot::Mutex;
 use awake::AwakeClock;
 pub use awake::Stopwatch;
 use clock::{Instant, Sleep};
+pub use descriptors::{MAX_DESCRIPTORS, receive_with_descriptors, send_with_descriptors};
 pub use disk::{BlockingCalls, Disk};
 pub use jobs::{Job, JobSupervisor, abort_on_panic, attempt};
 pub use lock::{LockGuard, SharedLock};

@@ -5,8 +5,7 @@
 //! connection to the caller, and one to this daemon. Its standard output closes when the daemon has ended.
 
 use std::ffi::OsString;
-use std::io::{self, BufRead, BufReader, IoSlice};
-use std::mem::MaybeUninit;
+use std::io::{self, BufRead, BufReader};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream as StdStream;
 use std::os::unix::process::CommandExt;
@@ -15,7 +14,6 @@ use std::sync::Arc;
 
 use ifs_proto::tasks::Order;
 use ifs_proto::{Error, Result};
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 use tokio::sync::Mutex;
@@ -90,8 +88,5 @@ fn start(argv: &[OsString], lifeline: &StdStream) -> Result<(Child, StdStream)> 
 }
 
 fn send(socket: &UnixStream, order: Order, descriptors: [BorrowedFd; 2]) -> io::Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(&descriptors));
-    Ok(sendmsg(socket, &[IoSlice::new(&[order as u8])], &mut control, SendFlags::NOSIGNAL).map(drop)?)
+    crate::runtime::send_with_descriptors(socket, &[order as u8], &descriptors).map(drop)
 }

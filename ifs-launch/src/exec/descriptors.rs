@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use ifs_daemon::runtime::MAX_DESCRIPTORS;
 use ifs_fuse::shared_offset::Request;
 use parking_lot::Mutex;
 use rustix::event::PollFlags;
@@ -22,9 +23,7 @@ use rustix::pipe::{self, PipeFlags, SpliceFlags};
 
 use super::inheritance::{Inherited, is_jobserver};
 use super::terminal::{self, Terminal};
-use crate::task_link::{
-    self, Descriptor, Kind, MAX_DESCRIPTORS, NULL_DEVICE, Position, SharedFile, Streams, WINDOW_BYTES,
-};
+use crate::task_link::{self, Descriptor, Kind, NULL_DEVICE, Position, SharedFile, Streams, WINDOW_BYTES};
 
 /// The first chunk of an input. It must fit in one page of a pipe.
 const FIRST_BYTES: usize = 4096;

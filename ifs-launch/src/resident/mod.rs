@@ -16,13 +16,14 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Result, anyhow};
+use ifs_daemon::runtime::receive_with_descriptors;
 use ifs_proto::tasks::Order;
 use nix::sys::signal::{SigHandler, SigSet, Signal};
 use nix::unistd::ForkResult;
 
 use crate::processes::{self, Process};
 use crate::settings::LauncherSetup;
-use crate::task_link::{self, End, Exit, Frame, Link};
+use crate::task_link::{End, Exit, Frame, Link};
 use crate::view;
 
 /// Serves until the daemon has ended.
@@ -34,7 +35,7 @@ pub fn run(setup: &LauncherSetup) -> Result<()> {
     writeln!(requests)?;
     loop {
         let mut order = [0];
-        let (count, descriptors) = task_link::receive_with_descriptors(requests.as_fd(), &mut order)?;
+        let (count, descriptors) = receive_with_descriptors(&requests, &mut order)?;
         if count == 0 {
             return Ok(());
         }

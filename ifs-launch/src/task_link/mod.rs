@@ -6,28 +6,23 @@ mod inherited;
 mod streams;
 
 use std::ffi::OsString;
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
-use std::mem::MaybeUninit;
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use ifs_daemon::runtime::{receive_with_descriptors, send_with_descriptors};
 use ifs_proto::codec;
 use ifs_proto::history::{Doubt, Invocation, Printed};
 use ifs_proto::tasks::{Assignment, LOST};
 use parking_lot::Mutex;
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
-};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use self::inherited::Inherited;
 pub use self::streams::{Streams, WINDOW_BYTES, await_ready, read_some, write_all, write_all_by};
 
-/// Linux passes at most 253 descriptors in one message.
-pub const MAX_DESCRIPTORS: usize = 250;
 /// The device number of `/dev/null`.
 pub const NULL_DEVICE: u64 = libc::makedev(1, 3);
 /// Far more than the arguments and environment that Linux lets a program have.
@@ -194,13 +189,8 @@ impl Link {
 
     pub fn send_with(&self, frame: &Frame, descriptors: &[BorrowedFd]) -> io::Result<()> {
         let bytes = codec::encode_framed(frame).map_err(io::Error::other)?;
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        if !descriptors.is_empty() {
-            control.push(SendAncillaryMessage::ScmRights(descriptors));
-        }
         let _turn = self.0.1.lock();
-        let sent = rustix::net::sendmsg(self, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL)?;
+        let sent = send_with_descriptors(self, &bytes, descriptors)?;
         (&self.0.0).write_all(&bytes[sent..])
     }
 
@@ -211,7 +201,7 @@ impl Link {
 
     pub fn receive_message<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {
         let mut length = [0; 4];
-        let (count, descriptors) = receive_with_descriptors(self.as_fd(), &mut length)?;
+        let (count, descriptors) = receive_with_descriptors(self, &mut length)?;
         (&self.0.0).read_exact(&mut length[count..])?;
         let length = Some(u32::from_le_bytes(length) as usize).filter(|&length| length <= MAX_FRAME_BYTES);
         let mut bytes = vec![0; length.ok_or(ErrorKind::InvalidData)?];
@@ -228,14 +218,6 @@ impl AsFd for Link {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.0.as_fd()
     }
-}
-
-pub fn receive_with_descriptors(socket: BorrowedFd, bytes: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let received = rustix::net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
-    let rights = |message| if let RecvAncillaryMessage::ScmRights(rights) = message { Some(rights) } else { None };
-    Ok((received.bytes, control.drain().filter_map(rights).flatten().collect()))
 }
 
 impl Modes {
