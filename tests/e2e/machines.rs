@@ -46,7 +46,8 @@ fn a_refused_user_namespace_gives_the_cure() {
     needs!("root", "userns", "setpriv", "cc");
     with_other_users(
         r#"
-        cc -o no_mount "$ROOT/tests/e2e/programs/no_mount.c"
+        # Ubuntu's AppArmor profile lets a user make user namespaces, and not mount in them.
+        cc -o no_mount -DCALL=SYS_mount -DERROR=EACCES "$ROOT/tests/e2e/programs/refuse.c"
         mount -t tmpfs tmpfs /proc/sys/kernel
         cured_by() {
             refuses 1 "no setuid fusermount3.*user namespaces are refused.*$1" as_user 65534 ./no_mount ifs run --mount m -- true

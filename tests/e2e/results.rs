@@ -111,6 +111,25 @@ fn a_new_file_joins_only_whole_lines_of_a_regular_file() {
 }
 
 #[test]
+fn tables_are_joined_on_a_file_system_without_hard_links() {
+    needs!("fuse", "root", "cc");
+    script(
+        r#"
+        cc -o no_links -DCALL=SYS_linkat -DERROR=EPERM "$ROOT/tests/e2e/programs/refuse.c"
+        mkdir out; touch first; exits 1 ./no_links ln first second
+        ./no_links ifs up --mount m --write-back-delay 1h --output out; ls m/out
+        printf 'heading\ntheirs\n' | tee out/table out/unlike >out/log
+        sleep 0.1
+        echo heading | tee m/out/table >m/out/alone; echo other >m/out/unlike; touch m/out/empty
+        echo mine | tee -a m/out/{table,alone,unlike,log}
+        ifs down --mount m; cd out
+        same "$(xargs <table) / $(xargs <log)" "heading theirs mine / heading theirs mine"
+        same "$(xargs <alone) / $(xargs <unlike) / $(ls -A | xargs)" "heading mine / other mine / alone empty log table unlike"
+        "#,
+    );
+}
+
+#[test]
 fn a_log_that_never_rests_is_saved_with_what_it_speaks_of() {
     needs!("fuse");
     script(

@@ -264,12 +264,12 @@ impl Writer {
         replaces: Option<Expected>,
         heading_bytes: Option<u64>,
     ) -> Result<Option<Rival>> {
-        let published = self.publish(save, replaces, heading_bytes).await?;
+        let is_free = save.directory.is_new && replaces.is_none();
+        let published = self.publish(save, replaces, heading_bytes, is_free).await?;
         let (None, Some(len)) = (published, heading_bytes) else { return Ok(published) };
         let can_join = self.can_join(save.attachment, save.id, &save.inode, save.path(), len).await;
         if can_join == Ok(false) {
-            let directory = Directory { is_new: false, ..save.directory.clone() };
-            return self.publish(&Arc::new(Save { directory, ..Save::clone(save) }), replaces, None).await;
+            return self.publish(save, replaces, None, false).await;
         }
         // What is left of it is replaced at the next attempt.
         let _ = self.discard(save).await;
@@ -281,10 +281,11 @@ impl Writer {
         save: &Arc<Save>,
         replaces: Option<Expected>,
         heading: Option<u64>,
+        is_free: bool,
     ) -> Result<Option<Rival>> {
         let moved = save.clone();
         let publish = move || {
-            let published = publish(&moved, replaces, heading);
+            let published = publish(&moved, replaces, heading, is_free);
             if matches!(published, Err(_) | Ok(Some(Rival::Newer))) {
                 let _ = target::remove_copy(&moved.temporary());
             }
@@ -295,8 +296,13 @@ impl Writer {
 }
 
 /// Gives the staged file its name, unless a newer one has that. If it has a heading of this length, and another file is
-/// there that it may have to join, it stays staged and the answer is `None`.
-fn publish(save: &Save, replaces: Option<Expected>, heading_bytes: Option<u64>) -> Result<Option<Rival>> {
+/// there that it may have to join, it stays staged and the answer is `None`. A name that `is_free` is not looked at.
+fn publish(
+    save: &Save,
+    replaces: Option<Expected>,
+    heading_bytes: Option<u64>,
+    is_free: bool,
+) -> Result<Option<Rival>> {
     let (temporary, path) = (save.temporary(), save.path());
     // Unlike a rename, a link fails if another job has been quicker.
     if heading_bytes.is_some_and(|len| len == 0 || len < save.inode.size) {
@@ -310,7 +316,6 @@ fn publish(save: &Save, replaces: Option<Expected>, heading_bytes: Option<u64>) 
     if save.form.is_some() && is_own_copy(&path, replaces)? {
         target::remove_copy(&path)?;
     }
-    let is_free = save.directory.is_new && replaces.is_none();
     let rival = if is_free { Rival::None } else { save.claim(replaces).rival_at(&path)? };
     // A newer file stays in any case, which is all that joining would do with nothing to add.
     if heading_bytes.is_some_and(|len| rival == Rival::Older || rival == Rival::Newer && len < save.inode.size) {

@@ -1,5 +1,4 @@
-// no_mount PROGRAM ARGUMENT...: runs a program that can make user namespaces and cannot mount in them, as under Ubuntu's
-// AppArmor profile for unprivileged ones. Setuid programs gain nothing in it.
+// refuse PROGRAM ARGUMENT...: runs a program in which the system call CALL fails with ERROR. Setuid programs gain nothing in it.
 #include <errno.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -11,8 +10,8 @@
 int main(int count, char **words) {
     struct sock_filter filter[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_mount, 0, 1),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EACCES),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, CALL, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | ERROR),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
     };
     struct sock_fprog program = {sizeof filter / sizeof *filter, filter};
