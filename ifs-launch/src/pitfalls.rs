@@ -20,7 +20,7 @@ pub fn warn(attachments: &[Attachment], settings: &Settings) {
                 "each task of this array has a pool of its own, so they cannot lock, claim or wait for each other's files",
             );
         }
-        if settings.checkpoint.as_ref().is_some_and(|dir| !dir.to_string_lossy().contains(&index)) {
+        if settings.checkpoint.as_ref().is_some_and(|dir| !has_number(dir, &index)) {
             note(format_args!(
                 "tasks of an array that run together replace each other's checkpoint; put ${variable} in its folder's name"
             ));
@@ -33,6 +33,12 @@ pub fn warn(attachments: &[Attachment], settings: &Settings) {
             text(&path)
         ));
     });
+}
+
+/// Zeros in front do not count, and neither does a part of a longer number.
+fn has_number(path: &Path, number: &str) -> bool {
+    let number = number.parse::<u64>();
+    path.to_string_lossy().split(|it: char| !it.is_ascii_digit()).any(|digits| digits.parse() == number)
 }
 
 /// Finds a name at the top of the folder that is scratch, and is not just an empty directory.

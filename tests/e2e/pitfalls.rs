@@ -8,9 +8,9 @@ fn an_array_is_told_what_its_tasks_do_not_share() {
     script(
         r#"
         mkdir out
-        SLURM_ARRAY_TASK_ID=4711 exits 0 run --output out --checkpoint saved -- true
+        SLURM_ARRAY_TASK_ID=4711 exits 0 run --output out --checkpoint saved-147110 -- true
         says 'each task of this array has a pool'; says 'put \$SLURM_ARRAY_TASK_ID in'
-        SLURM_ARRAY_TASK_ID=4711 exits 0 run --checkpoint saved-4711 -- true
+        SLURM_ARRAY_TASK_ID=4711 exits 0 run --checkpoint saved-04711 -- true
         is_false grep array <<<"$said"
         LSB_JOBINDEX=0 SGE_TASK_ID=undefined exits 0 run --output out -- true
         is_false grep array <<<"$said"
