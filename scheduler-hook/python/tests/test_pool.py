@@ -62,10 +62,14 @@ def test_failures_name_their_cause_and_an_adapter_warns_once(tmp_path):
     silent = tmp_path / "silent"
     silent.write_text("#!/bin/sh\nexec sleep 60\n")
     silent.chmod(0o755)
+    cancelled = tmp_path / "cancelled"
+    cancelled.write_text("#!/bin/sh\nkill -TERM $$\n")
+    cancelled.chmod(0o755)
     for broken, cause in [
         (ifs.Pool(tmp_path), "no pool is mounted"),
         (ifs.Pool(command=str(tmp_path / "absent")), "cannot run"),
         (ifs.Pool(command=str(silent), timeout=0.1), "no answer in 0.1 s"),
+        (ifs.Pool(command=str(cancelled)), "as when a job is cancelled"),
     ]:
         warnings = []
         advisor = Advisor(broken, warnings.append)

@@ -5,6 +5,7 @@ That process holds the daemon's socket and does the ranking, so Python and the c
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import tempfile
@@ -36,13 +37,15 @@ class _Child:
             theirs.close()
 
     def end(self) -> str:
-        """Returns the last line of its standard error."""
+        """Returns why it had ended, as far as that is known."""
         said = ""
         if self.parent == os.getpid():
             self.process.kill()
             self.process.wait()
             self.complaints.seek(0)
             said = self.complaints.read().decode(errors="replace").strip().rpartition("\n")[2]
+            if self.process.returncode == -signal.SIGTERM:
+                said = "it was sent SIGTERM, as when a job is cancelled or out of time"
         self._release()
         return said
 
