@@ -95,17 +95,48 @@ fn jobs_that_each_begin_a_shared_table_keep_all_rows() {
 }
 
 #[test]
-fn a_new_file_joins_only_whole_lines_of_a_regular_file() {
+fn a_new_file_joins_only_a_regular_file_and_drops_no_row() {
     needs!("fuse");
     script(
         r#"
         mkdir out; up --write-back-delay 1h --output out; ls m/out
-        printf 'heading\ntheirs\n' >out/table; printf 'heading\nunended' >out/cut; ln -s nowhere out/link; mkfifo out/pipe
+        printf 'heading\ntheirs\n' >out/table; printf 'heading\nunder' >out/cut; ln -s nowhere out/link; mkfifo out/pipe
         sleep 0.1
         echo heading | tee m/out/table >m/out/cut; echo mine >>m/out/cut; touch m/out/link m/out/pipe
         ifs flush; echo mine >>m/out/table; ifs down
-        same "$(xargs <out/table) / $(xargs <out/cut)" "heading theirs mine / heading mine"
+        same "$(xargs <out/table) / $(xargs <out/cut)" "heading theirs mine / heading undermine"
         same "$(stat -c %F out/link out/pipe | uniq) $(ls -A out | xargs)" "regular empty file cut link pipe table"
+        "#,
+    );
+}
+
+#[test]
+fn an_open_heading_is_joined_only_if_its_rows_are_appended() {
+    needs!("fuse");
+    script(
+        r#"
+        mkdir out; up --write-back-delay 1h --output out; ls m/out
+        printf 'heading\nthe long row of another job\n' | tee out/written >out/appended
+        sleep 0.1
+        echo heading >m/out/appended; exec 3>m/out/written 4>>m/out/appended; echo heading >&3
+        ifs flush
+        echo mine >&3; echo mine >&4; exec 3>&- 4>&-; ifs down
+        same "$(xargs <out/written) / $(xargs <out/appended)" "heading mine / heading the long row of another job mine"
+        "#,
+    );
+}
+
+#[test]
+fn a_heading_leaves_the_rows_that_another_job_has_put_in_a_new_directory() {
+    needs!("fuse");
+    script(
+        r#"
+        mkdir out; up --write-back-delay 1h --output out
+        mkdir m/out/new; head -c 100M /dev/zero >m/out/new/large; echo heading >m/out/new/table
+        ifs flush & until test -d out/new; do ((SECONDS < 60)); done
+        printf 'heading\n' >theirs; echo theirs >>theirs; ln theirs out/new/table || echo theirs >>out/new/table
+        wait $!; ifs down
+        same "$(xargs <out/new/table)" "heading theirs"
         "#,
     );
 }

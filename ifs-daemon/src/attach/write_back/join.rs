@@ -28,7 +28,13 @@ pub fn heading_bytes(inode: &Inode) -> Option<u64> {
 }
 
 impl Writer {
-    /// Whether `path` is a file that the user may add to, and has whole lines that begin as the inode does.
+    /// Whether the first `len` bytes of the file are whole lines.
+    pub async fn has_whole_lines(&self, id: InodeId, inode: &SharedInode, len: u64) -> Result<bool> {
+        Ok(len == 0 || self.transfer.read_version(id, inode, len - 1..len).await? == b"\n"[..])
+    }
+
+    /// Whether `path` is a file that the user may add to, and begins with the inode's heading. Its last line may be
+    /// unfinished, since another job may be appending, or an earlier attempt may have failed half-way.
     pub async fn can_join(
         &self,
         attachment: Attachment,
@@ -49,10 +55,8 @@ impl Writer {
             if !heading.ends_with(b"\n") || found.stamp.size < heading_bytes {
                 return Ok(heading.is_empty());
             }
-            let (mut start, mut last) = (vec![0; heading.len()], [0]);
-            call(|| file.read_exact_at(&mut start, 0))?;
-            call(|| file.read_exact_at(&mut last, found.stamp.size - 1))?;
-            Ok(start == heading && last == *b"\n")
+            let mut start = vec![0; heading.len()];
+            call(|| file.read_exact_at(&mut start, 0)).map(|()| start == heading)
         };
         self.global.run(attachment, compare).await
     }

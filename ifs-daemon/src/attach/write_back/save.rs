@@ -48,6 +48,8 @@ pub struct Save {
     pub form: Option<SavedForm>,
     /// Whether the round knows of all the changes that came before the inode's.
     pub knows_all: bool,
+    /// Whether the job has it open for writing.
+    pub is_open: bool,
     /// Whether it is synced by itself, not with others.
     pub syncs: bool,
     pub interruptions: u64,
@@ -78,6 +80,10 @@ pub enum Outcome {
     Newer { is_same_file: bool },
     /// The target no longer has the file under that name.
     Vanished,
+    /// The target's file begins with all that this one has so far, and the job has it open.
+    Undecided,
+    /// The save has failed, and the target is as it was.
+    Unwritten(Error),
 }
 
 impl Save {
@@ -245,35 +251,48 @@ impl Writer {
             Prepared::Attributes => self.global.run(save.attachment, move || set_attributes(&moved)).await,
             Prepared::Staged { written, replaces, rival } => {
                 let found = replaces.map(|stamp| Expected { stamp: Some(stamp), is_dir: false, next_mtime: None });
-                let replaces = found.or(occupant);
-                let heading_bytes = join::heading_bytes(&save.inode).filter(|_| replaces.is_none());
-                match self.publish_or_join(save, replaces, heading_bytes).await? {
-                    None => self.add_to(save, heading_bytes.unwrap_or(0)).await,
-                    Some(Rival::Newer) => Ok(Outcome::Newer { is_same_file: false }),
-                    Some(Rival::Older) => Ok(Outcome::Saved { written, rival: Rival::Older, reloads: false }),
-                    Some(Rival::None) => Ok(Outcome::Saved { written, rival, reloads: false }),
-                }
+                self.publish_or_join(save, found.or(occupant), written, rival).await
             }
         }
     }
 
-    /// Gives `None` if the file is to be appended to the one that has its name.
+    /// `rival` is what preparing has found.
     async fn publish_or_join(
         &self,
         save: &Arc<Save>,
         replaces: Option<Expected>,
-        heading_bytes: Option<u64>,
-    ) -> Result<Option<Rival>> {
-        let is_free = save.directory.is_new && replaces.is_none();
-        let published = self.publish(save, replaces, heading_bytes, is_free).await?;
-        let (None, Some(len)) = (published, heading_bytes) else { return Ok(published) };
-        let can_join = self.can_join(save.attachment, save.id, &save.inode, save.path(), len).await;
-        if can_join == Ok(false) {
-            return self.publish(save, replaces, None, false).await;
+        written: Written,
+        rival: Rival,
+    ) -> Result<Outcome> {
+        let heading_bytes = join::heading_bytes(&save.inode).filter(|_| replaces.is_none());
+        let mut is_free = save.directory.is_new && replaces.is_none();
+        // Another job may have begun the same table there since the directory was made.
+        if let Some(len) = heading_bytes.filter(|_| is_free) {
+            is_free = self.has_whole_lines(save.id, &save.inode, len).await == Ok(false);
         }
-        // What is left of it is replaced at the next attempt.
-        let _ = self.discard(save).await;
-        can_join.map(|_| None)
+        let mut published = self.publish(save, replaces, heading_bytes, is_free).await;
+        if let (Ok(None), Some(len)) = (&published, heading_bytes) {
+            match self.can_join(save.attachment, save.id, &save.inode, save.path(), len).await {
+                Ok(false) => published = self.publish(save, replaces, None, false).await,
+                can_join => {
+                    // What is left of it is replaced at the next attempt.
+                    let _ = self.discard(save).await;
+                    return match can_join {
+                        Err(error) => Ok(Outcome::Unwritten(error)),
+                        // A writer that does not append would go on over the other job's rows.
+                        _ if save.is_open && len > 0 && len == save.inode.size => Ok(Outcome::Undecided),
+                        _ => self.add_to(save, len).await,
+                    };
+                }
+            }
+        }
+        match published {
+            Err(Error::Conflict) | Ok(None) => Ok(Outcome::Unwritten(Error::Conflict)),
+            Err(error) => Err(error),
+            Ok(Some(Rival::Newer)) => Ok(Outcome::Newer { is_same_file: false }),
+            Ok(Some(Rival::Older)) => Ok(Outcome::Saved { written, rival: Rival::Older, reloads: false }),
+            Ok(Some(Rival::None)) => Ok(Outcome::Saved { written, rival, reloads: false }),
+        }
     }
 
     async fn publish(

@@ -224,6 +224,17 @@ impl Round<'_> {
                     updates.push(abandon);
                     later.push((save, Some(is_same_file)));
                 }
+                Ok(Outcome::Undecided) => {
+                    updates.push(abandon);
+                    // The kernel tells of a close a little late.
+                    if self.tools.collector.stays_open(id).await != Ok(true) {
+                        self.report.again.push(id);
+                    }
+                }
+                Ok(Outcome::Unwritten(error)) => {
+                    updates.push(abandon);
+                    self.fail_save(id, &error).await;
+                }
                 Err(error) => {
                     updates.extend((!may_have_written && save.work != Work::Attributes).then_some(abandon));
                     self.fail_save(id, &error).await;

@@ -160,6 +160,7 @@ impl Round<'_> {
             directory,
             form,
             knows_all: item.is_early,
+            is_open: self.tools.collector.is_being_written(&item.inode),
             syncs,
             interruptions: self.interruptions,
         })
