@@ -88,7 +88,9 @@ pub fn run() -> io::Result<()> {
     rustix::thread::set_name(c"ifs-relay")?;
     let connection = Arc::new(File::from(io::stdout().as_fd().try_clone_to_owned()?));
     let mut lines = Vec::<JoinHandle<_>>::new();
-    while let Some(line) = next_line() {
+    while let Ok((1, mut passed)) = receive_with_descriptors(io::stdin(), &mut [0]) {
+        // With no descriptor to spare, the line is lost, and the daemon sends that notification itself.
+        let Some(line) = passed.pop().map(UnixStream::from) else { continue };
         let connection = connection.clone();
         lines.retain(|line| !line.is_finished());
         lines.push(thread::Builder::new().spawn(move || serve(line, &connection))?);
@@ -102,10 +104,6 @@ pub fn run() -> io::Result<()> {
         }
     }
     Ok(())
-}
-
-fn next_line() -> Option<UnixStream> {
-    receive_with_descriptors(io::stdin(), &mut [0]).ok()?.1.pop().map(UnixStream::from)
 }
 
 fn serve(mut line: UnixStream, mut connection: &File) -> io::Result<()> {
