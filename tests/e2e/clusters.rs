@@ -13,6 +13,8 @@ const WORKFLOW: &str = r#"
     head -c 3M /dev/urandom >"$T/noise"
     ifs exec --node c3 -- tee file <"$T/noise" | cmp - "$T/noise"
     cmp file "$T/noise"
+    TMPDIR=$T/local/made on c2 'mktemp >/dev/null; mode=$(stat -c %a "$TMPDIR"); test $mode = 700'
+    same "$(TMPDIR=/proc/none TMP=/proc/none TEMP=own on c2 'echo $TMPDIR $TMP $TEMP')" "/tmp /tmp own"
     exits 42 on c2 'echo oops >&2; exit 42'; says oops
     exits 137 on c2 'kill -KILL $$'
     for signal in TERM USR1 KILL; do

@@ -3,6 +3,9 @@
 use std::collections::BTreeMap;
 use std::env;
 use std::ffi::{OsStr, OsString};
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
 
 use anyhow::Result;
 
@@ -33,6 +36,7 @@ pub fn of_task(setup: &LauncherSetup, start: &Start) -> Result<Variables> {
         let has_hostname = all.contains_key(OsStr::new("HOSTNAME"));
         all.retain(|name, _| travels(name));
         all.extend(has_hostname.then(|| ("HOSTNAME".into(), machine::hostname().into())));
+        provide_tmpdir(&mut all);
     }
     if !assignment.is_local && env::var_os("SLURMD_NODENAME").is_some() {
         NODE_VARIABLES.into_iter().for_each(|name| set(&mut all, name, env::var_os(name)));
@@ -54,6 +58,17 @@ pub fn of_task(setup: &LauncherSetup, start: &Start) -> Result<Variables> {
     set(&mut all, "IFS_MOUNT", Some(setup.mount.as_os_str().into()));
     set(&mut all, "IFS_NODE", Some(setup.node.clone().into()));
     Ok(all)
+}
+
+/// A batch script makes its `TMPDIR` on its own node only. Like `srun`, this makes it here too, or else names another.
+fn provide_tmpdir(all: &mut Variables) {
+    let Some(dir) = all.get(OsStr::new("TMPDIR")).filter(|dir| Path::new(dir).is_absolute()).cloned() else { return };
+    if !Path::new(&dir).is_dir() && DirBuilder::new().recursive(true).mode(0o700).create(&dir).is_err() {
+        for name in ["TMPDIR", "TMP", "TEMP"] {
+            all.entry(name.into())
+                .and_modify(|value| *value = if *value == dir { "/tmp".into() } else { value.clone() });
+        }
+    }
 }
 
 fn set(all: &mut Variables, name: &str, value: Option<OsString>) {
