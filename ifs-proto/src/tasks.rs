@@ -90,6 +90,8 @@ impl Requirements {
 pub struct TaskRequest {
     /// Without one, the daemon chooses.
     pub node: Option<String>,
+    /// The daemon also chooses if that node turns the task away, as when it is drained while the task waits.
+    pub may_move: bool,
     pub requirements: Requirements,
     /// The inodes of the files that it is expected to read.
     pub inputs: Vec<u64>,

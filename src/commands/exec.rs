@@ -25,6 +25,9 @@ pub struct Args {
     /// Run on this node [default: where the command would finish first]
     #[arg(long, value_name = "NAME", conflicts_with = "require")]
     node: Option<String>,
+    /// For the adapters: like --node, but the task moves if the node is leaving, and holds nothing where that cannot be done
+    #[arg(long, hide = true, conflicts_with = "node")]
+    prefer: Option<String>,
     /// Do not take the command's words for its inputs
     #[arg(long)]
     no_guess: bool,
@@ -74,11 +77,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut client = args.pool.connect(&inputs)?;
     let [cores, gpus] = [args.cores, args.gpus].map(|count| count.unwrap_or(0).into());
     let reserved = Resources { cores, gpus, memory_bytes: args.memory.unwrap_or(0) };
+    let (may_move, node) = (args.prefer.is_some(), args.node.or(args.prefer));
     if launcher == Launcher::Daemon && exec::is_own_pool(&client) {
         let is_named = args.no_guess || is_listed || !inputs.is_empty();
         let request = Request {
             argv: args.command,
-            node: args.node,
+            node,
+            may_move,
             requirements: args.requirements.with_reserved(reserved),
             seconds: args.requirements.seconds(),
             inputs: if is_named { Inputs::Named(inputs) } else { Inputs::Guessed },
@@ -88,8 +93,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         return Ok(exec::run(client, request)?.into());
     }
     let refusal = "--once, --cores, --gpus and --memory need --launcher daemon, which only the pool's owner can use";
-    ensure!(reserved == Resources::default() && !args.once, Usage(refusal.into()));
-    let node = match args.node {
+    ensure!((may_move || reserved == Resources::default()) && !args.once, Usage(refusal.into()));
+    let node = match node {
         Some(node) => node,
         None => {
             let mut placer = Placer::new(client);

@@ -157,6 +157,24 @@ fn resources_are_counted_across_callers() {
 }
 
 #[test]
+fn a_waiting_task_leaves_a_drained_node_that_it_only_prefers() {
+    needs!("fuse");
+    script(
+        r#"
+        up --local 3; cores=$(nproc)
+        ifs exec --node n2 --cores "$cores" -- sh -c 'touch held; until test -e go; do sleep 0.05; done' & holder=$!
+        eventually test -e held
+        ifs exec --prefer n2 --cores "$cores" -- printenv IFS_NODE >moved & waiter=$!
+        eventually sh -c 'ifs ps | grep printenv'
+        ifs drain n2 & drain=$!
+        wait $waiter; grep -x 'n[01]' moved
+        refuses 1 'no node can take the task' ifs exec --prefer n2 --require gpu -- true
+        touch go; wait $holder; wait $drain
+        "#,
+    );
+}
+
+#[test]
 fn a_drain_waits_for_tasks_and_a_death_ends_them() {
     in_pool(
         5,

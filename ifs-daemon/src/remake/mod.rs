@@ -218,8 +218,10 @@ impl Remake {
         let inputs = step.inputs.iter().chain(twins.values()).map(|id| id.0).collect();
         // It reserves nothing, since the tasks that wait for it may hold all there is.
         let (requirements, argv) = (Requirements::default(), vec![step.command.clone()]);
-        let placed =
-            self.tasks.place(TaskRequest { node: None, requirements, inputs, seconds: step.seconds, argv }).await?;
+        let placed = self
+            .tasks
+            .place(TaskRequest { node: None, may_move: false, requirements, inputs, seconds: step.seconds, argv })
+            .await?;
         let (folder, began_in) = (self.make_folder().await?, self.cluster.routing().view.epoch);
         let request = RunAgain { task: step.task, folder: folder.id, twins };
         let ((twins, has_ended_alike), _) =

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ifs_proto::control::MAX_INODES;
-use ifs_proto::tasks::{Assignment, TaskId, TaskRequest};
+use ifs_proto::tasks::{Assignment, Requirements, TaskId, TaskRequest};
 use ifs_proto::{Error, InodeId, MemberState, NodeId, Result, Routing};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -45,6 +45,18 @@ pub struct Placed {
 impl Tasks {
     /// Waits until a node has room for the task.
     pub async fn place(self: &Arc<Self>, request: TaskRequest) -> Result<Placed> {
+        if !request.may_move {
+            return self.place_as_asked(request).await;
+        }
+        // Whoever has chosen the node has weighed the other requirements.
+        let requirements = Requirements { reserved: request.requirements.reserved, ..Requirements::default() };
+        match self.place_as_asked(TaskRequest { requirements, ..request.clone() }).await {
+            Err(Error::Failed(_)) => self.place_as_asked(TaskRequest { node: None, ..request }).await,
+            placed => placed,
+        }
+    }
+
+    async fn place_as_asked(self: &Arc<Self>, request: TaskRequest) -> Result<Placed> {
         let request = Arc::new(request);
         let (id, events) = self.ledger.lock().add(self.cluster.me(), request.clone())?;
         let mut ticket = Ticket { tasks: self.clone(), id, request, events, claimed: Vec::new() };

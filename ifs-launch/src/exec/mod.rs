@@ -37,6 +37,8 @@ const MAX_SHOWN_BYTES: usize = 4096;
 pub struct Request {
     pub argv: Vec<OsString>,
     pub node: Option<String>,
+    /// Another node may take the task if that one turns it away.
+    pub may_move: bool,
     pub requirements: Requirements,
     pub seconds: f64,
     pub inputs: Inputs,
@@ -62,7 +64,7 @@ pub fn enclosing_tasks() -> Vec<TaskId> {
 
 /// Runs the task through a resident launcher, and stands in for it. If a signal ends the task, it ends this process too.
 pub fn run(mut client: Client, request: Request) -> Result<u8> {
-    let Request { argv, node, requirements, seconds, inputs, reads_stdin, once } = request;
+    let Request { argv, node, may_move, requirements, seconds, inputs, reads_stdin, once } = request;
     let (cwd, mut descriptors) =
         (env::current_dir().context("cannot read the current directory")?, Descriptors::find(reads_stdin)?);
     let points = MountPoints::named_by(&mut client, argv.iter().map(OsString::as_os_str).chain([cwd.as_os_str()]))?;
@@ -95,7 +97,7 @@ pub fn run(mut client: Client, request: Request) -> Result<u8> {
         Inputs::Guessed => guess::inputs(client.mount(), &cwd, &argv),
     };
     inputs.truncate(MAX_INODES);
-    let request = TaskRequest { node, requirements, inputs, seconds, argv: shown(&argv) };
+    let request = TaskRequest { node, may_move, requirements, inputs, seconds, argv: shown(&argv) };
     let assignment: Assignment = client.call(&Command::Exec(request))?;
     let moved = |word: &OsStr| points.moved(word, &assignment.mount);
     let mut env = Vec::from_iter(env::vars_os());

@@ -28,6 +28,7 @@ pub fn run(words: &[OsString]) -> Result<u8> {
         Request {
             argv,
             node,
+            may_move: false,
             requirements: Default::default(),
             seconds: 1.0,
             inputs: Inputs::Guessed,

@@ -106,6 +106,29 @@ def test_a_task_passes_over_a_paused_worker(client, pool):
         assert client.submit(where).result(30) != "n2-0"
 
 
+def test_a_task_with_a_requirement_waits_for_the_paused_worker_that_meets_it(client, monkeypatch):
+    place = ifs.Pool.place
+
+    def only_n2_fits(self, inputs, *, among, **task):
+        if "n2" not in among:
+            raise ifs.IfsError("no node fits")
+        return place(self, inputs, among=["n2"], **task)
+
+    monkeypatch.setattr(ifs.Pool, "place", only_n2_fits)
+    client.register_plugin(ifs.dask.Placer())
+    scheduler = client.cluster.scheduler
+    (fit,) = (worker.address for worker in scheduler.workers.values() if worker.name == "n2-0")
+    client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.handle_worker_status_change("paused", fit, "test"))
+    with ifs.dask.reads(require="cores=1"):
+        task = client.submit(where, key="required")
+    deadline = time.monotonic() + 30
+    while "required" not in scheduler.tasks or scheduler.tasks["required"].state in ("released", "waiting"):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.handle_worker_status_change("running", fit, "test"))
+    assert task.result(30) == "n2-0"
+
+
 def test_the_examples_worker_has_a_thread_for_each_core_of_its_node(client, pool):
     start_worker = runpy.run_path(ROOT / "examples/dask/shards.py")["start_worker"]
     node = dataclasses.replace(pool.nodes()[1], cores=os.cpu_count() + 1)

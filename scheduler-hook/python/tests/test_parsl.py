@@ -6,6 +6,7 @@ import parsl
 import pytest
 from conftest import holders, shell, write
 from parsl import Config, File, ThreadPoolExecutor, bash_app, python_app
+from parsl.app.app import AppBase
 
 import ifs
 import ifs.parsl
@@ -60,7 +61,9 @@ def test_a_placed_app_keeps_its_defaults_its_cache_and_its_executors(pool, tmp_p
 
     make, note = (ifs.parsl.placed(app, seconds=0.001, pool=pool) for app in (make, note))
     threads = [ThreadPoolExecutor(label=f"n{n}", thread_name_prefix=f"n{n}") for n in range(4)]
-    with parsl.load(Config(executors=threads, run_dir=str(tmp_path))):
+    assert isinstance(make, AppBase)
+    with parsl.load(Config(executors=threads[:2], run_dir=str(tmp_path))) as kernel:
+        kernel.add_executors(threads[2:])
         future = make()
         assert (future.outputs[0].result().filepath, future.result()) == ("made", "n2")
         for name in ("big", "made"):

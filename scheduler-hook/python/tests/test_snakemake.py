@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-from conftest import holders, write
+from conftest import holders, shell, write
 
 pytestmark = pytest.mark.engine
 
@@ -210,14 +210,14 @@ def wait_for(condition):
         time.sleep(0.05)
 
 
-def test_an_interrupt_ends_running_and_waiting_jobs(pool):
+def test_an_interrupt_ends_running_and_waiting_jobs_also_if_one_ignores_it(pool):
     Path("Snakefile").write_text(f"""
 rule all:
     input: expand("{{n}}.out", n=range(6))
 rule long:
     output: "{{n}}.out"
     threads: {pool.nodes()[0].cores}
-    shell: "echo $$ >{{wildcards.n}}.pid; exec sleep 100"
+    shell: "if mkdir first; then trap '' TERM; fi; echo $$ >{{wildcards.n}}.pid; exec sleep 100"
 """)
     with subprocess.Popen(COMMAND, stderr=subprocess.DEVNULL) as process:
         wait_for(lambda: len(list(Path().glob("*.pid"))) >= 2)
@@ -238,6 +238,26 @@ rule whole_node:
     shell: "mkdir busy.$IFS_NODE; sleep 0.5; rmdir busy.$IFS_NODE; echo $IFS_NODE >{{output}}"
 """)
     assert len({node for n in range(12) for node in words(f"{n}.out")}) == 4
+
+
+def test_waiting_jobs_leave_a_node_that_is_drained(pool, tmp_path):
+    (tmp_path / "Snakefile").write_text(f"""
+rule all:
+    input: expand("{{n}}.out", n=range(6))
+rule whole_node:
+    output: "{{n}}.out"
+    threads: {pool.nodes()[0].cores}
+    shell: "until test -e go; do sleep 0.05; done; touch {{output}}"
+""")
+    script = f"""
+        {" ".join(COMMAND)} & workflow=$!
+        until [ "$(ifs ps | grep -c n1)" -ge 2 ]; do ((SECONDS < 60)); sleep 0.1; done
+        ifs drain n1 &
+        until ifs status | grep -q draining; do ((SECONDS < 60)); sleep 0.1; done
+        touch go; wait $workflow; wait $!
+    """
+    shell('ifs run --local 2 --overlay . -- bash -ec "$SCRIPT"', tmp_path, SCRIPT=script)
+    assert len(list(tmp_path.glob("*.out"))) == 6
 
 
 def test_a_pipe_runs_on_a_node_with_fewer_cores_than_its_rules_ask_for(pool):

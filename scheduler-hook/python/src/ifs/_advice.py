@@ -1,9 +1,10 @@
 """What the adapters share: placement as advice, which may fail without failing a task."""
 
+import functools
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
 from ifs._connection import IfsError
@@ -37,13 +38,28 @@ class Advisor:
         cores: int = 1,
         require: Iterable[str] = (),
         among: Iterable[str] | None = None,
+        or_among: Collection[str] = (),
     ) -> Placement | None:
-        """The task counts toward its node's load until `finish`."""
-        return self.attempt(
-            lambda: self.pool.place(
-                inputs, seconds=seconds, cores=cores, require=require, among=among, until_finished=True
-            )
+        """The task counts toward its node's load until `finish`. `or_among` count only if none of `among` fits."""
+        place = functools.partial(
+            self.pool.place, inputs, seconds=seconds, cores=cores, require=require, until_finished=True
         )
+
+        def query() -> Placement:
+            try:
+                return place(among=among)
+            except IfsError:
+                if not or_among:
+                    raise
+                return place(among=or_among)
+
+        return self.attempt(query)
+
+    def exec_prefix(self, node: str, cores: int, require: Iterable[str]) -> list[str]:
+        """As `Pool.exec_prefix`, but a command that is still waiting when its node leaves goes to another."""
+        *words, dashes = self.pool.exec_prefix(node, cores=cores)
+        words[words.index(f"--node={node}")] = f"--prefer={node}"
+        return [*words, *(f"--require={word}" for word in require), dashes]
 
     def finish(self, placement: Placement | None) -> None:
         if placement:

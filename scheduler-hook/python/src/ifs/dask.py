@@ -73,25 +73,29 @@ class Placer(SchedulerPlugin):
         pinned = task.worker_restrictions or task.host_restrictions or task.resource_restrictions
         if not declared or pinned or task.state != "waiting" or task.waiting_on or not self._scheduler.workers:
             return
-        workers = self._workers_by_node()
-        if not workers:
+        workers = self._workers_by_node(Status.running)
+        # A task must rather wait for a paused worker than run without what it requires.
+        paused = self._workers_by_node(Status.paused) if declared["require"] else {}
+        if not workers and not paused:
             self._advisor.give_up("no running Dask worker has the name or the address of a node")
             return
         average = task.prefix.duration_average
         seconds = declared["seconds"] or (average if average > 0 else None)
-        placement = self._advisor.place(declared["inputs"], seconds=seconds, require=declared["require"], among=workers)
+        placement = self._advisor.place(
+            declared["inputs"], seconds=seconds, require=declared["require"], among=workers or paused, or_among=paused
+        )
         if placement:
             self._placed[task.key] = placement
-            self._scheduler.set_restrictions({task.key: workers[placement.node]})
+            self._scheduler.set_restrictions({task.key: (paused | workers)[placement.node]})
 
-    def _workers_by_node(self) -> dict[str, set[str]]:
+    def _workers_by_node(self, status: Status) -> dict[str, set[str]]:
         """It is made anew for each task, since a pin to a worker that has just paused or left would strand the task."""
         members = self._advisor.members()
         names = {node.name for node in members}
         by_address = {node.address: node.name for node in members}
         workers: dict[str, set[str]] = {}
         for worker in self._scheduler.workers.values():
-            if worker.status == Status.running and (node := _named_after(worker, names) or by_address.get(worker.host)):
+            if worker.status == status and (node := _named_after(worker, names) or by_address.get(worker.host)):
                 workers.setdefault(node, set()).add(worker.address)
         return workers
 

@@ -80,8 +80,7 @@ def placed(
 
     def choose(*args: Any, **kwargs: Any) -> Future[Any]:
         advisor = _advisor(pool)
-        loaded = (app.data_flow_kernel or parsl.dfk()).config.executors
-        labels = [executor.label for executor in loaded] if app.executors == "all" else app.executors
+        labels = list((app.data_flow_kernel or parsl.dfk()).executors) if app.executors == "all" else app.executors
         placement = advisor.place(_paths(args, kwargs), seconds=seconds, require=require, among=labels)
         future = (pinned(placement.node) if placement else app)(*args, **kwargs)
         future.add_done_callback(lambda _: advisor.finish(placement))
@@ -89,12 +88,14 @@ def placed(
 
     choose.__name__ = f"place_{app.func.__name__}"
     # The join app must see `inputs` and `outputs` also where they are defaults, to wait for and to offer those files.
-    defaults = {
-        name: parameter.default
+    defaults = [
+        parameter.replace(kind=parameter.KEYWORD_ONLY)
         for name, parameter in inspect.signature(app.func).parameters.items()
         if name in ("inputs", "outputs") and parameter.default is not parameter.empty
-    }
-    return functools.partial(join_app(choose, data_flow_kernel=app.data_flow_kernel), **defaults)
+    ]
+    vars(choose)["__signature__"] = inspect.Signature(defaults)
+    joined: Callable[..., AppFuture] = join_app(choose, data_flow_kernel=app.data_flow_kernel)
+    return joined
 
 
 def _paths(args: Iterable[Any], kwargs: dict[str, Any]) -> list[str]:

@@ -5,7 +5,6 @@ plugin knows when each job ends.
 """
 
 import contextlib
-import os
 import subprocess
 import time
 from collections.abc import AsyncGenerator
@@ -45,6 +44,10 @@ common_settings = CommonSettings(
 )
 
 
+def _required(job: JobExecutorInterface) -> list[str]:
+    return str(job.resources.get("ifs_require") or "").split()
+
+
 class Executor(RemoteExecutor):
     def __post_init__(self) -> None:
         self._advisor = Advisor(Pool())
@@ -67,9 +70,7 @@ class Executor(RemoteExecutor):
         self._placed[job.jobid] = placement, time.monotonic()
         members = self._advisor.members() if placement else []
         cores = next((member.cores for member in members if member.name == node), 0)
-        # The other launchers cannot hold cores.
-        held = min(job.threads, cores) if (os.environ.get("IFS_LAUNCHER") or "daemon") == "daemon" else 0
-        prefix = self._advisor.pool.exec_prefix(node, cores=held) if placement else []
+        prefix = self._advisor.exec_prefix(node, min(job.threads, cores), _required(job)) if placement else []
         # Params and resources can depend on the threads, so only a job script can lower them.
         self._max_threads = cores if 0 < cores < job.threads else None
         self._needed_cores = job.threads if self._max_threads and has_pipe(job) else None
@@ -94,7 +95,7 @@ class Executor(RemoteExecutor):
             [] if self.executor_settings.ignore_inputs else [str(path) for path in job.input],
             seconds=seconds or self._seconds.get(job.name),
             cores=job.threads,
-            require=str(job.resources.get("ifs_require") or "").split(),
+            require=_required(job),
         )
 
     @property
@@ -139,6 +140,7 @@ class Executor(RemoteExecutor):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(deadline - time.monotonic())
             process.kill()
+        self._shell_jobs.kill_after(deadline)
 
     def shutdown(self) -> None:
         self._shell_jobs.shutdown()

@@ -119,6 +119,9 @@ class ShellJobs:
     def terminate(self) -> None:
         self._stand_ins.terminate()
 
+    def kill_after(self, deadline: float) -> None:
+        self._stand_ins.kill_after(deadline)
+
     def shutdown(self) -> None:
         for executor in self._executors:
             executor.shutdown()  # type: ignore[no-untyped-call]
