@@ -121,6 +121,7 @@ impl<'a> Parent<'a> {
         let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
         // Without this check, the task could write into the empty folder under the mount point.
         ensure!(is_mount_point(&setup.mount), "{:?} is not mounted", &*setup.mount);
+        grow_descriptor_table(link, start);
         let mut streams = Streams::new(link.clone());
         let mut descriptors = Descriptors::make(start, passed, link, &mut streams)
             .map_err(|error| anyhow!("cannot give the task its descriptors: {error}"))?;
@@ -288,6 +289,13 @@ fn is_mount_point(dir: &Path) -> bool {
         Some((info.stx_dev_major, info.stx_dev_minor))
     };
     device(dir).is_some_and(|own| dir.parent().and_then(device) != Some(own))
+}
+
+/// Makes room for the numbers that [`spawn`] will use. Once there are threads, growing waits for an RCU grace period, which
+/// takes several times as long as the rest of a task's start.
+fn grow_descriptor_table(any: impl AsFd, start: &Start) {
+    let highest = start.descriptors.iter().flat_map(|it| &it.numbers).max().map_or(0, |&number| number);
+    let _ = rustix::io::fcntl_dupfd_cloexec(any, highest.saturating_add(4 * start.descriptors.len() as i32 + 16));
 }
 
 /// An error that is an [`io::Error`] is that of the program itself.
