@@ -31,7 +31,15 @@ const ANSWERS: &str = r#"
     show place-tasks ifs place --tasks - --require label=none <<<'{"id": 1, "inputs": []}'
     show slow ifs slow --json
     ifs status --prometheus | sed -nE 's/^(ifs_[a-z_]+).*/metrics {"\1": null}/p'
-    kill -KILL $!; fusermount3 -uz n2
+    last=$!
+    env -C n0 ifs exec --node n0 -- cp file made
+    show why ifs why --json n0/made
+    ifs exec --node n0 --cores 1 -- sh -c 'touch begun; until test -e go; do sleep 0.05; done' &
+    eventually test -e begun
+    show ps ifs ps --json
+    touch go; wait $!
+    show report ifs report --json
+    kill -KILL $last; fusermount3 -uz n2
     eventually eval 'ifs lost | grep gone'
     show lost ifs lost --json
     show checkpoint ifs checkpoint --json saved
