@@ -210,15 +210,20 @@ def wait_for(condition):
         time.sleep(0.05)
 
 
-def test_an_interrupt_ends_running_and_waiting_jobs_also_if_one_ignores_it(pool):
-    Path("Snakefile").write_text(f"""
+def whole_node_jobs(pool, count, command):
+    return f"""
 rule all:
-    input: expand("{{n}}.out", n=range(6))
-rule long:
+    input: expand("{{n}}.out", n=range({count}))
+rule whole_node:
     output: "{{n}}.out"
     threads: {pool.nodes()[0].cores}
-    shell: "if mkdir first; then trap '' TERM; fi; echo $$ >{{wildcards.n}}.pid; exec sleep 100"
-""")
+    shell: "{command}"
+"""
+
+
+def test_an_interrupt_ends_running_and_waiting_jobs_also_if_one_ignores_it(pool):
+    command = "if mkdir first; then trap '' TERM; fi; echo $$ >{wildcards.n}.pid; exec sleep 100"
+    Path("Snakefile").write_text(whole_node_jobs(pool, 6, command))
     with subprocess.Popen(COMMAND, stderr=subprocess.DEVNULL) as process:
         wait_for(lambda: len(list(Path().glob("*.pid"))) >= 2)
         process.send_signal(signal.SIGINT)
@@ -229,26 +234,15 @@ rule long:
 
 
 def test_more_jobs_than_cores_take_turns_on_every_node(pool):
-    succeed(f"""
-rule all:
-    input: expand("{{n}}.out", n=range(12))
-rule whole_node:
-    output: "{{n}}.out"
-    threads: {pool.nodes()[0].cores}
-    shell: "mkdir busy.$IFS_NODE; sleep 0.5; rmdir busy.$IFS_NODE; echo $IFS_NODE >{{output}}"
-""")
+    command = "mkdir busy.$IFS_NODE; sleep 0.5; rmdir busy.$IFS_NODE; echo $IFS_NODE >{output}"
+    succeed(whole_node_jobs(pool, 12, command))
     assert len({node for n in range(12) for node in words(f"{n}.out")}) == 4
 
 
 def test_waiting_jobs_leave_a_node_that_is_drained(pool, tmp_path):
-    (tmp_path / "Snakefile").write_text(f"""
-rule all:
-    input: expand("{{n}}.out", n=range(6))
-rule whole_node:
-    output: "{{n}}.out"
-    threads: {pool.nodes()[0].cores}
-    shell: "until test -e go; do sleep 0.05; done; touch {{output}}"
-""")
+    (tmp_path / "Snakefile").write_text(
+        whole_node_jobs(pool, 6, "until test -e go; do sleep 0.05; done; touch {output}")
+    )
     script = f"""
         {" ".join(COMMAND)} & workflow=$!
         until [ "$(ifs ps | grep -c n1)" -ge 2 ]; do ((SECONDS < 60)); sleep 0.1; done
